@@ -1,0 +1,142 @@
+"""All of a run's engines, driven together."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
+from scaletrain.backends.graph import leaves_of
+from scaletrain.cluster.lockstep import Lockstep
+from scaletrain.cluster.world import World
+from scaletrain.config.schema import BackendConfig
+from scaletrain.errors import UsageError
+
+
+def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
+    """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
+    if plan.independent and not plan.elementwise and _family(config, part) != "ddp":
+        raise UsageError(
+            f"The optimizer {plan.title} of {part.name!r} is not element-wise, so it would be wrong on the flat shards "
+            f"of {config.name}. Use the backend ddp or ddp-zero1, or an optimizer such as AdamW."
+        )
+    if not plan.independent and config.name != "ddp":
+        raise UsageError(
+            f"The optimizer {plan.title} of {part.name!r} keeps state across parameters, which {config.name} would "
+            "split between ranks. Use the backend ddp."
+        )
+    if plan.norm_type != 2 and _family(config, part) == "zero":
+        shown = "inf" if math.isinf(plan.norm_type) else f"{plan.norm_type:g}"
+        raise UsageError(f"clip_norm_type {shown}: {config.name} has only the 2-norm. Use that, or ddp or fsdp.")
+
+
+class Backend:
+    def __init__(
+        self,
+        config: BackendConfig,
+        parts: Sequence[Part],
+        plans: Mapping[str, OptimizerPlan],
+        world: World,
+        dtype: torch.dtype,
+    ) -> None:
+        advice = (
+            f"{config.name} needs every micro-batch to run the same modules in the same order. Run them all and "
+            "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1."
+        )
+        self._lockstep = Lockstep(world, advice)
+        setting = Setting(config, world, dtype, self._lockstep)
+        self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
+
+    @contextmanager
+    def updating(self, names: Sequence[str]) -> Iterator[None]:
+        """Freeze every other optimizer's parameters, so that no gradient leaks into them."""
+        self._lockstep.start_pass("update")
+        self._lockstep.reach(f"updates {' and '.join(names)}", "train_step must make the same updates on every rank.")
+        others = [engine for name, engine in self.engines.items() if name not in names]
+        frozen = [p for engine in others for p in engine.parameters.values() if p.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad = True
+
+    def accumulate(self, names: Sequence[str], compute: Callable[[], torch.Tensor], live: bool, last: bool) -> None:
+        """Add the gradient of `compute()`, averaged over the ranks, to the optimizers `names`.
+
+        If this rank is not `live` it adds exact zeros, even where its loss is NaN.
+        """
+        active = [self.engines[name] for name in names]
+        self._lockstep.start_pass(f"micro-batch {names}")
+        with ExitStack() as stack:
+            for engine in active:
+                stack.enter_context(engine.accumulating(last))
+            loss = self._nested(compute, names)()
+            leaves = leaves_of(loss) if not live or any(engine.needs_leaves for engine in active) else []
+            if not live:
+                for leaf in leaves:
+                    stack.callback(leaf.register_hook(_zeros).remove)
+            reached = set(map(id, leaves))
+            for engine in active:
+                engine.before_backward(reached)
+            loss.backward()
+        self._finish_pass(names)
+
+    def infer(self, call: Callable[[], Any]) -> None:
+        """Run `call` without gradients and with every model usable. All ranks must call it."""
+        self.start_pass()
+        with torch.no_grad():
+            self._nested(call, ())()
+        self._lockstep.reach("is done evaluating")
+        self._finish_pass(())
+
+    def start_pass(self) -> None:
+        """Inside `infer`, marks the start of a micro-batch."""
+        self._lockstep.start_pass("inference")
+
+    def end_pass(self) -> None:
+        self._lockstep.reach("is done with its micro-batch")
+
+    def close(self) -> None:
+        self._lockstep.close()
+        for engine in self.engines.values():
+            engine.close()
+
+    def _nested(self, call: Callable[[], Any], names: Sequence[str]) -> Callable[[], Any]:
+        for name, engine in self.engines.items():
+            call = partial(engine.forward, call, name in names)
+        return call
+
+    def _finish_pass(self, names: Sequence[str]) -> None:
+        for name, engine in self.engines.items():
+            engine.after_pass(name in names)
+
+
+def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
+
+
+def _family(config: BackendConfig, part: Part) -> str:
+    if config.name.startswith("zero"):
+        return "zero"
+    return "fsdp" if part.shard and not config.name.startswith("ddp") else "ddp"
+
+
+def _engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int) -> Engine:
+    name, family = setting.config.name, _family(setting.config, part)
+    if family == "zero":
+        from scaletrain.backends.deepspeed import ZeroEngine
+
+        stage = min(int(name.removeprefix("zero")[0]), 3 if part.shard else 2)
+        return ZeroEngine(part, plan, setting, stage, offload=name.endswith("-offload"))
+    if family == "fsdp":
+        from scaletrain.backends.fsdp import FsdpEngine
+
+        return FsdpEngine(part, plan, setting)
+    from scaletrain.backends.replicated import ReplicatedEngine
+
+    return ReplicatedEngine(part, plan, setting, index, spread_state=name == "ddp-zero1")

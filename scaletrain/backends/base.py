@@ -1,0 +1,167 @@
+"""An engine runs one optimizer's modules: it reduces their gradients and holds their state as pieces.
+
+Every engine steps an ordinary torch optimizer on one local tensor per parameter. That is why parameter groups,
+unused parameters and checkpoints behave the same on all of them.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from scaletrain.cluster.lockstep import Lockstep
+from scaletrain.cluster.world import World
+from scaletrain.config.schema import BackendConfig
+from scaletrain.pieces import Piece
+
+# Below this, 16-bit copies save too little to be worth their rounding.
+_HALF_WEIGHTS_FROM = 16_000_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one optimizer owns. Parameters are found through `homes`, because FSDP replaces them."""
+
+    name: str
+    modules: list[nn.Module]
+    blocks: dict[str, nn.Module]
+    homes: dict[str, tuple[nn.Module, str]]
+    loose: list[str]  # parameters that were named on their own, outside `modules`
+    shard: bool
+    needs_fp32: bool  # it has layers that mix their weights with fp32 buffers
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: module._parameters[key] for name, (module, key) in self.homes.items()}
+
+
+@dataclass(frozen=True)
+class OptimizerPlan:
+    title: str
+    groups: list[tuple[list[str], dict[str, Any]]]  # parameter names, and the group's own settings
+    create: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+    elementwise: bool  # it steps a flat range of a parameter as it would step the whole
+    independent: bool  # it steps a parameter without looking at the others
+    norm_type: float
+
+    def groups_over(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+        return [{"params": [tensors[name] for name in names], **settings} for names, settings in self.groups]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the engines of a run share."""
+
+    config: BackendConfig
+    world: World
+    dtype: torch.dtype
+    lockstep: Lockstep
+
+
+class Shell(nn.Module):
+    """What a backend wraps: its forward is the whole loss function, so users call their own modules freely."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(part.modules)
+        parameters = part.parameters()
+        for index, name in enumerate(part.loose):
+            self.register_parameter(f"loose{index}", parameters[name])
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class Engine(ABC):
+    title: str
+    values: dict[str, Piece]  # by parameter name; a trainable one's view is the tensor that the optimizer steps
+    optimizer: torch.optim.Optimizer
+    half_weights = False
+    needs_leaves = False  # whether `before_backward` looks at the graph
+
+    def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
+        self.part, self.plan, self.setting, self.world = part, plan, setting, setting.world
+        self.parameters = part.parameters()
+        self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
+        self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
+
+    @abstractmethod
+    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        """Run `call` with this engine's modules usable."""
+
+    @abstractmethod
+    def grad_norm(self) -> float | None:
+        """The norm of the accumulated gradient, the same on every rank. None if there is no gradient."""
+
+    @abstractmethod
+    def step(self, factor: float) -> None:
+        """Multiply the gradient by `factor`, step the optimizer and clear the gradient."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Clear the gradient without stepping."""
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Surrounds each micro-batch of an update of this engine."""
+        return nullcontext()
+
+    def before_backward(self, leaves: set[int]) -> None:  # noqa: B027
+        """`leaves` holds the id of every tensor that is about to get a gradient."""
+
+    def after_pass(self, updating: bool) -> None:  # noqa: B027
+        """Release what a forward, with or without a backward, has left gathered."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Bring working copies up to date after the pieces were written to."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release hooks and memory at the end of the run."""
+
+    @property
+    def state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """The optimizer state that this rank holds."""
+        return self.optimizer.state
+
+    def stateful(self) -> Iterator[Piece]:
+        """The values whose optimizer state belongs on this rank, with that state's replicas."""
+        return (self.values[name] for name in self.trainable if self.values[name].view.numel())
+
+    def _whole_piece(self, name: str) -> Piece:
+        return Piece.whole(name, self.parameters[name], self.world.rank, self.world.size)
+
+    def _local_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self.values[name].view for name in self.trainable}
+
+    def _wants_half_weights(self) -> bool:
+        if self.setting.dtype == torch.float32:
+            return False
+        if self.setting.config.half_weights is not None:
+            return self.setting.config.half_weights
+        return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= _HALF_WEIGHTS_FROM
+
+
+def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
+    """The norm of `tensors` taken together, with infinity for NaN so that it survives a max over ranks."""
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    if not (dense := [t for t in dense if t.numel()]):
+        return torch.zeros((), dtype=torch.float64, device=device)
+    norm = torch.nn.utils.get_total_norm(dense, norm_type).to(device, torch.float64)
+    return norm.nan_to_num(nan=math.inf, posinf=math.inf)
+
+
+def step_scaled(optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float) -> None:
+    if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
+        torch._foreach_mul_(gradients, factor)
+    optimizer.step()
+
+
+def match_norm_inputs(shell: Shell, device: torch.device) -> None:
+    """Let norm layers with 16-bit weights take fp32 inputs on a CPU, as autocast does on a GPU."""
+    if device.type == "cpu":
+        for module in shell.modules():
+            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
+                module.register_forward_pre_hook(lambda norm, args: tuple(x.to(norm.weight.dtype) for x in args))

@@ -1,0 +1,268 @@
+"""ZeRO stages 1 to 3, with and without CPU offload, on DeepSpeed."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+
+from scaletrain.backends.base import (
+    Engine,
+    OptimizerPlan,
+    Part,
+    Setting,
+    Shell,
+    match_norm_inputs,
+    step_scaled,
+)
+from scaletrain.backends.graph import gradient_event
+from scaletrain.backends.zero_internals import Partitions, forget_dead_groups, skip_shared_memory_build
+from scaletrain.cluster.device import pins_memory
+from scaletrain.cluster.world import World
+from scaletrain.errors import UsageError
+from scaletrain.pieces import VALUE, Piece
+
+_MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
+
+
+def import_deepspeed(world: World) -> Any:
+    try:
+        with patch_environment(DS_ACCELERATOR=world.device.type):
+            import deepspeed
+    except Exception as error:
+        raise UsageError(
+            f"The ZeRO backends need DeepSpeed, which can't be imported: {type(error).__name__}: {error}. "
+            "On Linux, run pip install 'deepspeed>=0.20.3,<0.21'. The backend fsdp shards without it."
+        ) from error
+    skip_shared_memory_build(deepspeed)
+    # It warns of an untested optimizer and of skipped steps. The first is our relay; we report the second.
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # DeepSpeed calls collectives that newer torch releases rename, and each call would print a warning.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    return deepspeed
+
+
+class _Relay(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed sees. It passes each flat partition on, to be stepped parameter by parameter."""
+
+    def __init__(self, parameters: list[torch.Tensor], step_partition: Callable[[torch.Tensor], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._step_partition = step_partition
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for flat in group["params"]:
+                self._step_partition(flat)
+
+
+class ZeroEngine(Engine):
+    def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, stage: int, offload: bool) -> None:
+        super().__init__(part, plan, setting)
+        world = self.world
+        world.require_process_group()
+        deepspeed = import_deepspeed(world)
+        self._stage, self._offload = stage, offload
+        self.title = f"DeepSpeed ZeRO-{stage}" + (" with offload" if offload else "")
+        # With 16-bit weights, stage 1 would also add up its micro-batches' gradients in 16 bits.
+        self.half_weights = self._wants_half_weights() and (stage > 1 or bool(setting.config.half_weights))
+        if self.half_weights and setting.dtype not in deepspeed.get_accelerator().supported_dtypes():
+            if setting.config.half_weights:
+                raise UsageError(f"backend.half_weights: DeepSpeed has no {setting.dtype} on this device. Remove it.")
+            self.half_weights = False
+        self.needs_leaves = world.size > 1
+        self._shell = Shell(part)
+        self._used: set[str] = set()
+        self._factor: float | None = None
+        self._norms: Any = None
+        self._in_loss = False
+        self._install_hooks()
+
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.contiguous()
+        originals = {name: p.data for name, p in self.parameters.items()} if self.half_weights else {}
+        relay = _Relay([self.parameters[name] for name in self.trainable], self._step_partition)
+        config = self._config()
+        with patch_environment(LOCAL_RANK=world.device.index or os.environ.get("LOCAL_RANK", 0)):
+            world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
+            self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
+        self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
+        self._find_pieces(originals)
+        self._watch_modules()
+
+        self.optimizer = plan.create(plan.groups_over(self._local_tensors()))
+        if offload and setting.config.cpu_adam:
+            from scaletrain.backends.cpu_adam import with_cpu_adam
+
+            self.optimizer = with_cpu_adam(self.optimizer, world)
+            self.title += ", CPU Adam" * isinstance(self.optimizer, deepspeed.ops.adam.DeepSpeedCPUAdam)
+
+    def _config(self) -> dict[str, Any]:
+        # DeepSpeed's own sizes suit a billion parameters, and would keep a smaller model gathered whole.
+        total = sum(map(math.prod, self.shapes.values()))
+        block = max((sum(p.numel() for p in block.parameters()) for block in self.part.blocks.values()), default=total)
+        bucket = min(total, max(_MIN_BUCKET, min(block, _MAX_BUCKET)))
+        if self.setting.config.bucket_mb:
+            bucket = int(self.setting.config.bucket_mb * 2**20 / 4)
+        bucket = -(-(bucket + 1) // 1024) * 1024
+        zero: dict[str, Any] = {
+            "stage": self._stage,
+            "reduce_bucket_size": bucket,
+            "overlap_comm": self.world.device.type == "cuda" and self._stage > 1,
+        }
+        if self._stage == 3:
+            zero |= {
+                "stage3_prefetch_bucket_size": bucket,
+                "stage3_max_live_parameters": 2 * max(block, bucket),
+                "stage3_max_reuse_distance": 2 * bucket,
+                "stage3_param_persistence_threshold": min(100_000, total // 1000),
+                "sub_group_size": 4 * bucket,
+            }
+        if self._offload:
+            host = {"device": "cpu", "pin_memory": pins_memory(self.world.device)}
+            zero |= {"offload_optimizer": host} | ({"offload_param": host} if self._stage == 3 else {})
+        # Batch sizes, clipping and loss scaling are ours, so DeepSpeed's are set to do nothing.
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": 0.0,
+            "zero_optimization": zero,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "timers": {"throughput": {"enabled": False}},  # they wait for the device at every forward
+        }
+        if self.half_weights:
+            bf16 = self.setting.dtype == torch.bfloat16
+            config |= {"bf16": {"enabled": True}} if bf16 else {"fp16": {"enabled": True, "loss_scale": 1.0}}
+            config |= {"communication_data_type": "fp32"}
+            if self._stage > 1:
+                config |= {"data_types": {"grad_accum_dtype": "fp32"}}
+        return config
+
+    def _install_hooks(self) -> None:
+        """Before DeepSpeed installs its own, so that ours run first."""
+        for name in self.trainable:
+            hook = partial(self._note_gradient, name, f"finishes the gradient of {name}")
+            self.parameters[name].register_post_accumulate_grad_hook(hook)
+
+    def _watch_modules(self) -> None:
+        if self.half_weights:
+            match_norm_inputs(self._shell, self.world.device)
+        if self._stage < 3:
+            return
+        self._partitions.on_backward(self._refuse_inner_backward)
+        if self.world.size > 1:
+            homes = {id(module): name.rpartition(".")[0] for name, (module, _) in self.part.homes.items()}
+            for index, module in enumerate(self._shell.members.modules()):
+                title = homes.get(id(module)) or f"{type(module).__name__} (module {index} of {self.part.name})"
+                module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
+
+    def _find_pieces(self, originals: dict[str, torch.Tensor]) -> None:
+        """`originals` are the weights from before DeepSpeed rounded them to 16 bits, if it did."""
+        self.values = {}
+        self._ranges: dict[int, list[tuple[str, slice]]] = {}
+        self._rounded: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad:
+                flat, held, start = self._partitions.master(parameter)
+                view = torch.empty(0) if flat is None else flat.detach()[held]
+                if view.numel():
+                    self._ranges.setdefault(id(flat), []).append((name, held))
+                if originals:
+                    view.copy_(originals[name].view(-1)[start : start + len(view)])
+            elif self._stage == 3:
+                view, start = self._partitions.working_shard(parameter)
+                if originals and view.dtype != originals[name].dtype:
+                    # A frozen weight has no master copy, and checkpoints must not round it.
+                    working, view = view, originals[name].view(-1)[start : start + len(view)].to("cpu", copy=True)
+                    self._rounded.append((working, view))
+            else:
+                if originals:
+                    parameter.data = originals[name].to(self.world.device)
+                self.values[name] = self._whole_piece(name)
+                continue
+            self.values[name] = Piece(name, VALUE, start, view, self.shapes[name])
+
+    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        self._in_loss = True
+        try:
+            return self._engine(call) if updating else self._shell(call) if self._stage == 3 else call()
+        finally:
+            self._in_loss = False
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        yield
+
+    def before_backward(self, leaves: set[int]) -> None:
+        if self.world.size > 1:
+            unreached = [name for name in self.trainable if id(self.parameters[name]) not in leaves]
+            self.setting.lockstep.reach(gradient_event(self.part.name, unreached))
+
+    def after_pass(self, updating: bool) -> None:
+        if self._stage == 3 and not updating:
+            self._partitions.release()
+
+    def grad_norm(self) -> float | None:
+        self._norms = self._partitions.norms()
+        if not self._used:
+            return None
+        norms = self._norms if isinstance(self._norms, list) else [self._norms]
+        values = torch.stack([norm.reshape(()) for norm in norms]).tolist()
+        return math.hypot(*values) if all(0 <= value < math.inf for value in values) else math.inf
+
+    def step(self, factor: float) -> None:
+        self._factor = factor
+        self.discard()
+
+    def discard(self) -> None:
+        # Only DeepSpeed's step clears its gradients. Without a factor, the relay leaves the weights alone.
+        with self._partitions.reusing(self._norms):
+            self._engine.step()
+        self._factor = self._norms = None
+        self._used.clear()
+
+    def refresh(self) -> None:
+        self._partitions.publish()
+        for working, exact in self._rounded:
+            working.copy_(exact)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _step_partition(self, flat: torch.Tensor) -> None:
+        if self._factor is None:
+            return
+        assert flat.grad is not None
+        # DeepSpeed gives an unused parameter zeros, which would decay it. torch gives it no gradient at all.
+        stepped = [
+            (self.values[name].view, held) for name, held in self._ranges.get(id(flat), []) if name in self._used
+        ]
+        for view, held in stepped:
+            view.grad = flat.grad[held]
+        step_scaled(self.optimizer, [view for view, _ in stepped], self._factor)
+        for view, _ in stepped:
+            view.grad = None
+
+    def _note_gradient(self, name: str, event: str, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None:
+            self._used.add(name)
+        # Buckets fill in the order in which gradients arrive, so that order must be the same everywhere.
+        self.setting.lockstep.reach(event)
+
+    @torch.compiler.disable
+    def _announce(self, event: str, *_: Any) -> None:
+        self.setting.lockstep.reach(event)
+
+    def _refuse_inner_backward(self) -> None:
+        if self._in_loss:
+            raise UsageError(
+                f"The loss calls autograd.grad through {self.part.name}, as a gradient penalty does, and ZeRO-3 can't "
+                "do that with sharded parameters. Declare that model as st.Model(..., shard=False)."
+            )

@@ -1,0 +1,252 @@
+"""fsdp, hsdp and fsdp-offload, on torch's `fully_shard`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from scaletrain.backends.base import (
+    Engine,
+    OptimizerPlan,
+    Part,
+    Setting,
+    Shell,
+    local_norm,
+    match_norm_inputs,
+    step_scaled,
+)
+from scaletrain.backends.graph import gradient_event
+from scaletrain.cluster.device import pins_memory
+from scaletrain.cluster.world import World
+from scaletrain.config.schema import BackendConfig
+from scaletrain.errors import UsageError
+from scaletrain.pieces import VALUE, Piece
+
+
+def group_size(config: BackendConfig, world: World) -> int:
+    """How many ranks share one copy of the parameters."""
+    if config.name != "hsdp":
+        return world.size
+    if config.group_size is None and world.local_size == world.size:
+        return world.size // 2 if world.size % 2 == 0 and world.size > 2 else world.size
+    if world.size % (size := config.group_size or world.local_size):
+        raise UsageError(f"backend.group_size: {size} does not divide the {world.size} ranks. Set one that does.")
+    return size
+
+
+class FsdpEngine(Engine):
+    """Each block is gathered while it runs. The other parameters, the root's, are gathered for a whole loss."""
+
+    def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
+        super().__init__(part, plan, setting)
+        world = self.world
+        world.require_process_group()
+        self._group_size = group_size(setting.config, world)
+        self._replicas = world.size // self._group_size
+        self.title = f"FSDP2, {self._replicas} x {self._group_size} ranks" if self._replicas > 1 else "FSDP2"
+        self.half_weights = self._wants_half_weights()
+        self.needs_leaves = world.size > 1
+        # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
+        self._whole = [name for name, p in self.parameters.items() if not p.ndim or name in part.loose]
+        self._shell: Any = Shell(part)
+        self._blocks: dict[str, Any] = _untied_blocks(part, self._shell)
+        self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
+        self._used: set[str] = set()
+        self._in_loss = self._pinned = self._last = False
+        self._first_event: str | None = None
+        self._shard()
+
+        # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
+        with torch.no_grad():
+            self._shell(partial(self._note_gathered, self._in_root))
+        self._shell.reshard()
+        self.parameters = part.parameters()
+        self.values = {name: self._piece(name, p) for name, p in self.parameters.items()}
+        self._tensors = self._local_tensors()
+        self._optional = [name for name in self.trainable if name in self._in_root]
+        self._required = [name for name in self.trainable if name not in self._in_root]
+        for name in self._optional:
+            self._gathered[name].register_post_accumulate_grad_hook(partial(self._note_used, name))
+        self.optimizer = plan.create(plan.groups_over(self._tensors))
+
+    def _shard(self) -> None:
+        world, config = self.world, self.setting.config
+        for name, parameter in self.parameters.items():
+            parameter.data = parameter.data.to(world.device) if name in self._whole else parameter.data.contiguous()
+        policy = MixedPrecisionPolicy()
+        if self.half_weights:
+            policy = MixedPrecisionPolicy(self.setting.dtype, torch.float32, cast_forward_inputs=False)
+            match_norm_inputs(self._shell, world.device)
+        offload = CPUOffloadPolicy(pins_memory(world.device)) if config.name == "fsdp-offload" else OffloadPolicy()
+        shard = partial(
+            fully_shard,
+            mesh=self._mesh(),
+            mp_policy=policy,
+            offload_policy=offload,
+            ignored_params={self.parameters[name] for name in self._whole},
+        )
+        names = {id(p): name for name, p in self.parameters.items() if name not in self._whole}
+        self._in_root = set(self.parameters)
+        for title, block in self._blocks.items():
+            own = {names[id(p)] for p in block.parameters() if id(p) in names}
+            self._in_root -= own
+            block.register_forward_hook(self._watch_outputs)
+            shard(block, reshard_after_forward=config.reshard_after_forward)
+            block.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
+            block.register_forward_pre_hook(partial(self._note_gathered, own))
+        shard(self._shell, reshard_after_forward=False)
+
+    def _mesh(self) -> DeviceMesh:
+        shape, names = (self._replicas, self._group_size), ("replicate", "shard")
+        flat = self._replicas == 1
+        create = partial(init_device_mesh, self.world.device.type, shape[flat:], mesh_dim_names=names[flat:])
+        return self.world.shared(("mesh", shape), create)
+
+    def _piece(self, name: str, parameter: Any) -> Piece:
+        if name in self._whole:
+            return self._whole_piece(name)
+        replica, place = divmod(self.world.rank, self._group_size)
+        shape = self.shapes[name]
+        first_row = min(place * -(-shape[0] // self._group_size), shape[0])
+        local = parameter._local_tensor.detach().view(-1)
+        return Piece(name, VALUE, first_row * math.prod(shape[1:]), local, shape, replica, self._replicas)
+
+    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        self._in_loss = True
+        try:
+            return self._shell(call)
+        finally:
+            self._in_loss = False
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        # Shards are reduced every time, as waiting would hold whole gradients. Only replicas can wait for free.
+        self._last = last
+        if self._replicas > 1:
+            self._shell.set_requires_all_reduce(last)
+        yield
+
+    def before_backward(self, leaves: set[int]) -> None:
+        if self._pinned:
+            self._shell.set_requires_gradient_sync(False)
+        if self.world.size == 1:
+            return
+        # Zeros keep the root's collective the same on every rank, so a head outside the blocks may go unused.
+        for name in self._optional:
+            gathered = self._gathered[name]
+            if gathered.grad is None and id(gathered) not in leaves:
+                gathered.grad = torch.zeros(gathered.shape, dtype=gathered.dtype, device=gathered.device)
+        event = gradient_event(self.part.name, [n for n in self._required if id(self._gathered.get(n)) not in leaves])
+        self.setting.lockstep.reach(event)
+        self._first_event = self._first_event or event
+        if self._replicas > 1 and event != self._first_event:
+            raise UsageError(
+                f"hsdp needs the same blocks in every micro-batch of an update, but one {self._first_event} and "
+                f"another {event}. Use the backend fsdp or ddp."
+            )
+
+    def after_pass(self, updating: bool) -> None:
+        if self._pinned:
+            self._pin(False)
+            if updating:
+                # Second-order terms reach a block's gradient after FSDP's own hook, so reduce only now.
+                self._shell.set_requires_gradient_sync(True)
+                self._shell.set_requires_all_reduce(self._last)
+                self._shell._get_fsdp_state()._root_post_backward_final_callback()
+        if not updating:
+            for unit in (self._shell, *self._blocks.values()):
+                unit.reshard()
+
+    def grad_norm(self) -> float | None:
+        world, norm_type = self.world, self.plan.norm_type
+        for name, tensor in self._tensors.items():
+            gradient = self.parameters[name].grad
+            if name not in self._whole:
+                tensor.grad = None if gradient is None else gradient._local_tensor.view(-1)
+            elif gradient is not None and world.size > 1:
+                dist.all_reduce(gradient.div_(world.size))
+        counted = [t.grad for n, t in self._tensors.items() if t.grad is not None and not self.values[n].replica]
+        norm = local_norm(counted, norm_type, world.device)
+        summed = math.isfinite(norm_type)
+        flags = torch.tensor([name in self._used for name in self._optional], dtype=torch.float64)
+        message = torch.cat([(norm**norm_type if summed else norm).view(1), flags.to(world.device, non_blocking=True)])
+        if world.size > 1:
+            dist.all_reduce(message, dist.ReduceOp.SUM if summed else dist.ReduceOp.MAX)
+        total, *used = message.tolist()
+        for name, somewhere in zip(self._optional, used, strict=True):
+            if not somewhere:
+                self._tensors[name].grad = None
+        if all(tensor.grad is None for tensor in self._tensors.values()):
+            return None
+        return total ** (1 / norm_type) if summed else total
+
+    def step(self, factor: float) -> None:
+        for tensor in self._tensors.values():
+            if not tensor.numel():
+                tensor.grad = None
+        step_scaled(self.optimizer, list(self._tensors.values()), factor)
+        self.discard()
+
+    def discard(self) -> None:
+        for name, tensor in self._tensors.items():
+            tensor.grad = self.parameters[name].grad = None
+        self._used.clear()
+        self._first_event = None
+
+    def _announce(self, event: str, *_: Any) -> None:
+        self.setting.lockstep.reach(event)
+
+    def _note_gathered(self, names: set[str], *_: Any) -> None:
+        if names and next(iter(names)) not in self._gathered:
+            for name in names:
+                module, key = self.part.homes[name]
+                self._gathered[name] = getattr(module, key)
+
+    def _note_used(self, name: str, _: torch.Tensor) -> None:
+        self._used.add(name)
+
+    def _watch_outputs(self, block: nn.Module, args: Any, output: Any) -> Any:
+        tensors = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.requires_grad]
+        if any(t._base is not None for t in tensors):
+            # An in-place op on a view, such as ReLU(inplace=True), would drop FSDP's backward hook.
+            copy = tree_map_only(torch.Tensor, lambda t: t.clone() if t._base is not None else t, output)
+            return self._watch_outputs(block, args, copy) if type(copy) is type(output) else output
+        for tensor in tensors:
+            tensor.register_hook(self._on_gradient)
+        return output
+
+    def _on_gradient(self, _: torch.Tensor) -> None:
+        # A backward inside the loss is a gradient penalty. Its graph uses the weights outside FSDP's hooks.
+        if self._in_loss and not self._pinned:
+            self.setting.lockstep.reach(f"calls autograd.grad through {self.part.name}")
+            self._pin(True)
+
+    def _pin(self, pinned: bool) -> None:
+        self._pinned = pinned
+        self._shell.set_reshard_after_backward(not pinned)
+        for block in self._blocks.values():
+            block.set_reshard_after_forward(not pinned and self.setting.config.reshard_after_forward)
+
+
+def _untied_blocks(part: Part, shell: Shell) -> dict[str, nn.Module]:
+    """The blocks that share no parameter with the outside. Tied parameters must be gathered together."""
+
+    def uses(root: nn.Module) -> Counter[int]:
+        return Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(shell)
+    mounts = Counter(id(module) for _, module in shell.named_modules(remove_duplicate=False))
+    return {
+        title: block
+        for title, block in part.blocks.items()
+        if all(everywhere[key] == count * mounts[id(block)] for key, count in uses(block).items())
+    }

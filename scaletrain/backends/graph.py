@@ -1,0 +1,34 @@
+"""Looks at an autograd graph before its backward runs."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from scaletrain.errors import abridge
+
+
+def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors in which `loss.backward()` will accumulate a gradient."""
+    leaves = []
+    pending: list[Any] = [loss.grad_fn]
+    seen = {None, loss.grad_fn}
+    while pending:
+        node = pending.pop()
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return leaves
+
+
+def gradient_event(optimizer: str, unreached: Sequence[str]) -> str:
+    """Words for which parameters a backward leaves out, that differ whenever the sets do."""
+    if not unreached:
+        return f"has a gradient for every parameter of {optimizer}"
+    fingerprint = f" (set {zlib.crc32(' '.join(unreached).encode()):08x})" if len(unreached) > 4 else ""
+    return f"has no gradient for {abridge(unreached, 4)}{fingerprint}"

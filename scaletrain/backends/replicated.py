@@ -1,0 +1,105 @@
+"""Whole parameters on every rank: ddp, and ddp-zero1, which spreads the optimizer state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from scaletrain.backends.base import (
+    Engine,
+    OptimizerPlan,
+    Part,
+    Setting,
+    Shell,
+    local_norm,
+    step_scaled,
+)
+from scaletrain.pieces import Piece
+
+
+class _AnchoredShell(Shell):
+    def __init__(self, part: Part) -> None:
+        super().__init__(part)
+        # DDP joins the all-reduce only once some parameter gets a gradient, and this rank's loss may reach none.
+        self.anchor = nn.Parameter(torch.zeros(()))
+        # Never used: without one unused parameter, DDP advises users to turn off a search that they didn't ask for.
+        self.spare = nn.Parameter(torch.zeros(()))
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call() + self.anchor
+
+
+class ReplicatedEngine(Engine):
+    def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, index: int, spread_state: bool) -> None:
+        super().__init__(part, plan, setting)
+        world = self.world
+        self._shell = _AnchoredShell(part).to(world.device)
+        self.values = {name: self._whole_piece(name) for name in self.parameters}
+        self._tensors = list(self._local_tensors().values())
+        groups = plan.groups_over(self.parameters)
+        self._ddp = None
+        self._spread = spread_state and world.size > 1
+        self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
+        if self._spread:
+            from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+            create: Any = plan.create
+            self.optimizer = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=True)
+            self._local: torch.optim.Optimizer = self.optimizer.optim
+        else:
+            self.optimizer = self._local = plan.create(groups)
+        if world.size > 1:
+            self._ddp = DistributedDataParallel(
+                self._shell,
+                # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
+                process_group=world.shared(("ddp", index), dist.new_group) if index else None,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                bucket_cap_mb=setting.config.bucket_mb,  # type: ignore[arg-type]
+                # Besides allowing branches, this keeps the first buckets for good, so a resumed run adds up
+                # gradients in the same order as an uninterrupted one.
+                find_unused_parameters=True,
+                **_no_buffer_sync(),
+            )
+
+    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        return self._ddp(call) if self._ddp and updating else call()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync() if self._ddp and not last else nullcontext()
+
+    def grad_norm(self) -> float | None:
+        gradients = [t.grad for t in self._tensors if t.grad is not None]
+        return local_norm(gradients, self.plan.norm_type, self.world.device).item() if gradients else None
+
+    def step(self, factor: float) -> None:
+        step_scaled(self.optimizer, self._tensors, factor)
+        self.discard()
+
+    def discard(self) -> None:
+        for tensor in (*self._tensors, self._shell.anchor):
+            tensor.grad = None
+
+    def close(self) -> None:
+        self._ddp = None
+
+    @property
+    def state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        return self._local.state
+
+    def stateful(self) -> Iterator[Piece]:
+        if not self._spread:
+            return super().stateful()
+        own = {id(p) for group in self._local.param_groups for p in group["params"]}
+        return (replace(piece, replica=0, replicas=1) for piece in super().stateful() if id(piece.view) in own)
+
+
+def _no_buffer_sync() -> dict[str, Any]:
+    """Buffers are synced once a step, for all backends alike. Newer torch releases rename the switch."""
+    renamed = "forward_sync_buffers" in DistributedDataParallel.__init__.__code__.co_varnames
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

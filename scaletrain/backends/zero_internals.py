@@ -1,0 +1,111 @@
+"""Every use of DeepSpeed's private attributes. pyproject.toml bounds the version that they hold for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from scaletrain.errors import UsageError
+
+_NEEDED = {
+    2: ("single_partition_of_fp32_groups", "update_lp_params", "scaled_global_norm"),
+    3: (
+        "fp32_partitioned_groups_flat",
+        "grad_position",
+        "get_param_id",
+        "parameter_offload",
+        "_get_norm_groups",
+        "_partition_all_parameters",
+        "_reassign_or_swap_out_partitioned_parameters",
+    ),
+}
+
+
+def skip_shared_memory_build(deepspeed: Any) -> None:
+    """On a CPU, DeepSpeed would first spend minutes compiling collectives that gloo already has."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def forget_dead_groups(deepspeed: Any) -> None:
+    """DeepSpeed keeps its groups for good, even when the process group that they came from has been replaced."""
+    deepspeed.utils.groups._WORLD_GROUP = None
+
+
+class Partitions:
+    """Where one ZeRO optimizer keeps its fp32 master weights."""
+
+    def __init__(self, zero: Any, stage: int, rank: int, version: str) -> None:
+        self._zero, self._stage3, self._rank, self._version = zero, stage == 3, rank, version
+        self._require(zero, *_NEEDED[max(stage, 2)])
+
+    def master(self, parameter: Any) -> tuple[torch.Tensor | None, slice, int]:
+        """The flat partition with this rank's range of `parameter`, the range in it, and its start in the parameter."""
+        zero = self._zero
+        if self._stage3:
+            group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+            start, length = self._range(parameter)
+            return zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length), start
+        self._require(parameter, "_hp_mapping")
+        if (mapping := parameter._hp_mapping) is None:
+            return None, slice(0, 0), 0
+        held = mapping.hp_fragment_address
+        flat = zero.single_partition_of_fp32_groups[mapping.param_group_index]
+        return flat, slice(held.start, held.start + held.numel), mapping.lp_fragment_address.start
+
+    def working_shard(self, parameter: Any) -> tuple[torch.Tensor, int]:
+        """Stage 3: this rank's range of the copy that the forward uses, and its start in the parameter."""
+        start, length = self._range(parameter)
+        return parameter.ds_tensor.detach()[:length], start
+
+    def publish(self) -> None:
+        """Copy the master weights to the parameters."""
+        if self._stage3:
+            self.release()
+            for group in range(len(self._zero.fp32_partitioned_groups_flat)):
+                self._zero._reassign_or_swap_out_partitioned_parameters(group)
+        else:
+            self._zero.update_lp_params()
+
+    def release(self) -> None:
+        self._zero._partition_all_parameters()
+
+    def norms(self) -> Any:
+        """The gradient's L2 norm, or one per group. DeepSpeed marks NaN and infinity with -1."""
+        return self._zero._get_norm_groups() if self._stage3 else self._zero.scaled_global_norm()
+
+    @contextmanager
+    def reusing(self, norms: Any) -> Iterator[None]:
+        """Spare DeepSpeed's step from computing `norms` a second time."""
+        method = "_get_norm_groups" if self._stage3 else "scaled_global_norm"
+        setattr(self._zero, method, lambda *_, **__: norms)
+        try:
+            yield
+        finally:
+            delattr(self._zero, method)
+
+    def on_backward(self, callback: Callable[[], None]) -> None:
+        """Stage 3: call `callback` whenever a backward is about to gather a module."""
+        offload = self._zero.parameter_offload
+        self._require(offload, "pre_sub_module_backward_function")
+        gather = offload.pre_sub_module_backward_function
+
+        def announced(module: Any) -> None:
+            callback()
+            gather(module)
+
+        offload.pre_sub_module_backward_function = announced
+
+    def _range(self, parameter: Any) -> tuple[int, int]:
+        self._require(parameter, "ds_tensor", "ds_numel")
+        padded = parameter.ds_tensor.ds_numel
+        start = min(self._rank * padded, parameter.ds_numel)
+        return start, min(padded, parameter.ds_numel - start)
+
+    def _require(self, owner: Any, *attributes: str) -> None:
+        for attribute in attributes:
+            if not hasattr(owner, attribute):
+                raise UsageError(
+                    f"DeepSpeed {self._version} has no {attribute!r}, which scaletrain needs to find its partitions. "
+                    "Install a supported release: pip install 'deepspeed>=0.20.3,<0.21'"
+                )

@@ -1,0 +1,1 @@
+"""The checkpoint format and its storage. It knows pieces, not backends."""

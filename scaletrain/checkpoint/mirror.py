@@ -1,0 +1,219 @@
+"""A second copy of a run on any fsspec filesystem, kept by rank 0. Its failures warn and never stop training."""
+
+import logging
+import os
+import posixpath
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from scaletrain.checkpoint.disk import replacing
+from scaletrain.checkpoint.manifest import MANIFEST, Manifest, decode_manifest
+from scaletrain.checkpoint.reader import Checkpoint
+from scaletrain.checkpoint.store import Store, step_name, step_of
+from scaletrain.checkpoint.tensorfile import DamagedError
+from scaletrain.config.loading import hide_password
+from scaletrain.errors import ScaletrainError, UsageError, explained
+
+log = logging.getLogger("scaletrain")
+
+_RUN_FILES = ("config.json", "metrics.jsonl")
+_CHUNK_BYTES = 2**23
+_SILENT_SECONDS = 120.0  # a mirror that moves no data for this long is not waited for
+
+
+class Mirror:
+    def __init__(self, url: str, run: Path, keep: int | None) -> None:
+        self._url, self._run, self._keep = url, run, keep
+        self.title = hide_password(url)
+        try:
+            fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0] or "file")
+        except (ValueError, ImportError) as error:
+            raise UsageError(f"checkpoint.mirror {self.title}: {error}") from None
+        if Path(url.removeprefix("file://")).expanduser().resolve() == run.resolve():
+            raise UsageError("checkpoint.mirror is the same folder as output_dir. Name another.")
+        self._lock = threading.Lock()
+        self._queue: list[tuple[Path, bool]] = []  # the first is being copied
+        self._thread: threading.Thread | None = None
+        self._moved_at = time.monotonic()
+
+    def submit(self, checkpoint: Path, milestone: bool) -> None:
+        """Copy `checkpoint` in the background. A slow mirror skips to the newest, but misses no milestone."""
+        with self._lock:
+            idle = not self._queue
+            self._queue[1:] = [waiting for waiting in self._queue[1:] if waiting[1]]
+            self._queue.append((checkpoint, milestone))
+        if idle:
+            self._moved_at = time.monotonic()
+            self._thread = threading.Thread(target=self._work, name="scaletrain-mirror", daemon=True)
+            self._thread.start()
+
+    def busy(self) -> list[Path]:
+        with self._lock:
+            return [path for path, _ in self._queue]
+
+    def finish(self) -> None:
+        if self._thread is not None and not self._await(self._thread):
+            log.warning("The mirror %s has stopped answering, and lacks the newest checkpoint.", self.title)
+
+    def restore(self, store: Store) -> Path | None:
+        """Bring back the newest intact checkpoint, with the metrics, if the mirror has one."""
+        listing: list[tuple[Any, str, dict[str, Manifest | None]]] = []
+
+        def look() -> None:
+            try:
+                fs, root = self._connect()
+                listing.append((fs, root, self._manifests(fs, root)))
+            except Exception as error:
+                log.warning(
+                    "The mirror %s can't be read (%s), so nothing is resumed from it.", self.title, self._why(error)
+                )
+
+        self._moved_at = time.monotonic()
+        (thread := threading.Thread(target=look, daemon=True)).start()
+        if not self._await(thread):
+            log.warning("The mirror %s doesn't answer, so nothing is resumed from it.", self.title)
+        if not listing or not (found := listing[0][2]):
+            return None
+        intact = [manifest for manifest in found.values() if manifest]
+        reach = {m.run_id: m.step for m in sorted(intact, key=lambda m: m.step)}
+        # The run that got furthest, and then its latest save, which after a rewind is not its highest step.
+        for manifest in sorted(intact, key=lambda m: (reach[m.run_id], m.saved_at), reverse=True):
+            if self._download(*listing[0][:2], manifest, store):
+                return store.folder / step_name(manifest.step)
+        raise DamagedError(
+            f"Every checkpoint in the mirror {self.title} is damaged. To start afresh, name another mirror."
+        )
+
+    def _download(self, fs: Any, root: str, manifest: Manifest, store: Store) -> bool:
+        name = step_name(manifest.step)
+        log.info("Fetching %s from the mirror %s.", name, self.title)
+        with explained(f"write to {store.folder}"):
+            partial = store.begin(manifest.step)
+        try:
+            for file in (*(file.name for file in manifest.files), MANIFEST):
+                _fetch(fs, f"{root}/checkpoints/{name}/{file}", partial / file)
+            Checkpoint(partial).verify()
+            if not (self._run / "metrics.jsonl").exists() and fs.exists(f"{root}/metrics.jsonl"):
+                _fetch(fs, f"{root}/metrics.jsonl", self._run / "metrics.jsonl")
+            store.commit(partial, manifest, displaced="damaged")
+        except DamagedError as error:
+            log.warning("%s in the mirror is damaged: %s.", name, error)
+            store.remove(partial)
+            return False
+        except Exception as error:
+            store.remove(partial)
+            raise ScaletrainError(f"Can't fetch {name} from the mirror {self.title}: {self._why(error)}.") from None
+        return True
+
+    def _work(self) -> None:
+        while True:
+            checkpoint, _ = self._queue[0]
+            try:
+                self._upload(checkpoint)
+            except Exception as error:
+                log.warning("%s was not copied to the mirror %s: %s.", checkpoint.name, self.title, self._why(error))
+            with self._lock:
+                del self._queue[0]
+                if not self._queue:
+                    return
+
+    def _upload(self, checkpoint: Path) -> None:
+        fs, root = self._connect()
+        manifest = Checkpoint(checkpoint).manifest
+        found = self._manifests(fs, root)
+        target = f"{root}/checkpoints/{checkpoint.name}"
+        if (there := found.get(checkpoint.name)) == manifest:
+            return
+        if there and there.run_id != manifest.run_id:
+            raise FileExistsError("it holds that step of another run, which is never overwritten")
+        if checkpoint.name in found:
+            fs.rm_file(f"{target}/{MANIFEST}")
+        fs.makedirs(target, exist_ok=True)
+        for file in manifest.files:
+            self._send(fs, checkpoint / file.name, f"{target}/{file.name}")
+        if all(other is None or other.run_id == manifest.run_id for other in found.values()):
+            for name in filter(lambda name: (self._run / name).exists(), _RUN_FILES):
+                self._send(fs, self._run / name, f"{root}/.{name}.partial")
+                _replace(fs, f"{root}/.{name}.partial", f"{root}/{name}")
+        # Object stores can't rename a folder, so the manifest goes last and marks the copy as complete.
+        self._send(fs, checkpoint / MANIFEST, f"{target}/.{MANIFEST}.partial")
+        _replace(fs, f"{target}/.{MANIFEST}.partial", f"{target}/{MANIFEST}")
+        older = [m for m in found.values() if m and m.run_id == manifest.run_id and m.step < manifest.step]
+        for old in sorted(older, key=lambda m: -m.step)[self._keep - 1 :] if self._keep else []:
+            if not old.milestone:
+                _delete(fs, f"{root}/checkpoints/{step_name(old.step)}", old)
+
+    def _send(self, fs: Any, source: Path, target: str) -> None:
+        with source.open("rb") as reader, _open_for_writing(fs, target) as writer:
+            while chunk := reader.read(_CHUNK_BYTES):
+                writer.write(chunk)
+                self._moved_at = time.monotonic()
+        fs.invalidate_cache()
+        if source.name not in _RUN_FILES and fs.size(target) != source.stat().st_size:
+            raise OSError(f"{source.name} arrived incomplete")
+
+    def _manifests(self, fs: Any, root: str) -> dict[str, Manifest | None]:
+        """Each finished copy by name, with None where its manifest is damaged."""
+        try:
+            names = [posixpath.basename(path.rstrip("/")) for path in fs.ls(f"{root}/checkpoints", detail=False)]
+        except FileNotFoundError:
+            return {}
+        found: dict[str, Manifest | None] = {}
+        for name in names:
+            if step_of(name) is not None and fs.exists(path := f"{root}/checkpoints/{name}/{MANIFEST}"):
+                try:
+                    found[name] = decode_manifest(fs.cat_file(path))
+                except DamagedError as error:
+                    log.warning("%s in the mirror is damaged: %s.", name, error)
+                    found[name] = None
+                self._moved_at = time.monotonic()
+        return found
+
+    def _connect(self) -> tuple[Any, str]:
+        # A new connection each time: servers drop idle ones, and cached listings go stale.
+        fs, root = fsspec.core.url_to_fs(self._url, skip_instance_cache=True)
+        return fs, root.rstrip("/")
+
+    def _await(self, thread: threading.Thread) -> bool:
+        while thread.is_alive() and time.monotonic() - self._moved_at < _SILENT_SECONDS:
+            thread.join(0.5)
+        return not thread.is_alive()
+
+    @staticmethod
+    def _why(error: Exception) -> str:
+        return hide_password(f"{type(error).__name__}: {error}")
+
+
+@contextmanager
+def _open_for_writing(fs: Any, path: str) -> Iterator[Any]:
+    with fs.open(path, "wb") as file:
+        yield file
+        if isinstance(fs, LocalFileSystem):  # a mounted drive; older copies are pruned on the strength of this one
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _replace(fs: Any, source: str, target: str) -> None:
+    fs.mv(source, target)
+    fs.invalidate_cache()
+
+
+def _fetch(fs: Any, source: str, target: Path) -> None:
+    if not fs.exists(source):
+        raise DamagedError(f"{target.name} is missing")
+    with replacing(target) as temporary:
+        fs.get_file(source, str(temporary))
+
+
+def _delete(fs: Any, folder: str, manifest: Manifest) -> None:
+    for name in (MANIFEST, *(file.name for file in manifest.files)):
+        fs.rm_file(f"{folder}/{name}")
+    with suppress(Exception):  # it holds someone else's files, or the store has no folders
+        fs.rmdir(folder)

@@ -1,0 +1,98 @@
+"""Reads any range of any tensor from a checkpoint, whatever layout wrote it, and checks every byte."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from scaletrain.checkpoint.manifest import MANIFEST, Manifest, Segment, decode_manifest
+from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, TensorFile
+from scaletrain.errors import explained
+from scaletrain.pieces import Piece
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open(MANIFEST) as file:
+            self.manifest: Manifest = decode_manifest(file.read())
+        self._headers: dict[int, TensorFile] = {}
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        """Overwrite each piece's view with the stored values."""
+        requests, staged = [], []
+        for piece in pieces:
+            view = piece.view.detach()
+            if not view.is_contiguous():  # channels_last, say: files are in row-major order
+                staged.append((view, view := torch.empty(view.shape, dtype=view.dtype)))
+            requests.append((piece.key, piece.start, view.view(-1)))
+        self._read(requests)
+        for view, values in staged:
+            view.copy_(values)
+
+    def read_range(self, key: str, start: int, stop: int) -> torch.Tensor:
+        values = torch.empty(stop - start, dtype=DTYPES[self.manifest.tensors[key].dtype])
+        self._read([(key, start, values)])
+        return values
+
+    def read(self, key: str) -> torch.Tensor:
+        stored = self.manifest.tensors[key]
+        return self.read_range(key, 0, stored.numel).view(stored.shape)
+
+    def check_files(self, share: int = 0, shares: int = 1) -> None:
+        """Check the sizes and headers of one share of the files, including those that hold nothing needed."""
+        for index in range(share, len(self.manifest.files), shares):
+            with self._open(self.manifest.files[index].name) as file:
+                self._header(index, file)
+
+    def verify(self) -> None:
+        """Check every byte."""
+        self.check_files()
+        for _ in self._runs((key, 0, tensor.numel) for key, tensor in self.manifest.tensors.items()):
+            pass
+
+    def _read(self, requests: list[tuple[str, int, torch.Tensor]]) -> None:
+        for request, position, values in self._runs((key, start, start + len(out)) for key, start, out in requests):
+            _, start, out = requests[request]
+            out[position - start : position - start + len(values)].copy_(values)
+
+    def _runs(self, wanted: Iterable[tuple[str, int, int]]) -> Iterator[tuple[int, int, torch.Tensor]]:
+        """The request's number, the position in its tensor and the values, for each run of elements."""
+        for index, reads in plan_reads(self.manifest, wanted).items():
+            with self._open(self.manifest.files[index].name) as file:
+                header = self._header(index, file)
+                for request, key, (_, origin, start, stop) in reads:
+                    dtype = DTYPES[self.manifest.tensors[key].dtype]
+                    for values in header.read(file, key, dtype, start - origin, stop - origin):
+                        yield request, start, values
+                        start += len(values)
+
+    def _header(self, index: int, file: BinaryIO) -> TensorFile:
+        if index not in self._headers:
+            stored = self.manifest.files[index]
+            self._headers[index] = TensorFile(file, stored.name, stored.bytes, stored.header_crc32)
+        return self._headers[index]
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        # Only a missing file is damage. A permission or network error must not send a run back in time.
+        with explained(f"read {self.path / name}"):
+            try:
+                file = (self.path / name).open("rb")
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                raise DamagedError(f"{name} is missing") from None
+            with file:
+                yield file
+
+
+def plan_reads(manifest: Manifest, wanted: Iterable[tuple[str, int, int]]) -> dict[int, list[tuple[int, str, Segment]]]:
+    """The segments that cover each (key, start, stop), by file, so that each file is opened once."""
+    by_file: dict[int, list[tuple[int, str, Segment]]] = defaultdict(list)
+    for request, (key, start, stop) in enumerate(wanted):
+        if start < stop:
+            for segment in manifest.tensors[key].segments(start, stop):
+                by_file[segment.file].append((request, key, segment))
+    return by_file

@@ -1,0 +1,111 @@
+"""Saves a checkpoint from all ranks together, in the background or at once."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from scaletrain.checkpoint.manifest import Progress
+from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.store import Store
+from scaletrain.checkpoint.writer import Counters, Receipt, build_manifest, own_share, write_share
+from scaletrain.cluster.device import pins_memory, synchronize
+from scaletrain.cluster.world import World
+from scaletrain.errors import ScaletrainError, explained
+from scaletrain.pieces import Piece
+
+_ALIGNMENT = 64
+
+
+class Saver:
+    def __init__(self, store: Store, keep: int | None, mirror: Mirror | None, world: World) -> None:
+        self._store, self._keep, self._mirror, self._world = store, keep, mirror, world
+        self._group = world.side_group("save")  # two threads on one group would abort the process
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self.latest: Path | None = None
+
+    @property
+    def pending(self) -> bool:
+        """Whether a save was started and not yet waited for. The same on every rank."""
+        return self._thread is not None
+
+    @property
+    def writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def save(self, pieces: Sequence[Piece], counters: Counters, progress: Progress, background: bool) -> None:
+        self.wait()
+        share = own_share(pieces)
+        synchronize(self._world.device)  # offloaded state may still be on its way from the device
+        if not background:
+            self._write(share, counters, progress)
+            return
+        arguments = (self._snapshot(share), counters, progress)
+        self._thread = threading.Thread(target=self._write_quietly, args=arguments, name="scaletrain-save", daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Wait for the save in progress, and raise its error."""
+        if self._thread is not None:
+            self._thread.join(seconds)
+        error, self._thread, self._error = self._error, None, None
+        if error is not None:
+            raise error
+
+    def prune(self) -> None:
+        self._store.prune(self._keep, self._mirror.busy() if self._mirror else ())
+
+    def _snapshot(self, share: Sequence[Piece]) -> list[Piece]:
+        """Copy `share` to host memory that is kept between saves, since fresh pages cost more than the copy."""
+        sizes = [-(-piece.view.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in share]
+        if sum(sizes) > len(self._memory):
+            self._memory = torch.empty(0, dtype=torch.uint8)  # frees the old one first
+            self._memory = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=pins_memory(self._world.device))
+        copies = []
+        for piece, room in zip(share, self._memory[: sum(sizes)].split(sizes), strict=False):
+            copy = room[: piece.view.nbytes].view(piece.view.dtype)
+            copies.append(replace(piece, view=copy.copy_(piece.view, non_blocking=True)))
+        synchronize(self._world.device)
+        return copies
+
+    def _write_quietly(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
+        try:
+            self._write(share, counters, progress)
+        except BaseException as error:
+            self._error = error
+
+    def _write(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
+        world, action = self._world, f"save step {progress.step} in {self._store.folder}"
+
+        def begin() -> str:
+            with explained(action):
+                return self._store.begin(progress.step).name
+
+        def commit() -> str:
+            try:
+                if failures := [outcome for outcome in outcomes if isinstance(outcome, ScaletrainError)]:
+                    raise failures[0]
+                with explained(action):
+                    receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
+                    final = self._store.commit(partial, build_manifest(progress, receipts))
+            except ScaletrainError as error:
+                self._store.remove(partial)
+                raise type(error)(f"{error} Earlier checkpoints are intact.") from error
+            if self._mirror:
+                self._mirror.submit(final, progress.milestone)
+            self.prune()
+            return final.name
+
+        partial = self._store.folder / world.on_main(begin, self._group)
+        outcome: Receipt | ScaletrainError
+        try:
+            with explained(f"{action} on rank {world.rank}"):
+                outcome = write_share(partial, world.rank, share, counters)
+        except ScaletrainError as error:
+            outcome = error
+        outcomes = world.collect(outcome, self._group)
+        self.latest = self._store.folder / world.on_main(commit, self._group)

@@ -1,0 +1,141 @@
+"""safetensors files, streamed a block at a time and with a checksum for each block.
+
+The safetensors library wants every tensor in host memory to write a file, and can't check what it reads.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from scaletrain.errors import ScaletrainError, UsageError
+
+BLOCK_BYTES = 2**20
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_STAGING_BYTES = 64 * BLOCK_BYTES
+
+
+class DamagedError(ScaletrainError):
+    """A checkpoint is not what was written."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[int, int], torch.Tensor]  # the flattened elements from a start to a stop
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def dtype_code(dtype: torch.dtype, key: str) -> str:
+    if dtype not in _CODES:
+        raise UsageError(f"{key} has the dtype {dtype}, which safetensors can't store. Convert it.")
+    return _CODES[dtype]
+
+
+def write_tensors(path: Path, entries: Sequence[Entry], checksums: bool) -> int:
+    """Write and sync the file. Returns the CRC-32 of its header."""
+    entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps every tensor aligned
+    metadata = {"format": "pt"}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for entry in entries:
+        offsets = [end, end := end + entry.nbytes]
+        header[entry.key] = {"dtype": dtype_code(entry.dtype, entry.key), "shape": entry.shape, "data_offsets": offsets}
+        if checksums:
+            metadata[f"crc32:{entry.key}"] = "0" * 8 * -(-entry.nbytes // BLOCK_BYTES)
+    with path.open("wb") as file:
+        file.write(_encode(header))
+        for entry in entries:
+            sums = []
+            for block in _blocks(entry):
+                file.write(block)
+                if checksums:
+                    sums.append(f"{zlib.crc32(block):08x}")
+            if checksums:
+                metadata[f"crc32:{entry.key}"] = "".join(sums)
+        file.seek(0)
+        file.write(encoded := _encode(header))
+        file.flush()
+        os.fsync(file.fileno())
+    return zlib.crc32(encoded)
+
+
+def _encode(header: dict[str, Any]) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _blocks(entry: Entry) -> Iterator[memoryview]:
+    numel, stride = math.prod(entry.shape), _STAGING_BYTES // entry.dtype.itemsize
+    for start in range(0, numel, stride):
+        chunk = entry.read(start, min(start + stride, numel)).to("cpu", entry.dtype).contiguous()
+        raw = chunk.view(torch.uint8).numpy().data
+        yield from (raw[at : at + BLOCK_BYTES] for at in range(0, len(raw), BLOCK_BYTES))
+
+
+class TensorFile:
+    """The checked header of one of a checkpoint's files."""
+
+    def __init__(self, file: BinaryIO, name: str, size: int, header_crc: int) -> None:
+        self._name = name
+        if (actual := os.fstat(file.fileno()).st_size) != size:
+            raise DamagedError(f"{name} has {actual:,} bytes instead of {size:,}")
+        prefix = file.read(8)
+        length = int.from_bytes(prefix, "little")
+        if length > size or zlib.crc32(text := file.read(length), zlib.crc32(prefix)) != header_crc:
+            raise DamagedError(f"the header of {name} fails its checksum")
+        try:
+            header = json.loads(text)
+            sums = header.pop("__metadata__")
+            self._entries = {
+                key: (8 + length + int(spec["data_offsets"][0]), int(spec["shape"][0]), sums[f"crc32:{key}"])
+                for key, spec in header.items()
+            }
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DamagedError(f"the header of {name} is malformed") from error
+
+    def read(self, file: BinaryIO, key: str, dtype: torch.dtype, start: int, stop: int) -> Iterator[torch.Tensor]:
+        """Elements `start` to `stop` of the entry `key`, in checked runs. Each is valid until the next is read."""
+        offset, numel, sums = self._entries.get(key, (0, 0, ""))
+        if stop > numel or offset < 0:
+            raise DamagedError(f"{self._name} lacks part of {key}")
+        per_block = BLOCK_BYTES // dtype.itemsize
+        scratch = torch.empty(min(numel, per_block), dtype=dtype)
+        for block in range(start // per_block, -(-stop // per_block)):
+            first = block * per_block
+            raw = scratch[: numel - first].view(torch.uint8).numpy().data
+            file.seek(offset + block * BLOCK_BYTES)
+            complete = file.readinto(raw) == len(raw)  # type: ignore[attr-defined]
+            if not complete or f"{zlib.crc32(raw):08x}" != sums[8 * block : 8 * block + 8]:
+                raise DamagedError(f"{key} in {self._name} fails its checksum")
+            yield scratch[max(start - first, 0) : stop - first]

@@ -1,0 +1,43 @@
+"""Write a checkpoint's models as plain weight files, to OUT/<model>/."""
+
+import argparse
+import re
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="RUN_OR_CHECKPOINT", help="a run stands for its newest checkpoint")
+    parser.add_argument("out", type=Path, metavar="OUT")
+    parser.add_argument("--model", action="append", default=[], metavar="NAME", help="only this model; may be repeated")
+    parser.add_argument("--format", choices=["safetensors", "pt"], default="safetensors", type=str.lower)
+    parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], type=str.lower, help="default: as stored")
+    parser.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument("--optimizer", action="store_true", help="also write each optimizer as a torch state dict")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from scaletrain.checkpoint.export import export
+    from scaletrain.checkpoint.store import open_newest
+    from scaletrain.cluster.device import DTYPES
+    from scaletrain.reporting.console import human_bytes
+
+    checkpoint = open_newest(arguments.source)
+    files = export(
+        checkpoint,
+        arguments.out,
+        models=arguments.model,
+        file_format=arguments.format,
+        dtype=DTYPES.get(arguments.dtype),
+        max_shard_bytes=arguments.max_shard_size,
+        optimizers=arguments.optimizer,
+    )
+    print(f"Exported step {checkpoint.manifest.step} from {checkpoint.path}:")
+    for file in files:
+        print(f"  {file}  {human_bytes(file.stat().st_size)}")
+    return 0
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

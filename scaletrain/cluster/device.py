@@ -1,0 +1,53 @@
+"""What differs between a GPU and a CPU."""
+
+import os
+
+import torch
+
+from scaletrain.errors import UsageError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    if precision == "auto":
+        return "bf16" if _native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+    if precision == "bf16" and device.type == "cuda" and not _native_bf16(device):
+        raise UsageError(f'precision: {device_name(device)} has no bf16. Use "fp16" or "auto".')
+    return precision
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # The cache would keep a whole copy of each sharded weight, and reuse a cast made under no_grad.
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def pins_memory(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_workers(device: torch.device, ranks_here: int) -> int:
+    """Loader processes for one rank: up to four, from the cores that training itself leaves free."""
+    busy = 1 if device.type == "cuda" else torch.get_num_threads()
+    return max(0, min(4, usable_cores() // ranks_here - busy))
+
+
+def _native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

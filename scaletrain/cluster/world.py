@@ -1,0 +1,142 @@
+"""This process among the ranks: its device, and the small collectives that steer a run."""
+
+import atexit
+import os
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from scaletrain.config.launcher import launcher_flag
+from scaletrain.errors import ScaletrainError, UsageError
+
+T = TypeVar("T")
+
+_BROADCAST_BYTES = 2**27
+# Groups can't be freed cheaply, so runs in one process share them for as long as the default group lives.
+_shared: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+class World:
+    def __init__(self) -> None:
+        cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
+        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", launched))
+        if cuda and int(os.environ.get("LOCAL_RANK", "0")) >= (devices := torch.cuda.device_count()):
+            raise UsageError(
+                f"{self.local_size} ranks were started on a machine with {devices} GPU(s). "
+                f"Use --nproc {devices}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+            )
+        joined = dist.is_initialized()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
+            state = PartialState(cpu=not cuda)  # without cpu=True, each CPU rank believes that it is alone
+        self.rank: int = state.process_index
+        self.size: int = state.num_processes
+        if self.size != max(launched, dist.get_world_size() if dist.is_initialized() else 1):
+            raise UsageError(
+                f"Several ranks were started, but Accelerate sees {self.size}, so they would train apart. "
+                "Create no Accelerator before st.train, and start the ranks with: "
+                "accelerate launch --multi_gpu --num_processes N"
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+        if dist.is_initialized() and not joined:
+            atexit.register(_leave)
+        # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
+        self._control = self.side_group("control")
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def require_process_group(self) -> None:
+        """FSDP and DeepSpeed need a group even in a plain single process. This one opens no port."""
+        if not dist.is_initialized():
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            atexit.register(_leave)
+
+    def shared(self, key: Hashable, create: Callable[[], T]) -> T:
+        """A group or mesh that is created once per process. Every rank must ask in the same order."""
+        made = _shared.setdefault(dist.group.WORLD, {})
+        if key not in made:
+            made[key] = create()
+        return made[key]
+
+    def side_group(self, purpose: str) -> Any:
+        return self.shared(purpose, lambda: dist.new_group(backend="gloo")) if self.size > 1 else None
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(total, group=self._control)
+        return total.tolist()
+
+    def flags_of_main(self, *flags: bool) -> list[bool]:
+        """Rank 0's `flags`. Cheap enough for every step."""
+        if self.size == 1:
+            return list(flags)
+        message = torch.tensor(flags, dtype=torch.uint8)
+        dist.broadcast(message, src=0, group=self._control)
+        return message.bool().tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def collect(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's `value` on rank 0, and an empty list elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values or None, dst=0, group=group or self._control)
+        return values
+
+    def on_main(self, action: Callable[[], T], group: Any = None) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or raises its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = action()
+            except ScaletrainError as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=group or self._control)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite `tensors`, wherever they live, with rank 0's. They travel in bundles, as raw bytes."""
+        if self.size == 1:
+            return
+        bundles: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+        filled: dict[torch.dtype, int] = {}
+        for tensor in filter(torch.Tensor.numel, tensors):
+            if filled.get(tensor.dtype, _BROADCAST_BYTES) + tensor.nbytes > _BROADCAST_BYTES:
+                bundles.setdefault(tensor.dtype, []).append([])
+                filled[tensor.dtype] = 0
+            bundles[tensor.dtype][-1].append(tensor.detach())
+            filled[tensor.dtype] += tensor.nbytes
+        for bundle in (bundle for group in bundles.values() for bundle in group):
+            flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in bundle])
+            dist.broadcast(flat.view(torch.uint8), src=0)
+            if not self.is_main:
+                parts = flat.split([tensor.numel() for tensor in bundle])
+                torch._foreach_copy_(bundle, [part.view_as(tensor) for part, tensor in zip(parts, bundle, strict=True)])
+
+
+def _leave() -> None:
+    _shared.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,149 @@
+"""From files, dicts and `--set` to a checked Config, and back to JSON."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import ValidationError
+
+from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
+from scaletrain.config.schema import Config, OpenSection, Section
+from scaletrain.errors import UsageError, suggest
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+_TEXT_KEYS = {"task", "output_dir", "resume_from", "mirror", "path", "prefix"}
+_WORDS = {"true": True, "false": False, "null": None, "None": None}
+
+
+def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = ()) -> Config:
+    """Merge `sources` left to right, then the `key=value` overrides."""
+    if isinstance(sources, Config) and not overrides:
+        return sources
+    merged: dict[str, Any] = {}
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        merged = _add_layer(merged, _read(source))
+    for override in overrides:
+        merged = _add_layer(merged, _normalise(_parse_override(override), Config, f"--set {override}: ", ()))
+    try:
+        return Config.model_validate(merged)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+
+
+def to_json(config: Config) -> dict[str, Any]:
+    """The resolved config as it is stored, without the mirror's password."""
+    stored = config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
+    if config.checkpoint.mirror:
+        stored["checkpoint"]["mirror"] = hide_password(config.checkpoint.mirror)
+    return stored
+
+
+def hide_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url)
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """One line for each key whose value differs between two stored configs."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+    elif old != new:
+        yield f"{key}: {json.dumps(old)} -> {json.dumps(new)}"
+
+
+def explain(error: ValidationError, key: str = "") -> str:
+    lines = []
+    for fault in error.errors():
+        where = ".".join(str(part) for part in (key, *fault["loc"]) if part != "") or "config"
+        if fault["type"] == "missing":
+            lines.append(f"{where}: this key is required.")
+        elif fault["type"] == "value_error":
+            lines.append(f"{where}: {fault['ctx']['error']}")
+        else:
+            wanted = "should be an object" if fault["type"] in ("model_type", "dict_type") else fault["msg"]
+            lines.append(
+                f"{where}: {wanted.removeprefix('Input ')}, not {json.dumps(fault['input'], default=repr):.80}."
+            )
+    return "\n".join(lines)
+
+
+def _read(source: Any) -> dict[str, Any]:
+    if isinstance(source, Config):
+        return source.model_dump(exclude_unset=True)
+    if isinstance(source, Mapping):
+        return _normalise(source, Config, "", ())
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"A config is a path, a dict or an st.Config, not a {type(source).__name__}.")
+    path = Path(source)
+    layer = _normalise(read_json(path), Config, f"{path}: ", ())
+    if isinstance(layer.get("task"), str):
+        file = layer["task"].rpartition(":")[0]
+        if file.endswith(".py") and not Path(file).exists() and (path.parent / file).exists():
+            layer["task"] = str(path.parent / layer["task"])
+    return layer
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    names = key.strip().split(".")
+    if not equals or not all(names):
+        raise UsageError(f"--set {override}: write key=value, such as --set optimizer.lr=3e-4.")
+    value: Any = text
+    if text in _WORDS or text.lower() in ("true", "false"):
+        value = _WORDS.get(text, text.lower() == "true")
+    elif text.startswith(("{", "[", '"')):
+        value = parse_json(text, f"--set {key}")
+    elif names[-1].lower() not in _TEXT_KEYS and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        value = int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else float(text)
+    for name in reversed(names):
+        value = {name: value}
+    return value
+
+
+def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any:
+    """Spell the keys of `value` as the schema type `kind` does, and refuse the ones that it lacks."""
+    if len(path) > MAX_DEPTH:
+        raise UsageError(f"{source}{path[0]} is nested deeper than {MAX_DEPTH} levels.")
+    inner = get_args(kind)[-1] if get_origin(kind) in (dict, list) else Any
+    if type(value) is list:
+        return [_normalise(item, inner, source, (*path, str(i))) for i, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if get_origin(kind) is not None or not (isinstance(kind, type) and issubclass(kind, Section)):
+        return {key: _normalise(item, inner, source, (*path, str(key))) for key, item in value.items()}
+    result: dict[str, Any] = {}
+    for written, item in value.items():
+        key, where = str(written).strip().lower().replace("-", "_"), ".".join((*path, str(written)))
+        if key == "deepspeed_config":
+            raise UsageError(f'{source}{where}: DeepSpeed JSON files are not supported. Use "backend": "zero2" or so.')
+        if key not in kind.model_fields:
+            if not issubclass(kind, OpenSection):
+                raise UsageError(f"{source}unknown key {where!r}. {suggest(key, kind.model_fields)}")
+            key = written
+        if key in result:
+            raise UsageError(f"{source}duplicate key {where!r}: it is also there in another spelling. Keep one.")
+        field = kind.model_fields.get(key)
+        result[key] = _normalise(item, field.annotation if field else Any, source, (*path, key))
+    return result
+
+
+def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    for given, replaced in (("steps", "epochs"), ("epochs", "steps")):
+        if layer.get(given) is not None:
+            base = {key: value for key, value in base.items() if key != replaced}
+    return _merge(base, layer, Config)
+
+
+def _merge(base: Any, layer: Any, kind: Any) -> Any:
+    fields = getattr(kind, "model_fields", {})
+    if (shorthand := getattr(kind, "shorthand", None)) and isinstance(base, str):
+        base = {shorthand: base}
+    if not (isinstance(base, dict) and isinstance(layer, dict)):
+        return layer
+    inner = get_args(kind)[-1] if get_origin(kind) is dict else Any
+    merged = {k: _merge(base.get(k), v, fields[k].annotation if k in fields else inner) for k, v in layer.items()}
+    return base | merged

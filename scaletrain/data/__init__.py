@@ -1,0 +1,1 @@
+"""Which examples each step and each rank gets."""

@@ -1,0 +1,118 @@
+"""Cuts global batches into micro-batches, deals them to the ranks and loads this rank's."""
+
+import sys
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from scaletrain.cluster.device import pins_memory
+from scaletrain.cluster.world import World
+from scaletrain.data.order import GlobalBatch, Position
+from scaletrain.errors import UsageError
+from scaletrain.seeds import derive, seed_all
+from scaletrain.task import Data
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    number: int  # its place in the global batch, the same on any number of ranks
+    indices: list[int]
+    start: Position
+    filler: bool  # a copy of another rank's micro-batch, run with no weight to keep this rank in the collectives
+    content: Any = None
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """This rank's share of a global batch."""
+
+    whole: GlobalBatch
+    micro_batches: list[MicroBatch]
+
+
+def deal(batch: GlobalBatch, data: Data, micro_batch_size: int, rank: int, ranks: int) -> list[MicroBatch]:
+    indices = sorted(batch.indices, key=data.length, reverse=True) if data.length else batch.indices
+    count = -(-len(indices) // micro_batch_size)
+    dealt = []
+    for first in range(0, count, ranks):
+        # The filler repeats a real micro-batch of its round, so it takes a path through the model that is valid.
+        filler = first + rank >= count
+        number = first if filler else first + rank
+        own = indices[number * micro_batch_size : (number + 1) * micro_batch_size]
+        dealt.append(MicroBatch(number, own, batch.start, filler))
+    return dealt
+
+
+def load_batches(
+    data: Data, batches: Iterable[GlobalBatch], micro_batch_size: int, world: World, workers: int, prefetch: int
+) -> Generator[LocalBatch, None, None]:
+    """This rank's share of each of `batches`, with `prefetch` micro-batches loaded ahead by `workers` processes."""
+    planned: deque[LocalBatch] = deque()
+
+    def plan() -> Iterator[MicroBatch]:
+        for batch in batches:
+            planned.append(LocalBatch(batch, deal(batch, data, micro_batch_size, world.rank, world.size)))
+            yield from planned[-1].micro_batches
+
+    loader = DataLoader(
+        _Loading(data),
+        sampler=plan(),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=max(2, -(-prefetch // workers)) if workers else None,
+        pin_memory=pins_memory(world.device),
+        # Forked workers need no pickling, so datasets may hold lambdas or come from a task file.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+        generator=torch.Generator(),
+    )
+    contents = iter(loader)
+    for first in contents:
+        local = planned.popleft()
+        loaded = [first, *islice(contents, len(local.micro_batches) - 1)]
+        yield LocalBatch(local.whole, [replace(m, content=c) for m, c in zip(local.micro_batches, loaded, strict=True)])
+
+
+def to_device(content: Any, device: torch.device) -> Any:
+    """A micro-batch on `device`, in new containers so that a loss function may pop from them."""
+    if type(content) is dict:
+        return {key: to_device(value, device) for key, value in content.items()}
+    if type(content) in (list, tuple):
+        return type(content)(to_device(value, device) for value in content)
+    if is_dataclass(content) and not isinstance(content, type) and not hasattr(content, "to"):
+        moved = copy(content)
+        for field in fields(content):
+            object.__setattr__(moved, field.name, to_device(getattr(content, field.name), device))
+        return moved
+    return send_to_device(content, device, non_blocking=True)
+
+
+class _Loading(Dataset[Any]):
+    def __init__(self, data: Data) -> None:
+        self.dataset, self.collate = data.dataset, data.collate
+
+    def __getitem__(self, micro: MicroBatch) -> Any:
+        start, examples = micro.start, []
+        for index in micro.indices:
+            seed_all(derive(start.seed, "example", start.epoch, index))
+            examples.append(self.dataset[index])
+        seed_all(derive(start.seed, "collate", start.epoch, start.offset, micro.number))
+        if self.collate:
+            return self.collate(examples)
+        try:
+            return default_collate(examples)
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(
+                f"Examples can't be stacked into a batch: {error}. Pad or convert them in st.Data(..., collate=fn)."
+            ) from error
+
+
+def _unchanged(content: Any) -> Any:
+    return content

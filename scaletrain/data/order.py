@@ -1,0 +1,89 @@
+"""Which examples make up each global batch. Nothing here depends on the backend or the number of ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from scaletrain.seeds import derive
+
+_WINDOW = 4096
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the next batch starts. An epoch keeps the seed that it began with, even if the config's changes."""
+
+    epoch: int
+    offset: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    indices: list[int]
+    start: Position
+    end: Position
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+
+    def steps_left_in_epoch(self, offset: int) -> int:
+        whole, rest = divmod(self.size - offset, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def steps_until(self, epochs: int, position: Position) -> int:
+        if position.epoch >= epochs:
+            return 0
+        return self.steps_left_in_epoch(position.offset) + (epochs - position.epoch - 1) * self.steps_left_in_epoch(0)
+
+    def batches(self, position: Position) -> Iterator[GlobalBatch]:
+        """Batches from `position` on, without end. A batch never spans two epochs."""
+        position = self._settle(position)
+        while True:
+            stop = min(position.offset + self.batch_size, self.size)
+            end = self._settle(Position(position.epoch, stop, position.seed))
+            yield GlobalBatch(self._indices(position, stop), position, end)
+            position = end
+
+    def _settle(self, position: Position) -> Position:
+        if not self.steps_left_in_epoch(position.offset):
+            return Position(position.epoch + 1, 0, self.seed)
+        return position if position.offset else Position(position.epoch, 0, self.seed)
+
+    def _indices(self, start: Position, stop: int) -> list[int]:
+        if not self.shuffle:
+            return list(range(start.offset, stop))
+        key = derive(start.seed, "order", start.epoch)
+        return [_shuffled(self.size, key, place // _WINDOW)[place % _WINDOW] for place in range(start.offset, stop)]
+
+
+@lru_cache(maxsize=8)
+def _shuffled(size: int, key: int, window: int) -> list[int]:
+    """One window of a permutation of range(size).
+
+    A Feistel network maps any place to its example directly, so a huge dataset costs no time or memory, and the
+    order doesn't depend on any library's generator. Results past `size` go through it again.
+    """
+    half = np.uint64(max(4, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive(key, turn)) for turn in range(_ROUNDS)]
+    values = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, size), dtype=np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for turn_key in keys:
+            mixed = (right ^ turn_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= size]
+    return values.tolist()

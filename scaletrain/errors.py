@@ -1,0 +1,42 @@
+"""Errors whose message is the whole story: the command line prints them without a traceback."""
+
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class ScaletrainError(Exception):
+    """Training can't go on; the message names the cause and the fix."""
+
+    exit_code = 1
+
+
+class UsageError(ScaletrainError):
+    """A mistake in the config, the task or the command."""
+
+    exit_code = 2
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all when none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := get_close_matches(wrong.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[near[0]]!r}?"
+    return f"Choose from: {abridge(list(by_lower.values()), 30)}." if by_lower else "There are none."
+
+
+def abridge(items: Sequence[str], most: int = 5) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+@contextmanager
+def explained(action: str, kind: type[ScaletrainError] = ScaletrainError) -> Iterator[None]:
+    """Turn an operating system error during `action`, such as "write to runs/a", into a plain message."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = " The disk or quota is full: free some space and run the same command again." if full else ""
+        raise kind(f"Can't {action}: {error.strerror or error}.{fix}") from error

@@ -1,0 +1,1 @@
+"""Complete tasks to run or copy. They use the public names alone."""

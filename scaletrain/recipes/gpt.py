@@ -1,0 +1,99 @@
+"""A byte-level GPT on any text file."""
+
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import scaletrain as st
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
+        self.qkv, self.attention_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        x = x + self.dropout(self.attention_out(attended))
+        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, layers: int, heads: int, width: int, context: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(context, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm, self.head = nn.LayerNorm(width, bias=False), nn.Linear(width, 256, bias=False)
+        self.head.weight = self.tokens.weight
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 2:  # layers that add to the residual stream start smaller, the more there are
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers) if "_out" in name else 0.02)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+class Windows:
+    """Runs of `context` + 1 bytes, starting every `stride` bytes."""
+
+    def __init__(self, text: np.ndarray, context: int, stride: int) -> None:
+        self.text, self.context, self.stride = text, context, stride
+
+    def __len__(self) -> int:
+        return (len(self.text) - self.context - 1) // self.stride + 1
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        start = index * self.stride
+        return torch.from_numpy(self.text[start : start + self.context + 1].astype(np.int64))
+
+
+class GPT(st.Task):
+    """`text` is a file; the default is Python's own reference text. Its last tenth is held out."""
+
+    def __init__(
+        self,
+        text: str | None = None,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        context: int = 64,
+        dropout: float = 0.0,
+    ) -> None:
+        if min(layers, heads, width, context) < 1 or width % heads or not 0 <= dropout < 1:
+            raise st.UsageError("task_args: sizes must be positive, heads must divide width, and dropout be below 1.")
+        if text is not None and not Path(text).is_file():
+            raise st.UsageError(f"task_args.text: there is no file {text!r}.")
+        self.text, self.context = text, context
+        self.build = lambda: Transformer(layers, heads, width, context, dropout)
+
+    def models(self) -> dict[str, st.Model]:
+        return {"gpt": st.Model(self.build, blocks=[Block])}
+
+    def data(self) -> dict[str, st.Data]:
+        text = np.frombuffer("\n".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
+        if self.text is not None:
+            if (size := Path(self.text).stat().st_size) < (needed := 10 * (self.context + 1)):
+                raise st.UsageError(f"{self.text} has {size} bytes, and a context of {self.context} needs {needed}.")
+            text = np.memmap(self.text, np.uint8, "r")  # mapped, so that the file may be larger than memory
+        cut = len(text) - len(text) // 10
+        return {
+            "train": st.Data(Windows(text[:cut], self.context, stride=1)),
+            "val": st.Data(Windows(text[cut:], self.context, stride=self.context)),
+        }
+
+    def loss(self, batch: torch.Tensor, ctx: st.Context) -> torch.Tensor:
+        logits = ctx.models["gpt"](batch[:, :-1])
+        return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())

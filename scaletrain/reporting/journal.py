@@ -1,0 +1,55 @@
+"""A run's metrics, from each update's figures to a row in metrics.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from scaletrain.cluster.world import World
+from scaletrain.errors import explained
+from scaletrain.reporting.metrics import Means, reduce_means
+
+METRICS = "metrics.jsonl"
+
+
+class Journal:
+    def __init__(self, folder: Path, world: World) -> None:
+        self._path, self._world = folder / METRICS, world
+        self._means: dict[str, Means] = {}
+        self._facts: dict[str, float] = {}
+        self.last_row: dict[str, Any] = {}
+
+    def note(self, optimizer: str, means: Means, facts: Mapping[str, float]) -> None:
+        """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
+        self._means[optimizer] = means
+        self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
+
+    def write(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
+        values = reduce_means(self._means, self._world) | self._facts | dict(evaluated)
+        self._means, self._facts = {}, {}
+        metrics = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+        self.last_row = {"step": step, **metrics}
+        if self._world.is_main:
+            with explained(f"write {self._path}"), self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(self.last_row) + "\n")
+        return metrics
+
+    def sync(self) -> None:
+        """Make the rows so far as durable as the checkpoint that follows them."""
+        if self._world.is_main:
+            with explained(f"write {self._path}"), self._path.open("ab") as file:
+                os.fsync(file.fileno())
+
+
+def rows_up_to(path: Path, step: int) -> list[dict[str, Any]]:
+    """The intact rows of a metrics file up to `step`. A crash may have left later or half-written ones."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            if (row := json.loads(line))["step"] <= step:
+                rows.append(row)
+        except (ValueError, KeyError, TypeError):
+            continue
+    return rows

@@ -1,0 +1,23 @@
+"""Randomness as a function of position, so that no generator's state has to be stored or kept in step."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*position: int | str) -> int:
+    """A 63-bit seed that depends on `position` alone, in every process and release."""
+    digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and `random`, and the generator of `device`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed visits every kind of device, which is too slow to do for each example.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -1,0 +1,138 @@
+"""What a user writes: a Task, with its Models and Data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from scaletrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from scaletrain.training.evaluation import Evaluation
+    from scaletrain.training.step import Step
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module and how to train it. It gets one optimizer under its own name, unless it has `parts` or is `frozen`.
+
+    Args:
+        build: Returns the module. A module itself also works.
+        blocks: Classes whose instances are the units of sharding, activation checkpointing and compiling.
+        parts: Optimizer names, each with the submodules or parameters that it trains.
+        frozen: No optimizer, eval mode, not checkpointed. Gradients still flow to its inputs.
+        shard: False keeps the parameters whole on every backend.
+        weights: A file, folder or earlier run to start from, or a dict with the arguments of `load_weights`.
+    """
+
+    build: Callable[[], nn.Module] | nn.Module
+    _: KW_ONLY
+    blocks: Sequence[type[nn.Module]] | None = None
+    parts: Mapping[str, Sequence[str]] | None = None
+    frozen: bool = False
+    shard: bool = True
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    """A dataset and how to batch it.
+
+    Args:
+        dataset: Anything with `len()` and indexing.
+        shuffle: By default only the set named "train" is shuffled.
+        collate: Turns a list of examples into a micro-batch. The default is torch's.
+        length: An example's size from its index. Examples of like size then share a micro-batch.
+        drop_last: Leave out the short last batch of each training epoch.
+    """
+
+    dataset: Any
+    _: KW_ONLY
+    shuffle: bool | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    length: Callable[[int], float] | None = None
+    drop_last: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a loss function gets beside its micro-batch."""
+
+    models: Mapping[str, Any]  # the user's own modules
+    step: int  # completed steps
+    device: torch.device
+    cache: MutableMapping[str, Any]  # detached values, kept with this micro-batch for the step's later updates
+    _logged: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Record means over this micro-batch. They are weighted like the loss."""
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.numel() == 1:
+                self._logged[name] = value.detach().reshape(()).float()
+            elif hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+                self._logged[name] = float(value)
+            else:
+                raise UsageError(f"ctx.log({name}=...) takes one number, not {describe(value)}. Log its mean.")
+
+
+LossFunction = Callable[[Any, Context], torch.Tensor]
+CountFunction = Callable[[Any], float]
+
+
+class Task:
+    """Subclass this with `models`, `data`, and `loss` or `train_step`. The constructor receives `task_args`."""
+
+    def models(self) -> Mapping[str, Model | Callable[[], nn.Module] | nn.Module]:
+        raise UsageError(f"{type(self).__name__} needs a models() method that returns {{name: st.Model(...)}}.")
+
+    def data(self) -> Mapping[str, Any]:
+        raise UsageError(f"{type(self).__name__} needs a data() method that returns {{'train': st.Data(...)}}.")
+
+    def loss(self, batch: Any, ctx: Context) -> torch.Tensor:
+        """The mean loss over one micro-batch."""
+        raise UsageError(f"{type(self).__name__} needs a loss(batch, ctx) method, or a train_step(step) of its own.")
+
+    def count(self, batch: Any) -> float | None:
+        """What the loss is a mean over, such as tokens. None means examples. `batch` is still on the CPU."""
+        return None
+
+    def train_step(self, step: Step) -> None:
+        """One step. By default, one update of every optimizer from `loss`."""
+        step.update(step.optimizers, self.loss)
+
+    def evaluate(self, ev: Evaluation) -> None:
+        """Runs on every rank, in eval mode and without gradients. By default, the mean of `loss` over "val"."""
+        ev.mean("val", self.loss)
+
+    def optimizer(self, name: str, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+        """Build the optimizer `name` over `groups`, or return None for the one in the config.
+
+        It is called more than once, and the tensors in `groups` may be flat shards.
+        """
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The task's own state, for checkpoints. Rank 0's is stored, and every rank gets it back."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            raise UsageError(
+                f"The checkpoint holds task state, but {type(self).__name__} has no load_state_dict(state). Add one."
+            )
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def describe(value: Any) -> str:
+    """A value's kind, for error messages."""
+    if isinstance(value, torch.Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,110 @@
+"""A run's folder over its life: where it starts from, and when it saves."""
+
+import json
+import logging
+import shutil
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from scaletrain.checkpoint.claim import claim
+from scaletrain.checkpoint.disk import write_text
+from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.saver import Saver
+from scaletrain.checkpoint.store import Store
+from scaletrain.cluster.world import World
+from scaletrain.config.loading import to_json
+from scaletrain.config.schema import Config
+from scaletrain.errors import explained
+from scaletrain.reporting.journal import METRICS, rows_up_to
+from scaletrain.training.resume import find_candidates, resume
+from scaletrain.training.run import Run
+from scaletrain.training.state import capture
+
+log = logging.getLogger("scaletrain")
+
+_GRACE_SECONDS = 60.0  # for a save in progress when training fails
+
+
+class Checkpoints:
+    def __init__(self, config: Config, world: World, cleanup: ExitStack) -> None:
+        self._settings, self._world = config.checkpoint, world
+        self._folder = Path(config.output_dir).expanduser()
+        self._store = Store(self._folder)
+        url, keep = self._settings.mirror, self._settings.keep
+        mirror = Mirror(url, self._folder, keep) if url else None
+        self._mirror = mirror if world.is_main else None
+        cleanup.enter_context(claim(self._folder, world))
+        self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
+        self._saver = Saver(self._store, keep, self._mirror, world)
+        cleanup.callback(self._abandon)
+        self._saved_at = time.monotonic()
+
+    @property
+    def resuming(self) -> bool:
+        return bool(self._candidates)
+
+    def start(self, run: Run) -> None:
+        """Resume if there is anything to resume from. The folder changes only once that has worked."""
+        history = self._folder / METRICS
+        if self._candidates:
+            checkpoint = resume(run, self._candidates, self._store, self._mirror)
+            self._saver.latest = checkpoint.path
+            if checkpoint.path.parent != self._store.folder:
+                history = checkpoint.path.absolute().parent.parent / METRICS
+            elif self._mirror:
+                self._mirror.submit(checkpoint.path, checkpoint.manifest.milestone)  # in case the last copy failed
+        capture(run, milestone=False)  # state that can't be saved should stop the run now, not hours in
+        run.journal.last_row = self._world.on_main(lambda: self._rewrite_files(run, history))
+        self._saved_at = time.monotonic()
+
+    def after_step(self, run: Run) -> None:
+        settings, last = self._settings, run.step == run.last_step
+        milestone = run.step in settings.milestones or is_due(run.step, settings.milestone_every_steps)
+        due = last or milestone or is_due(run.step, settings.every_steps)
+        due |= run.position.offset == 0 and is_due(run.position.epoch, settings.every_epochs)
+        if not due and (settings.every_minutes or self._saver.pending):
+            # Clocks and disks differ between ranks, so rank 0 decides for all.
+            waited = (time.monotonic() - self._saved_at) / 60
+            overdue = settings.every_minutes is not None and waited >= settings.every_minutes
+            due, writing = self._world.flags_of_main(overdue, self._saver.writing)
+            if not writing:
+                self._saver.wait()
+        if due:
+            run.journal.sync()
+            self._saver.save(*capture(run, milestone), background=settings.background and not last)
+            self._saved_at = time.monotonic()
+
+    def finish(self) -> Path:
+        """Returns the newest checkpoint."""
+        self._saver.wait()
+        self._world.on_main(self._finish_mirror)
+        assert self._saver.latest is not None
+        return self._saver.latest
+
+    def _finish_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.finish()
+            self._saver.prune()  # the ones that were kept while they were being copied
+
+    def _abandon(self) -> None:
+        try:
+            self._saver.wait(_GRACE_SECONDS)
+        except Exception as error:
+            log.warning("The save in progress failed as well: %s", error)
+
+    def _rewrite_files(self, run: Run, history: Path) -> dict[str, Any]:
+        """Write config.json, and cut the metrics back to the step that the run starts from. Returns the last row."""
+        metrics = self._folder / METRICS
+        with explained(f"write to {self._folder}"):
+            rows = rows_up_to(history, run.step)
+            if run.config.resume_from and history == metrics and rows != rows_up_to(history, 2**63):
+                shutil.copy(metrics, self._folder / f"superseded-{METRICS}")
+            write_text(metrics, "".join(json.dumps(row) + "\n" for row in rows))
+            write_text(self._folder / "config.json", json.dumps(to_json(run.config), indent=2) + "\n")
+        return rows[-1] if rows else {}
+
+
+def is_due(count: int, every: int | None) -> bool:
+    return every is not None and count % every == 0

@@ -1,0 +1,48 @@
+"""Calls the user's loss and count functions on one micro-batch, and checks what they return."""
+
+import math
+from collections import UserDict
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from scaletrain.data.batches import MicroBatch, to_device
+from scaletrain.errors import UsageError
+from scaletrain.task import Context, CountFunction, LossFunction, describe
+
+
+class Cache(UserDict[str, Any]):
+    """Holds values without their graph, which belongs to an update that is over by the time they are read."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, tree_map_only(torch.Tensor, torch.Tensor.detach, value))
+
+
+def call_loss(function: LossFunction, micro: MicroBatch, ctx: Context) -> torch.Tensor:
+    loss = function(to_device(micro.content, ctx.device), ctx)
+    if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
+        found = f"a {loss.dtype} tensor" if isinstance(loss, torch.Tensor) and loss.numel() == 1 else describe(loss)
+        raise UsageError(
+            f"{_name(function)} should return a scalar tensor, the mean over the micro-batch, but it returned {found}."
+        )
+    return loss.reshape(()).float()
+
+
+def call_count(function: CountFunction | None, micro: MicroBatch) -> float:
+    """How much of the global batch `micro` stands for."""
+    if micro.filler:
+        return 0.0
+    if function is None or (count := function(micro.content)) is None:
+        return len(micro.indices)
+    try:
+        number = float(count)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{_name(function)} should return one number, but it returned {describe(count)}.") from None
+    if not 0 <= number < math.inf:
+        raise UsageError(f"{_name(function)} should return a count from 0 up, but it returned {number}.")
+    return number
+
+
+def _name(function: Any) -> str:
+    return f"{getattr(function, '__qualname__', 'The function')}()"

@@ -1,0 +1,172 @@
+"""Builds the task's models, the same on every rank, and readies them for a backend."""
+
+import logging
+import re
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from scaletrain.backends import Part
+from scaletrain.checkpoint.manifest import NAME_PATTERN
+from scaletrain.checkpoint.weights import load_into
+from scaletrain.cluster.world import World
+from scaletrain.config.loading import explain
+from scaletrain.config.schema import Config, WeightsConfig
+from scaletrain.errors import UsageError, suggest
+from scaletrain.task import Model, Task, describe
+from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks
+from scaletrain.training.parts import divide
+
+log = logging.getLogger("scaletrain")
+
+
+class ModelsByName(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise UsageError(f"There is no model {name!r}. {suggest(str(name), self)}")
+
+
+class Models:
+    def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool) -> None:
+        self._config = config
+        self.specs = _specs(task)
+        for name in config.weights:
+            if name not in self.specs:
+                raise UsageError(f"weights.{name}: there is no such model. {suggest(name, self.specs)}")
+        self.modules = ModelsByName()
+        self.blocks: dict[str, dict[str, nn.Module]] = {}
+        self.parts: list[Part] = []
+        for name, spec in self.specs.items():
+            module = self.modules[name] = _build(name, spec, dtype)
+            # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
+            if (weights := config.weights.get(name, spec.weights)) is not None and (spec.frozen or not resuming):
+                _load(name, module, weights)
+            self.blocks[name] = find_blocks(name, module, spec.blocks)
+            if not spec.frozen:
+                self.parts += divide(name, spec, module, self.blocks[name])
+        self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
+        self.sizes = {name: _count(module) for name, module in self.modules.items()}
+        self._check()
+
+    def prepare(self, world: World) -> None:
+        """Do everything that must precede the backend's wrapping."""
+        owned = {id(p) for part in self.parts for p in part.parameters().values()}
+        for name, module in self.modules.items():
+            tensors = list(chain(module.parameters(), module.buffers()))
+            world.broadcast(tensors)  # a builder may draw from a generator that we don't seed
+            for tensor in tensors:
+                if id(tensor) not in owned:
+                    tensor.data = tensor.data.to(world.device)
+            blocks = self.blocks[name].values()
+            for unit in blocks or [module] if self._config.compile else ():
+                compile_in_place(unit)
+            for block in blocks if self._config.activation_checkpointing else ():
+                checkpoint_in_place(block)
+        self._fixed = [
+            (f"{name}/{key}", *_home(module, key))
+            for name, module in self.trained.items()
+            for key, parameter in module.named_parameters()
+            if not parameter.requires_grad
+        ]
+
+    def check_still_frozen(self) -> None:
+        for name, module, key in self._fixed:
+            if module._parameters[key].requires_grad:  # type: ignore[union-attr]
+                raise UsageError(
+                    f"{name} was frozen when the run began, so no optimizer holds it. To train it from a later step, "
+                    "build it trainable in a part of its own, and update that part from then on."
+                )
+
+    def _check(self) -> None:
+        if not self.parts:
+            raise UsageError("Every model is frozen, so there is nothing to train.")
+        names = [part.name for part in self.parts]
+        for name in names:
+            _check_name(name, "part")
+            if names.count(name) > 1:
+                raise UsageError(f"Two optimizers are named {name!r}. Rename a model or a part.")
+        first: dict[int, str] = {}
+        for name, module in self.modules.items():
+            for key, parameter in module.named_parameters():
+                other = first.setdefault(id(parameter), name)
+                if other != name and (name in self.trained or other in self.trained):
+                    raise UsageError(
+                        f"The models {other!r} and {name!r} share the parameter {key}. Make them one model with parts."
+                    )
+        if self._config.activation_checkpointing and not any(self.blocks.values()):
+            raise UsageError("activation_checkpointing found no blocks. Name them: st.Model(..., blocks=[Block]).")
+        for name, module in self.trained.items():
+            if any(isinstance(layer, _BatchNorm) and layer.training for layer in module.modules()):
+                log.warning(
+                    "The model %r uses BatchNorm, which sees one micro-batch at a time: its training depends on "
+                    "micro_batch_size. GroupNorm and LayerNorm don't.",
+                    name,
+                )
+                break
+
+
+def _specs(task: Task) -> dict[str, Model]:
+    given = task.models()
+    if not isinstance(given, Mapping) or not given:
+        raise UsageError(f"models() should return {{name: st.Model(...)}}, but it returned {describe(given)}.")
+    for name in given:
+        _check_name(name, "model")
+    return {name: spec if isinstance(spec, Model) else Model(spec) for name, spec in given.items()}
+
+
+def _check_name(name: Any, kind: str) -> None:
+    if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
+        raise UsageError(f"{name!r} can't name a {kind}. Use letters, digits, '_', '-' and '.'.")
+
+
+def _build(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
+    module = spec.build() if callable(spec.build) and not isinstance(spec.build, nn.Module) else spec.build
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"The model {name!r} should be an nn.Module, but it is {describe(module)}.")
+    if hasattr(module, "_orig_mod") or isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise UsageError(f"The model {name!r} is already wrapped. Return the plain module, and use the config's keys.")
+    if spec.frozen and spec.parts:
+        raise UsageError(f"The model {name!r} is frozen, so it can't have parts.")
+    for key, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise UsageError(f"{name}/{key} has no values yet. Initialise lazy and meta parameters in the builder.")
+        if type(parameter.data) is not torch.Tensor or hasattr(parameter, "ds_id"):
+            raise UsageError(f"The model {name!r} is already sharded. Pass a function that builds a new one.")
+    if spec.frozen:
+        module.requires_grad_(False).eval()
+    elif not module.training:  # from_pretrained leaves it so; layers that the builder put in eval mode stay there
+        module.train()
+    for key, parameter in module.named_parameters():
+        if parameter.requires_grad and (parameter.is_complex() or parameter.dtype == torch.float64):
+            raise UsageError(f"{name}/{key} is {parameter.dtype}, but trained weights are kept in fp32. Convert it.")
+        # Trained weights are the fp32 masters. Frozen ones may stay in 16 bits where autocast reconciles them.
+        if parameter.dtype in (torch.float16, torch.bfloat16) and (parameter.requires_grad or dtype == torch.float32):
+            parameter.data = parameter.data.float()
+    for buffer in module.buffers() if not spec.frozen or dtype == torch.float32 else ():
+        if buffer.dtype in (torch.float16, torch.bfloat16):
+            buffer.data = buffer.data.float()
+    return module
+
+
+def _load(name: str, module: nn.Module, weights: Any) -> None:
+    try:
+        source = WeightsConfig.model_validate(dict(weights) if isinstance(weights, Mapping) else weights)
+    except ValidationError as error:
+        raise UsageError(explain(error, f"weights.{name}")) from None
+    load_into(module, Path(source.path).expanduser(), source.model, name, source.prefix, source.strict)
+    log.info("Loaded the weights of %s from %s.", name, source.path)
+
+
+def _home(module: nn.Module, key: str) -> tuple[nn.Module, str]:
+    path, _, attribute = key.rpartition(".")
+    return module.get_submodule(path), attribute
+
+
+def _count(module: nn.Module) -> tuple[int, int]:
+    """All parameters, and the trainable ones."""
+    return sum(p.numel() for p in module.parameters()), sum(p.numel() for p in module.parameters() if p.requires_grad)

@@ -1,0 +1,129 @@
+"""From the config's optimizer sections to a plan for each optimizer: its class, arguments and parameter groups."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from scaletrain.backends import OptimizerPlan, Part, check_support
+from scaletrain.config.schema import Config, OptimizerConfig
+from scaletrain.errors import UsageError, abridge, suggest
+from scaletrain.importing import import_object, keywords
+from scaletrain.task import Task
+from scaletrain.training.probe import Traits, probe
+from scaletrain.training.schedules import Schedule, build_schedule
+
+_TORCH = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
+}
+_KERNEL_KEYS = {"fused", "foreach", "differentiable"}
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    plan: OptimizerPlan
+    traits: Traits
+    schedule: Schedule
+    clip_norm: float | None
+
+
+def plan_optimizers(
+    task: Task, config: Config, parts: Sequence[Part], device: torch.device
+) -> dict[str, OptimizerSpec]:
+    names = [part.name for part in parts]
+    for name in config.optimizers:
+        if name not in names:
+            raise UsageError(f"optimizers.{name}: no trained model or part has that name. {suggest(name, names)}")
+    _check_patterns(config, parts)
+    specs = {part.name: _plan(task, config, part, device) for part in parts}
+    for part in parts:
+        check_support(config.backend, part, specs[part.name].plan)
+    return specs
+
+
+def _plan(task: Task, config: Config, part: Part, device: torch.device) -> OptimizerSpec:
+    shared, own = config.optimizer, config.optimizers.get(part.name, OptimizerConfig())
+    settings = shared.model_copy(update={key: getattr(own, key) for key in own.model_fields_set - set(own.arguments())})
+    where = f"optimizers.{part.name}" if part.name in config.optimizers else "optimizer"
+    custom = task.optimizer(part.name, [{"params": [torch.zeros(2, 2, device=device, requires_grad=True)]}])
+    kind = _optimizer_class(settings.type, where) if custom is None else type(custom)
+    # An optimizer of another class doesn't inherit arguments that only the default class knows.
+    lenient = custom is not None or settings.type.lower() != shared.type.lower()
+    arguments = _arguments(kind, shared.arguments(), "optimizer", lenient and "type" in shared.model_fields_set)
+    arguments |= _arguments(kind, own.arguments(), where, False)
+    if custom is None and kind in (torch.optim.Adam, torch.optim.AdamW) and not _KERNEL_KEYS & set(arguments):
+        arguments["fused"] = True
+
+    def create(groups: list[dict[str, Any]]) -> Any:
+        if custom is None:
+            return kind(groups, **arguments)
+        return task.optimizer(part.name, [arguments | group for group in groups])
+
+    members: list[list[str]] = [[] for _ in range(1 + len(settings.groups))]
+    for name in _trainable(part):
+        matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
+        members[next(matching, 0)].append(name)
+    overrides = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups", False) for group in settings.groups)]
+    groups = [(names, override) for names, override in zip(members, overrides, strict=True) if names]
+    traits = probe(part.name, create, [override for _, override in groups], device)
+    norm_type = float(settings.clip_norm_type)
+    plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
+    return OptimizerSpec(plan, traits, build_schedule(settings.schedule), settings.clip_norm)
+
+
+def _optimizer_class(name: str, where: str) -> Any:
+    if ":" in name or "." in name:
+        return import_object(name, f"{where}.type")
+    for known, kind in _TORCH.items():
+        if known.lower() == name.lower():
+            return kind
+    raise UsageError(f"{where}.type: torch.optim has no {name!r}. {suggest(name, _TORCH)}")
+
+
+def _arguments(kind: Any, given: Mapping[str, Any], where: str, skip_unknown: bool) -> dict[str, Any]:
+    named, takes_others = keywords(kind, skip=1)
+    arguments = {}
+    for written, value in given.items():
+        key = written.lower() if written not in named and written.lower() in named else written
+        if key not in named and not takes_others:
+            if skip_unknown:
+                continue
+            hint = _ELSEWHERE.get(key.lower()) or suggest(key, [*named, *OptimizerConfig.model_fields])
+            raise UsageError(f"unknown key '{where}.{written}' for {kind.__name__}. {hint}")
+        if key in arguments:
+            raise UsageError(f"duplicate key '{where}.{written}': it is also there in another spelling. Keep one.")
+        default = named[key].default if key in named else None
+        # torch takes any non-empty text, "false" too, for true.
+        if isinstance(default, bool | int | float) and isinstance(value, str | list | dict):
+            wanted = "true or false" if isinstance(default, bool) else "a number"
+            raise UsageError(f"{where}.{written}: should be {wanted}, not {value!r}.")
+        arguments[key] = tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value
+    return arguments
+
+
+_ELSEWHERE = {"learning_rate": "Did you mean 'lr'?", "warmup_steps": "It belongs in 'schedule'."}
+
+
+def _trainable(part: Part) -> list[str]:
+    return [name for name, parameter in part.parameters().items() if parameter.requires_grad]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name.partition("/")[2], pattern)
+
+
+def _check_patterns(config: Config, parts: Sequence[Part]) -> None:
+    sections = [("optimizer", config.optimizer, list(parts))]
+    sections += [(f"optimizers.{p.name}", config.optimizers[p.name], [p]) for p in parts if p.name in config.optimizers]
+    for where, section, governed in sections:
+        names = [name for part in governed for name in _trainable(part)]
+        for pattern in (pattern for group in section.groups for pattern in group.match):
+            if not any(_matches(name, pattern) for name in names):
+                raise UsageError(
+                    f"{where}.groups: {pattern!r} matches no trainable parameter. Patterns match whole names, "
+                    f"with * for any text. The names are {abridge([name.partition('/')[2] for name in names])}."
+                )

@@ -1,0 +1,248 @@
+"""A run's whole state as pieces and JSON, out to a checkpoint and back in."""
+
+import json
+import platform
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timezone
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from scaletrain.checkpoint.manifest import (
+    Layout,
+    Manifest,
+    Progress,
+    StoredData,
+    StoredGroup,
+    StoredModel,
+    StoredOptimizer,
+)
+from scaletrain.checkpoint.reader import Checkpoint
+from scaletrain.checkpoint.tensorfile import DTYPES
+from scaletrain.checkpoint.values import decode_value, encode_value
+from scaletrain.checkpoint.writer import Counters
+from scaletrain.config.loading import to_json
+from scaletrain.data.order import Position
+from scaletrain.errors import UsageError, abridge
+from scaletrain.pieces import VALUE, Piece, tensor_key
+from scaletrain.training.buffers import persistent_buffers
+from scaletrain.training.run import Run
+from scaletrain.training.updater import Updater
+from scaletrain.version import VERSION
+
+
+def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]:
+    pieces, models = _values(run)
+    counters: Counters = {}
+    for updater in run.updaters.values():
+        pieces += _slots(updater, counters)
+    loose: dict[str, torch.Tensor] = {}
+    extra = {name: module.get_extra_state() for name, module in _with_extra_state(run).items()}
+    position = run.position
+    progress = Progress(
+        run_id=run.id,
+        step=run.step,
+        milestone=milestone,
+        saved_at=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
+        layout=Layout(
+            backend=run.config.backend.name,
+            ranks=run.world.size,
+            precision=run.precision,
+            micro_batch_size=run.micro_batch_size,
+        ),
+        libraries=_libraries(),
+        config=to_json(run.config),
+        data=StoredData(size=run.order.size, epoch=position.epoch, offset=position.offset, seed=position.seed),
+        models=models,
+        optimizers={name: _describe(updater, loose) for name, updater in run.updaters.items()},
+        task_state=encode_value(run.task.state_dict(), "state_dict()", loose),
+        module_state=encode_value(extra, "get_extra_state()", loose),
+    )
+    if run.world.is_main:
+        pieces += [Piece(key, VALUE, 0, tensor, tuple(tensor.shape)) for key, tensor in loose.items()]
+    return pieces, counters, progress
+
+
+def check_fit(run: Run, checkpoint: Checkpoint) -> None:
+    """Refuse a checkpoint of another model, dataset or optimizer, and say how they differ."""
+    manifest = checkpoint.manifest
+    stored = {key: tuple(manifest.tensors[key].shape) for m in manifest.models.values() for key in m.tensors.values()}
+    present = {piece.name: piece.shape for piece in _values(run)[0]}
+    unset = _unset_buffers(run)
+    faults = []
+    if changed := [f"{k} {stored[k]} -> {v}" for k, v in present.items() if stored.get(k, v) != v and k not in unset]:
+        faults.append(f"shapes changed: {abridge(changed)}")
+    if added := [key for key in present if key not in stored]:
+        faults.append(f"new in the model: {abridge(added)}")
+    if removed := [key for key in stored if key not in present and key not in unset]:
+        faults.append(f"gone from the model: {abridge(removed)}")
+    if manifest.data.size != run.order.size:
+        faults.append(f"the training dataset's size changed: {manifest.data.size} -> {run.order.size} examples")
+    faults += _optimizer_faults(run, manifest)
+    if faults:
+        raise UsageError(
+            f"Can't resume from {checkpoint.path}: {'; '.join(faults)}. Undo the change, or start a new run in "
+            "another output_dir, with `weights` pointing at this one to keep what it learned."
+        )
+
+
+def read_tensors(run: Run, checkpoint: Checkpoint) -> Any:
+    """Fill this rank's pieces, and return the decoded Python state. Nothing here talks to other ranks."""
+    manifest = checkpoint.manifest
+    for key, (module, attribute) in _unset_buffers(run).items():
+        if stored := manifest.tensors.get(key):
+            module._buffers[attribute] = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=run.world.device)
+    pieces, slots = _values(run)[0], manifest.slots()
+    for updater in run.updaters.values():
+        for value in updater.engine.stateful():
+            counters, device = updater.spec.traits.counters, value.view.device
+            own = {
+                s: counters[s].make(n, device)
+                for s, n in manifest.counters.get(value.name, {}).items()
+                if s in counters
+            }
+            for slot in slots.get(value.name, []):
+                stored = manifest.tensors[tensor_key(value.name, slot)]
+                if tuple(stored.shape) == value.shape:
+                    own[slot] = torch.zeros_like(value.view, dtype=DTYPES[stored.dtype])
+                else:
+                    own[slot] = torch.zeros(stored.shape, dtype=DTYPES[stored.dtype], device=device)
+                pieces.append(_slot_piece(value, slot, own[slot]))
+            if own:
+                updater.engine.state[value.view] = own
+    checkpoint.fill(pieces)
+    settings = {name: [group.settings for group in stored.groups] for name, stored in manifest.optimizers.items()}
+    return {
+        "task": decode_value(manifest.task_state, checkpoint.read),
+        "modules": decode_value(manifest.module_state, checkpoint.read),
+        "groups": {name: decode_value(groups, checkpoint.read) for name, groups in settings.items()},
+    }
+
+
+def adopt(run: Run, manifest: Manifest, state: Any) -> None:
+    """Finish a resume, once every rank has read its tensors."""
+    for name, updater in run.updaters.items():
+        updater.engine.refresh()
+        if stored := manifest.optimizers.get(name):
+            updater.skips_in_a_row = stored.skips_in_a_row
+            if updater.loss_scale and stored.loss_scale:
+                updater.loss_scale, updater.updates_at_this_scale = stored.loss_scale, stored.updates_at_this_scale
+            for group, settings in zip(updater.engine.optimizer.param_groups, state["groups"][name], strict=False):
+                group.update({key: settings[key] for key in updater.spec.traits.running_keys & settings.keys()})
+    for name, module in _with_extra_state(run).items():
+        if name in state["modules"]:
+            module.set_extra_state(state["modules"][name])
+    run.task.load_state_dict(state["task"])
+    run.move_to(manifest.step, Position(manifest.data.epoch, manifest.data.offset, manifest.data.seed))
+
+
+def _values(run: Run) -> tuple[list[Piece], dict[str, StoredModel]]:
+    """The pieces of every trained model's parameters and buffers, with tied ones once, and the names they go by."""
+    held = {name: piece for engine in run.backend.engines.values() for name, piece in engine.values.items()}
+    pieces, models = [], {}
+    for model, module in run.models.trained.items():
+        keys: dict[int, str] = {}
+        names = {}
+        buffers = [(name, owner._buffers[attribute]) for name, (owner, attribute) in persistent_buffers(module)]
+        for name, tensor in [*module.named_parameters(remove_duplicate=False), *buffers]:
+            if tensor is None:
+                continue
+            if id(tensor) not in keys:
+                key = keys[id(tensor)] = f"{model}/{name}"
+                pieces.append(held.get(key) or Piece.whole(key, tensor, run.world.rank, run.world.size))
+            names[name] = keys[id(tensor)]
+        models[model] = StoredModel(tensors=names, transformers=_transformers_files(module))
+    return pieces, models
+
+
+def _slots(updater: Updater, counters: Counters) -> list[Piece]:
+    pieces = []
+    for value in updater.engine.stateful():
+        for slot, content in updater.engine.state.get(value.view, {}).items():
+            if slot in updater.spec.traits.counters or isinstance(content, int | float):
+                if not value.start and not value.replica:
+                    counters.setdefault(value.name, {})[slot] = content.item() if torch.is_tensor(content) else content
+            elif content is not None:
+                pieces.append(_slot_piece(value, slot, content))
+    return pieces
+
+
+def _slot_piece(value: Piece, slot: str, tensor: torch.Tensor) -> Piece:
+    # State of another shape, such as Adafactor's, occurs only where parameters are whole.
+    shape = value.shape if tensor.shape == value.view.shape else tuple(tensor.shape)
+    return replace(value, slot=slot, view=tensor.to_dense(), shape=shape)
+
+
+def _describe(updater: Updater, loose: dict[str, torch.Tensor]) -> StoredOptimizer:
+    traits, groups = updater.spec.traits, []
+    live_groups = updater.engine.optimizer.param_groups
+    for (names, _), first, live in zip(updater.spec.plan.groups, traits.settings, live_groups, strict=True):
+        settings = first | {key: live[key] for key in {"lr", *traits.running_keys} if key in live}
+        settings |= {"initial_lr": first["lr"]} | ({"fused": None} if "fused" in first else {})
+        plain = {key: value for key, value in settings.items() if not callable(value)}
+        groups.append(StoredGroup(parameters=names, settings=encode_value(plain, f"{traits.title}'s settings", loose)))
+    return StoredOptimizer(
+        type=traits.title,
+        groups=groups,
+        loss_scale=updater.loss_scale,
+        updates_at_this_scale=updater.updates_at_this_scale,
+        skips_in_a_row=updater.skips_in_a_row,
+    )
+
+
+def _optimizer_faults(run: Run, manifest: Manifest) -> list[str]:
+    kinds = {key: stored.type for stored in manifest.optimizers.values() for g in stored.groups for key in g.parameters}
+    slots, faults = manifest.slots(), {}
+    for name, updater in run.updaters.items():
+        traits = updater.spec.traits
+        for (keys, _), needed in zip(updater.spec.plan.groups, traits.slots, strict=True):
+            for key in keys:
+                have = {*slots.get(key, []), *manifest.counters.get(key, {})}
+                if kinds.get(key, traits.title) != traits.title:
+                    faults[name] = f"the optimizer of {name} changed: {kinds[key]} -> {traits.title}"
+                elif have and needed - have:
+                    faults[name] = f"the optimizer of {name} now needs {abridge(sorted(needed - have))}"
+    return list(faults.values())
+
+
+def _unset_buffers(run: Run) -> dict[str, tuple[nn.Module, str]]:
+    """Buffers that get their shape only once the model has run."""
+    return {
+        f"{model}/{name}": (owner, attribute)
+        for model, module in run.models.trained.items()
+        for name, (owner, attribute) in persistent_buffers(module)
+        if (buffer := owner._buffers[attribute]) is None or not buffer.numel()
+    }
+
+
+def _with_extra_state(run: Run) -> dict[str, nn.Module]:
+    return {
+        f"{model}/{path}": submodule
+        for model, module in run.models.trained.items()
+        for path, submodule in module.named_modules()
+        if type(submodule).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def _transformers_files(module: Any) -> Any:
+    """What `from_pretrained` needs beside the weights, so that an export needs neither the task nor transformers."""
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        return {}
+    config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
+    files = {"config.json": json.dumps(config, indent=2)}
+    if module.can_generate() and module.generation_config is not None:
+        files["generation_config.json"] = module.generation_config.to_json_string()
+    return files
+
+
+@cache
+def _libraries() -> dict[str, str]:
+    versions = {"scaletrain": VERSION, "python": platform.python_version()}
+    for name in ("torch", "accelerate", "deepspeed", "safetensors", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,99 @@
+"""Builds the task that a config names, and checks its data."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
+from torch.utils.data import DataLoader, IterableDataset
+
+from scaletrain.config.loading import explain
+from scaletrain.config.schema import Config, whole_number
+from scaletrain.errors import UsageError, suggest
+from scaletrain.importing import import_object, keywords
+from scaletrain.task import Data, Task, describe, overrides
+
+log = logging.getLogger("scaletrain")
+
+# Arguments with these annotations are checked as the config's own keys are. Others are passed on as they come.
+_CHECKED: dict[Any, Any] = {int: Annotated[int, BeforeValidator(whole_number)], float: float, bool: bool, str: str}
+_CHECKED |= {kind | None: checked | None for kind, checked in _CHECKED.items()}
+
+
+def task_class(config: Config) -> type[Task]:
+    if config.task is None:
+        raise UsageError('task: this key is required, such as "task": "my_task.py:MyTask".')
+    found = import_object(config.task, "task")
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UsageError(f"task: {config.task} is not a subclass of st.Task.")
+    return found
+
+
+def build_task(config: Config, given: Task | type[Task] | None) -> Task:
+    if isinstance(given, Task):
+        task = given
+        if config.task_args:
+            log.warning("task_args is not used, because st.train was given a task that is already built.")
+    elif given is None or (isinstance(given, type) and issubclass(given, Task)):
+        kind = given or task_class(config)
+        task = kind(**task_arguments(kind, config.task_args))
+    else:
+        raise UsageError(f"The task should be an st.Task, not {describe(given)}.")
+    if not (overrides(task, "loss") or overrides(task, "train_step")):
+        raise UsageError(f"{type(task).__name__} needs a loss(batch, ctx) method, or a train_step(step) of its own.")
+    return task
+
+
+def task_arguments(kind: type[Task], given: Mapping[str, Any]) -> dict[str, Any]:
+    named, takes_others = keywords(kind)
+    try:
+        hints = get_type_hints(kind.__init__)
+    except NameError:  # annotations that only a type checker can resolve
+        hints = {}
+    by_lower = {name.lower(): name for name in named}
+    arguments: dict[str, Any] = {}
+    for written, value in given.items():
+        name = written if written in named else by_lower.get(written.lower(), written)
+        if name not in named and not takes_others:
+            raise UsageError(f"unknown key 'task_args.{written}' for {kind.__name__}. {suggest(written, named)}")
+        if name in arguments:
+            raise UsageError(f"duplicate key 'task_args.{written}': it is also there in another spelling. Keep one.")
+        default = named[name].default if name in named else inspect.Parameter.empty
+        hint = hints.get(name)
+        if name not in hints and type(default) is int:
+            value = whole_number(value)
+        if value is not default and (checked := next((c for k, c in _CHECKED.items() if k == hint), None)):
+            try:
+                value = TypeAdapter(checked).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise UsageError(explain(error, f"task_args.{name}")) from None
+        arguments[name] = value
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise UsageError(f"task_args.{name}: {kind.__name__} requires this key.")
+    return arguments
+
+
+def build_data(task: Task, batch_size: int) -> dict[str, Data]:
+    given = task.data()
+    if not isinstance(given, Mapping) or "train" not in given:
+        found = f"the sets {list(given)}" if isinstance(given, Mapping) else describe(given)
+        raise UsageError(f'data() should return a dict with a set named "train", but it returned {found}.')
+    sets = {}
+    for name, data in given.items():
+        data = data if isinstance(data, Data) else Data(data)
+        dataset = data.dataset
+        if isinstance(dataset, DataLoader):
+            raise UsageError(f"The set {name!r} is a DataLoader. Pass its dataset; scaletrain makes the batches.")
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        ):
+            raise UsageError(f"The set {name!r} is {describe(dataset)}, but a dataset needs len() and indexing.")
+        if not len(dataset):
+            raise UsageError(f"The dataset {name!r} is empty. Check its path and filters.")
+        sets[name] = replace(data, shuffle=name == "train") if data.shuffle is None else data
+    if sets["train"].drop_last and (size := len(sets["train"].dataset)) < batch_size:
+        raise UsageError(f"drop_last leaves no batch: there are {size} examples, and batch_size is {batch_size}.")
+    return sets

@@ -1,0 +1,78 @@
+"""Turns accumulated gradients into a step: loss scale, clipping, schedule, and skipping what is not finite."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from scaletrain.backends import Engine
+from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.training.optimizers import OptimizerSpec
+
+log = logging.getLogger("scaletrain")
+
+# torch's GradScaler does nothing for ZeRO, so the same rule is kept here for every backend.
+_FIRST_SCALE = 2.0**16
+_MAX_SCALE = 2.0**24
+_UPDATES_TO_GROW = 2000
+
+
+class Updater:
+    """One optimizer."""
+
+    def __init__(self, name: str, engine: Engine, spec: OptimizerSpec, scales_loss: bool) -> None:
+        self.name, self.engine, self.spec = name, engine, spec
+        self.base_rates = [float(settings["lr"]) for settings in spec.traits.settings]
+        self.loss_scale = _FIRST_SCALE if scales_loss else None
+        self.updates_at_this_scale = 0
+        self.skips_in_a_row = 0
+
+    def set_rates(self, step: int, total_steps: int) -> float:
+        """Returns the first group's rate."""
+        factor = self.spec.schedule(step, total_steps)
+        for group, base in zip(self.engine.optimizer.param_groups, self.base_rates, strict=True):
+            group["lr"] = base * factor
+        return self.base_rates[0] * factor
+
+    def step(self, norm: float, scale: float) -> None:
+        limit = self.spec.clip_norm
+        self.engine.step((1.0 if limit is None else min(1.0, limit / (norm + 1e-6))) / scale)
+        self.skips_in_a_row = 0
+        if self.loss_scale is not None:
+            self.updates_at_this_scale += 1
+            if self.updates_at_this_scale >= _UPDATES_TO_GROW:
+                self.loss_scale, self.updates_at_this_scale = min(2 * self.loss_scale, _MAX_SCALE), 0
+
+
+def shared_scale(updaters: Sequence[Updater]) -> float:
+    return min(updater.loss_scale or 1.0 for updater in updaters)
+
+
+def finish_update(updaters: Sequence[Updater], step: int, nonfinite_limit: int) -> tuple[dict[str, float], bool]:
+    """Step all of `updaters` or none. Returns their pre-clip gradient norms, and whether they stepped."""
+    scale = shared_scale(updaters)
+    norms = {u.name: norm / scale for u in updaters if (norm := u.engine.grad_norm()) is not None}
+    names = " and ".join(updater.name for updater in updaters)
+    if not norms:
+        raise UsageError(f"The loss doesn't depend on any parameter of {names}. Is it detached, or for another model?")
+    finite = all(map(math.isfinite, norms.values()))
+    for updater in updaters:
+        if finite and updater.name in norms:
+            updater.step(norms[updater.name], scale)
+        else:
+            updater.engine.discard()
+    if finite:
+        return norms, True
+    if scale > 1:
+        log.info("step %d: %s overflowed fp16 and is skipped. The loss scale falls to %g.", step + 1, names, scale / 2)
+        for updater in updaters:
+            updater.loss_scale, updater.updates_at_this_scale = scale / 2, 0
+        return norms, False
+    for updater in updaters:
+        updater.skips_in_a_row += 1
+    if (skips := max(updater.skips_in_a_row for updater in updaters)) >= nonfinite_limit:
+        raise ScaletrainError(
+            f"step {step + 1}: the gradient of {names} is non-finite (NaN or infinite), {skips} time(s) in a row. "
+            "Check the data and the loss, lower the learning rate, or raise nonfinite_limit."
+        )
+    log.warning("step %d: the gradient of %s is non-finite, so every rank skipped this update.", step + 1, names)
+    return norms, False

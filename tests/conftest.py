@@ -1,0 +1,29 @@
+import os
+from functools import cache
+
+import pytest
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a group of n ranks, shared by all tests."""
+    from ranks import Ranks
+
+    groups = []
+
+    @cache
+    def group(size):
+        groups.append(Ranks(size))
+        return groups[-1]
+
+    yield group
+    for started in groups:
+        started.stop()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ranks" in item.fixturenames and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
