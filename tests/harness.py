@@ -97,7 +97,9 @@ def stored(checkpoint):
 
 def weights(folder):
     manifest, tensors = stored(newest(folder))
-    return {f"{m}/{name}": tensors[key] for m, spec in manifest["models"].items() for name, key in spec["tensors"].items()}
+    return {
+        f"{m}/{name}": tensors[key] for m, spec in manifest["models"].items() for name, key in spec["tensors"].items()
+    }
 
 
 def rows(folder):

@@ -59,7 +59,11 @@ class Job:
 class Block(nn.Module):
     def __init__(self, width, dropout=0.0):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 2 * width + 1), nn.Linear(2 * width + 1, width)
+        self.norm, self.up, self.down = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 2 * width + 1),
+            nn.Linear(2 * width + 1, width),
+        )
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -87,7 +91,7 @@ class Decoder(nn.Module):
 class LanguageModel(Job):
     """Tied, frozen, scalar and unused weights, with 0 to 9 tokens an example. Examples 2 and 3 have none."""
 
-    clip, width, dropout = 1.5, 9, 0.0
+    clip, width, dropout = 0.9, 9, 0.0
 
     def modules(self):
         return {"net": Decoder(self.width, self.dropout)}
@@ -138,7 +142,7 @@ class Spectral(nn.Module):
 class Gan(Job):
     """Three models. The generator goes first, and the late discriminator reuses its output."""
 
-    frozen, clip = ("teacher",), 0.8
+    frozen, clip = ("teacher",), 0.5
 
     def modules(self):
         return {"g": stack(5, 5), "d": stack(5, 1, Spectral), "teacher": stack(5, 3)}
@@ -278,7 +282,9 @@ class NormalisedCritic(Gan):
 
     def modules(self):
         def middle():
-            return nn.Sequential(nn.Linear(7, 8), nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(8, 7))
+            return nn.Sequential(
+                nn.Linear(7, 8), nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(8, 7)
+            )
 
         return super().modules() | {"d": stack(5, 1, middle)}
 
@@ -312,7 +318,9 @@ def plain_loop(job, steps=STEPS, batch_size=BATCH, norm_type=2.0, autocast=None,
         models[name].eval().requires_grad_(False)
     owned = {name: list(model.named_parameters()) for name, model in models.items() if name not in job.frozen}
     if job.parts:
-        owned = {part: [(k, p) for k, p in owned["net"] if k.split(".")[0] in roots] for part, roots in job.parts.items()}
+        owned = {
+            part: [(k, p) for k, p in owned["net"] if k.split(".")[0] in roots] for part, roots in job.parts.items()
+        }
     owned = {name: [(key, p) for key, p in named if p.requires_grad] for name, named in owned.items()}
     arguments = {key: value for key, value in job.optimizer.items() if key != "type"}
     optimizers = {n: getattr(torch.optim, job.optimizer["type"])(job.groups(p), **arguments) for n, p in owned.items()}
@@ -329,7 +337,9 @@ def plain_loop(job, steps=STEPS, batch_size=BATCH, norm_type=2.0, autocast=None,
                 loss = loss_of(models, batch, kept)
             kept = {key: value.detach() for key, value in kept.items()}
             loss.backward()
-            norms = {n: nn.utils.clip_grad_norm_([p for _, p in owned[n]], job.clip or math.inf, norm_type) for n in names}
+            norms = {
+                n: nn.utils.clip_grad_norm_([p for _, p in owned[n]], job.clip or math.inf, norm_type) for n in names
+            }
             for name in names:
                 for group, rate in zip(optimizers[name].param_groups, rates[name], strict=True):
                     group["lr"] = rate * job.factor(step)

@@ -1,6 +1,7 @@
 """Groups of real ranks that outlive a test, since starting one costs more than most cases."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -22,7 +23,9 @@ ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 
 _context = multiprocessing.get_context("forkserver")
 # Importing DeepSpeed starts CUDA, which a forked process can't use.
-_context.set_forkserver_preload(["scaletrain.training.loop", "torch.distributed.fsdp", *([] if CUDA else ["deepspeed"])])
+_context.set_forkserver_preload(
+    ["scaletrain.training.loop", "torch.distributed.fsdp", "torch._dynamo", *([] if CUDA else ["deepspeed"])]
+)
 
 
 @dataclass
@@ -99,6 +102,7 @@ def _serve(pipe, rank, size, port):
             # NCCL refuses two ranks on one GPU of a host, so each poses as a host of its own and they use loopback.
             os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
     while True:
+        gc.freeze()  # DeepSpeed collects at each start, which takes long over everything that torch has imported
         try:
             function, args, kwargs = pipe.recv()
         except EOFError:
@@ -108,5 +112,7 @@ def _serve(pipe, rank, size, port):
             with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
                 value = function(*args, **kwargs)
         except Exception as error:
-            failure = error if hasattr(error, "exit_code") else RuntimeError(f"rank {rank}: {traceback.format_exc()}")
+            failure = (
+                error if hasattr(error, "exit_code") else RuntimeError(f"rank {rank}: {traceback.format_exc(-12)}")
+            )
         pipe.send(Outcome(value, failure, output.getvalue()))

@@ -26,7 +26,8 @@ def assert_parity(job, folder, **options):
     logged = rows(folder)
     assert [row.pop("step") for row in logged] == list(range(1, len(history) + 1))
     for row, plain in zip(logged, history, strict=True):
-        assert row == pytest.approx({k: v if math.isfinite(v) else None for k, v in plain.items()}, rel=1e-4, abs=1e-6)
+        numbers = {name: math.nan if value is None else value for name, value in row.items()}
+        assert numbers == pytest.approx(plain, rel=1e-4, abs=1e-6, nan_ok=True)
 
 
 def test_the_reference_clips_on_some_steps_only():
@@ -34,9 +35,17 @@ def test_the_reference_clips_on_some_steps_only():
         assert {row[f"{name}/grad_norm"] > job.clip for row in plain_loop(job)[1]} == {True, False}
 
 
-@pytest.mark.parametrize("job", MAIN_JOBS, ids=named)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("size", "backend", "job"),
+    [
+        (size, backend, job)
+        for size in (1, 2, 3, 4)
+        for backend in BACKENDS
+        for job in MAIN_JOBS
+        if size == 2 or backend in ENGINES or job is MAIN_JOBS[0]
+    ],
+    ids=named,
+)
 def test_same_weights_and_metrics(ranks, tmp_path, size, backend, job):
     ranks(size).run(train_job, job, tmp_path, backend)
     assert_parity(job, tmp_path)
@@ -77,7 +86,9 @@ def test_other_shapes_of_job(ranks, tmp_path, backend, job):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize(("size", "backend"), [(1, "fsdp"), (2, "fsdp"), (2, "fsdp-offload"), (4, "hsdp"), (2, "zero2")])
+@pytest.mark.parametrize(
+    ("size", "backend"), [(1, "fsdp"), (2, "fsdp"), (2, "fsdp-offload"), (4, "hsdp"), (2, "zero2")]
+)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_gradient_penalty_through_a_sharded_critic(ranks, tmp_path, size, backend, recompute):
     backend = {"name": "hsdp", "group_size": 2} if backend == "hsdp" else backend

@@ -41,13 +41,15 @@ class Backend:
         plans: Mapping[str, OptimizerPlan],
         world: World,
         dtype: torch.dtype,
+        cleanup: ExitStack,
     ) -> None:
         advice = (
             f"{config.name} needs every micro-batch to run the same modules in the same order. Run them all and "
             "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1."
         )
         self._lockstep = Lockstep(world, advice)
-        setting = Setting(config, world, dtype, self._lockstep)
+        cleanup.callback(self._lockstep.close)
+        setting = Setting(config, world, dtype, self._lockstep, cleanup)
         self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
 
     @contextmanager
@@ -100,11 +102,6 @@ class Backend:
 
     def end_pass(self) -> None:
         self._lockstep.reach("is done with its micro-batch")
-
-    def close(self) -> None:
-        self._lockstep.close()
-        for engine in self.engines.values():
-            engine.close()
 
     def _nested(self, call: Callable[[], Any], names: Sequence[str]) -> Callable[[], Any]:
         for name, engine in self.engines.items():

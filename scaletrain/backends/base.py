@@ -7,7 +7,7 @@ unused parameters and checkpoints behave the same on all of them.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,8 @@ class Part:
 
     name: str
     modules: list[nn.Module]
-    blocks: dict[str, nn.Module]
+    blocks: list[nn.Module]
+    titles: dict[nn.Module, str]  # every submodule's name, for messages
     homes: dict[str, tuple[nn.Module, str]]
     loose: list[str]  # parameters that were named on their own, outside `modules`
     shard: bool
@@ -60,6 +61,7 @@ class Setting:
     world: World
     dtype: torch.dtype
     lockstep: Lockstep
+    cleanup: ExitStack  # unwinds when the run ends
 
 
 class Shell(nn.Module):
@@ -117,9 +119,6 @@ class Engine(ABC):
 
     def refresh(self) -> None:  # noqa: B027
         """Bring working copies up to date after the pieces were written to."""
-
-    def close(self) -> None:  # noqa: B027
-        """Release hooks and memory at the end of the run."""
 
     @property
     def state(self) -> dict[torch.Tensor, dict[str, Any]]:

@@ -87,10 +87,11 @@ class ZeroEngine(Engine):
             parameter.data = parameter.data.contiguous()
         originals = {name: p.data for name, p in self.parameters.items()} if self.half_weights else {}
         relay = _Relay([self.parameters[name] for name in self.trainable], self._step_partition)
-        config = self._config()
-        with patch_environment(LOCAL_RANK=world.device.index or os.environ.get("LOCAL_RANK", 0)):
-            world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
-            self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
+        if "LOCAL_RANK" not in os.environ:  # DeepSpeed reads it throughout, even in a plain process
+            setting.cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
+        world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
+        self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=self._config())
+        setting.cleanup.callback(self._engine.destroy)
         self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
         self._find_pieces(originals)
         self._watch_modules()
@@ -105,7 +106,7 @@ class ZeroEngine(Engine):
     def _config(self) -> dict[str, Any]:
         # DeepSpeed's own sizes suit a billion parameters, and would keep a smaller model gathered whole.
         total = sum(map(math.prod, self.shapes.values()))
-        block = max((sum(p.numel() for p in block.parameters()) for block in self.part.blocks.values()), default=total)
+        block = max((sum(p.numel() for p in block.parameters()) for block in self.part.blocks), default=total)
         bucket = min(total, max(_MIN_BUCKET, min(block, _MAX_BUCKET)))
         if self.setting.config.bucket_mb:
             bucket = int(self.setting.config.bucket_mb * 2**20 / 4)
@@ -157,9 +158,7 @@ class ZeroEngine(Engine):
             return
         self._partitions.on_backward(self._refuse_inner_backward)
         if self.world.size > 1:
-            homes = {id(module): name.rpartition(".")[0] for name, (module, _) in self.part.homes.items()}
-            for index, module in enumerate(self._shell.members.modules()):
-                title = homes.get(id(module)) or f"{type(module).__name__} (module {index} of {self.part.name})"
+            for module, title in self.part.titles.items():
                 module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
 
     def _find_pieces(self, originals: dict[str, torch.Tensor]) -> None:
@@ -232,9 +231,6 @@ class ZeroEngine(Engine):
         self._partitions.publish()
         for working, exact in self._rounded:
             working.copy_(exact)
-
-    def close(self) -> None:
-        self._engine.destroy()
 
     def _step_partition(self, flat: torch.Tensor) -> None:
         if self._factor is None:

@@ -58,7 +58,7 @@ class FsdpEngine(Engine):
         # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
         self._whole = [name for name, p in self.parameters.items() if not p.ndim or name in part.loose]
         self._shell: Any = Shell(part)
-        self._blocks: dict[str, Any] = _untied_blocks(part, self._shell)
+        self._blocks: list[Any] = _untied_blocks(part, self._shell)
         self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
         self._used: set[str] = set()
         self._in_loss = self._pinned = self._last = False
@@ -96,12 +96,12 @@ class FsdpEngine(Engine):
         )
         names = {id(p): name for name, p in self.parameters.items() if name not in self._whole}
         self._in_root = set(self.parameters)
-        for title, block in self._blocks.items():
+        for block in self._blocks:
             own = {names[id(p)] for p in block.parameters() if id(p) in names}
             self._in_root -= own
             block.register_forward_hook(self._watch_outputs)
             shard(block, reshard_after_forward=config.reshard_after_forward)
-            block.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
+            block.register_forward_pre_hook(partial(self._announce, f"runs {self.part.titles[block]}"), prepend=True)
             block.register_forward_pre_hook(partial(self._note_gathered, own))
         shard(self._shell, reshard_after_forward=False)
 
@@ -163,7 +163,7 @@ class FsdpEngine(Engine):
                 self._shell.set_requires_all_reduce(self._last)
                 self._shell._get_fsdp_state()._root_post_backward_final_callback()
         if not updating:
-            for unit in (self._shell, *self._blocks.values()):
+            for unit in (self._shell, *self._blocks):
                 unit.reshard()
 
     def grad_norm(self) -> float | None:
@@ -233,11 +233,11 @@ class FsdpEngine(Engine):
     def _pin(self, pinned: bool) -> None:
         self._pinned = pinned
         self._shell.set_reshard_after_backward(not pinned)
-        for block in self._blocks.values():
+        for block in self._blocks:
             block.set_reshard_after_forward(not pinned and self.setting.config.reshard_after_forward)
 
 
-def _untied_blocks(part: Part, shell: Shell) -> dict[str, nn.Module]:
+def _untied_blocks(part: Part, shell: Shell) -> list[nn.Module]:
     """The blocks that share no parameter with the outside. Tied parameters must be gathered together."""
 
     def uses(root: nn.Module) -> Counter[int]:
@@ -245,8 +245,8 @@ def _untied_blocks(part: Part, shell: Shell) -> dict[str, nn.Module]:
 
     everywhere = uses(shell)
     mounts = Counter(id(module) for _, module in shell.named_modules(remove_duplicate=False))
-    return {
-        title: block
-        for title, block in part.blocks.items()
+    return [
+        block
+        for block in part.blocks
         if all(everywhere[key] == count * mounts[id(block)] for key, count in uses(block).items())
-    }
+    ]

@@ -85,9 +85,6 @@ class ReplicatedEngine(Engine):
         for tensor in (*self._tensors, self._shell.anchor):
             tensor.grad = None
 
-    def close(self) -> None:
-        self._ddp = None
-
     @property
     def state(self) -> dict[torch.Tensor, dict[str, Any]]:
         return self._local.state

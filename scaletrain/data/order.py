@@ -73,7 +73,9 @@ def _shuffled(size: int, key: int, window: int) -> list[int]:
     A Feistel network maps any place to its example directly, so a huge dataset costs no time or memory, and the
     order doesn't depend on any library's generator. Results past `size` go through it again.
     """
-    half = np.uint64(max(4, ((size - 1).bit_length() + 1) // 2))
+    if size <= _WINDOW:  # a network over so few bits would be uneven
+        return np.argsort(_mix(np.arange(size, dtype=np.uint64), np.uint64(key)), kind="stable").tolist()
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive(key, turn)) for turn in range(_ROUNDS)]
     values = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, size), dtype=np.uint64)
@@ -81,9 +83,16 @@ def _shuffled(size: int, key: int, window: int) -> list[int]:
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask
         for turn_key in keys:
-            mixed = (right ^ turn_key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+            left, right = right, left ^ (_mix(right, turn_key) & mask)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
     return values.tolist()
+
+
+def _mix(values: np.ndarray, key: np.uint64) -> np.ndarray:
+    """A keyed 64-bit hash."""
+    mixed = values ^ key
+    for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        mixed = mixed * np.uint64(multiplier)
+        mixed ^= mixed >> np.uint64(32)
+    return mixed

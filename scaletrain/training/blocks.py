@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from scaletrain.errors import UsageError
 
 
-def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] | None) -> dict[str, nn.Module]:
-    """The outermost blocks below `model`, by their path in it."""
+def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] | None) -> list[nn.Module]:
+    """The outermost blocks below `model`."""
     if classes is not None:
         if isinstance(classes, type | str) or not all(isinstance(kind, type) for kind in classes):
             raise UsageError(f"blocks of the model {name!r} should be a list of classes, such as blocks=[Block].")
@@ -85,12 +85,12 @@ class _Replay:
             module._buffers[key] = buffer
 
 
-def _outermost(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+def _outermost(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> list[nn.Module]:
     blocks: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
         if path and is_block(module) and not any(path.startswith(f"{outer}.") for outer in blocks):
             blocks[path] = module
-    return blocks
+    return list(blocks.values())
 
 
 def _has_parameters(module: nn.Module) -> bool:

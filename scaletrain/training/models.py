@@ -39,7 +39,7 @@ class Models:
             if name not in self.specs:
                 raise UsageError(f"weights.{name}: there is no such model. {suggest(name, self.specs)}")
         self.modules = ModelsByName()
-        self.blocks: dict[str, dict[str, nn.Module]] = {}
+        self.blocks: dict[str, list[nn.Module]] = {}
         self.parts: list[Part] = []
         for name, spec in self.specs.items():
             module = self.modules[name] = _build(name, spec, dtype)
@@ -62,7 +62,7 @@ class Models:
             for tensor in tensors:
                 if id(tensor) not in owned:
                     tensor.data = tensor.data.to(world.device)
-            blocks = self.blocks[name].values()
+            blocks = self.blocks[name]
             for unit in blocks or [module] if self._config.compile else ():
                 compile_in_place(unit)
             for block in blocks if self._config.activation_checkpointing else ():

@@ -21,6 +21,7 @@ _TORCH = {
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
 }
 _KERNEL_KEYS = {"fused", "foreach", "differentiable"}
+_ELSEWHERE = {"learning_rate": "Did you mean 'lr'?", "warmup_steps": "It belongs in 'schedule'."}
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ def _plan(task: Task, config: Config, part: Part, device: torch.device) -> Optim
     custom = task.optimizer(part.name, [{"params": [torch.zeros(2, 2, device=device, requires_grad=True)]}])
     kind = _optimizer_class(settings.type, where) if custom is None else type(custom)
     # An optimizer of another class doesn't inherit arguments that only the default class knows.
-    lenient = custom is not None or settings.type.lower() != shared.type.lower()
-    arguments = _arguments(kind, shared.arguments(), "optimizer", lenient and "type" in shared.model_fields_set)
-    arguments |= _arguments(kind, own.arguments(), where, False)
+    default = _optimizer_class(shared.type, "optimizer")
+    foreign = keywords(default, skip=1)[0].keys() - keywords(kind, skip=1)[0].keys()
+    inherited = {key: value for key, value in shared.arguments().items() if key.lower() not in foreign}
+    arguments = _arguments(kind, inherited, "optimizer") | _arguments(kind, own.arguments(), where)
     if custom is None and kind in (torch.optim.Adam, torch.optim.AdamW) and not _KERNEL_KEYS & set(arguments):
         arguments["fused"] = True
 
@@ -67,7 +69,7 @@ def _plan(task: Task, config: Config, part: Part, device: torch.device) -> Optim
     for name in _trainable(part):
         matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
         members[next(matching, 0)].append(name)
-    overrides = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups", False) for group in settings.groups)]
+    overrides = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups") for group in settings.groups)]
     groups = [(names, override) for names, override in zip(members, overrides, strict=True) if names]
     traits = probe(part.name, create, [override for _, override in groups], device)
     norm_type = float(settings.clip_norm_type)
@@ -84,14 +86,12 @@ def _optimizer_class(name: str, where: str) -> Any:
     raise UsageError(f"{where}.type: torch.optim has no {name!r}. {suggest(name, _TORCH)}")
 
 
-def _arguments(kind: Any, given: Mapping[str, Any], where: str, skip_unknown: bool) -> dict[str, Any]:
+def _arguments(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any]:
     named, takes_others = keywords(kind, skip=1)
     arguments = {}
     for written, value in given.items():
         key = written.lower() if written not in named and written.lower() in named else written
         if key not in named and not takes_others:
-            if skip_unknown:
-                continue
             hint = _ELSEWHERE.get(key.lower()) or suggest(key, [*named, *OptimizerConfig.model_fields])
             raise UsageError(f"unknown key '{where}.{written}' for {kind.__name__}. {hint}")
         if key in arguments:
@@ -103,9 +103,6 @@ def _arguments(kind: Any, given: Mapping[str, Any], where: str, skip_unknown: bo
             raise UsageError(f"{where}.{written}: should be {wanted}, not {value!r}.")
         arguments[key] = tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value
     return arguments
-
-
-_ELSEWHERE = {"learning_rate": "Did you mean 'lr'?", "warmup_steps": "It belongs in 'schedule'."}
 
 
 def _trainable(part: Part) -> list[str]:

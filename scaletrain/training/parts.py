@@ -10,7 +10,7 @@ from scaletrain.task import Model
 from scaletrain.training.buffers import running_statistics, spectral_vectors
 
 
-def divide(name: str, spec: Model, module: nn.Module, blocks: Mapping[str, nn.Module]) -> list[Part]:
+def divide(name: str, spec: Model, module: nn.Module, blocks: Sequence[nn.Module]) -> list[Part]:
     if spec.parts is not None and not (isinstance(spec.parts, Mapping) and spec.parts):
         raise UsageError(f'parts of the model {name!r} should look like {{"ae": ["encoder"], "disc": ["critic"]}}.')
     wanted = spec.parts or {name: [""]}
@@ -29,7 +29,7 @@ def divide(name: str, spec: Model, module: nn.Module, blocks: Mapping[str, nn.Mo
 
 
 def _part(
-    owner: str, paths: Sequence[str], name: str, model: nn.Module, blocks: Mapping[str, nn.Module], shard: bool
+    owner: str, paths: Sequence[str], name: str, model: nn.Module, blocks: Sequence[nn.Module], shard: bool
 ) -> Part:
     submodules = dict(model.named_modules(remove_duplicate=False))
     aliases = dict(model.named_parameters(remove_duplicate=False))
@@ -54,7 +54,8 @@ def _part(
     return Part(
         name=owner,
         modules=list(dict.fromkeys(submodules[path] for path in roots)),
-        blocks={f"{name}/{path}": block for path, block in blocks.items() if block in members},
+        blocks=[block for block in blocks if block in members],
+        titles={module: f"{name}/{path}".rstrip("/") for path, module in model.named_modules() if module in members},
         homes=homes,
         loose=loose,
         shard=shard,

@@ -46,8 +46,7 @@ class Run:
         specs = plan_optimizers(task, config, self.models.parts, world.device)
         self.models.prepare(world)
         plans = {name: spec.plan for name, spec in specs.items()}
-        self.backend = Backend(config.backend, self.models.parts, plans, world, self.dtype)
-        cleanup.callback(self.backend.close)
+        self.backend = Backend(config.backend, self.models.parts, plans, world, self.dtype, cleanup)
         self.buffers = Buffers(self.models.trained.values(), world)
         self.updaters = {
             name: Updater(name, engine, specs[name], scales_loss=self.precision == "fp16")

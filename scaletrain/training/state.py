@@ -204,7 +204,7 @@ def _optimizer_faults(run: Run, manifest: Manifest) -> list[str]:
                 have = {*slots.get(key, []), *manifest.counters.get(key, {})}
                 if kinds.get(key, traits.title) != traits.title:
                     faults[name] = f"the optimizer of {name} changed: {kinds[key]} -> {traits.title}"
-                elif have and needed - have:
+                elif traits.elementwise and have and needed - have:
                     faults[name] = f"the optimizer of {name} now needs {abridge(sorted(needed - have))}"
     return list(faults.values())
 

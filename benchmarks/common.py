@@ -1,0 +1,32 @@
+"""What the benchmarks share: starting their own ranks, and reporting ratios."""
+
+import os
+import socket
+import statistics
+import subprocess
+import sys
+
+import torch
+
+from scaletrain.cluster.device import device_name
+
+
+def start_ranks(count: int) -> None:
+    """Run this script again on `count` ranks of one thread each, and exit. Does nothing in such a rank."""
+    if "LOCAL_RANK" in os.environ:
+        return
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(count), "--master-port", port]
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | dict(os.environ)
+    sys.exit(subprocess.call([*launcher, *sys.argv], env=environment))
+
+
+def hardware(device: torch.device, ranks: int) -> str:
+    return f"{ranks} rank(s) on {device_name(device)}, torch {torch.__version__}"
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

@@ -1,0 +1,106 @@
+"""A second copy of the checkpoints, in a folder and on a real FTP server."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import scaletrain as st
+from harness import checkpoints, distance, newest, rows, weights
+from toy import train
+
+
+@pytest.fixture
+def ftp(tmp_path):
+    """The URL of a server on loopback that serves tmp_path/mirror."""
+    options = ["-i", "127.0.0.1", "-p", "0", "-w", "-u", "me", "-P", "secret", "-d", tmp_path]
+    with subprocess.Popen([sys.executable, "-m", "pyftpdlib", *options], stderr=subprocess.PIPE, text=True) as server:
+        port = next(match[1] for line in server.stderr if (match := re.search(r"127\.0\.0\.1:(\d+)", line)))
+        server.stderr.close()  # or its log would fill the pipe
+        yield f"ftp://me:secret@127.0.0.1:{port}/mirror"
+        server.kill()
+
+
+@pytest.fixture(params=["folder", "ftp"])
+def mirror(request, tmp_path):
+    return request.getfixturevalue("ftp") if request.param == "ftp" else str(tmp_path / "mirror")
+
+
+def settings(mirror, **changes):
+    return {"every_steps": 1, "keep": 2, "mirror": mirror} | changes
+
+
+def test_the_mirror_brings_a_lost_run_back(ranks, tmp_path, mirror):
+    train(tmp_path / "whole", steps=9)
+    ranks(2).run(train, tmp_path / "run", backend="fsdp", checkpoint=settings(mirror, milestones=[2], keep=1))
+    assert "warning" not in ranks(2).output
+    assert checkpoints(tmp_path / "mirror") == checkpoints(tmp_path / "run") == ["step-00000002", "step-00000006"]
+    shutil.rmtree(tmp_path / "run")
+    ranks(3).run(train, tmp_path / "run", steps=9, checkpoint=settings(mirror))
+    assert "Fetching step-00000006" in ranks(3).output and "secret" not in ranks(3).output
+    assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole")) < 1e-5
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, 10))
+    assert not any(b"secret" in path.read_bytes() for path in tmp_path.rglob("*.json"))
+
+
+def spoil(checkpoint):
+    path = checkpoint / "rank-00000.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+
+
+def test_damage_on_either_side_is_made_up_for_by_the_other(tmp_path, mirror, capsys):
+    for stop in (2, 4):
+        train(tmp_path / "run", steps=stop, checkpoint={"mirror": mirror})
+    expected = weights(tmp_path / "run")
+    for checkpoint in (*(tmp_path / "run/checkpoints").iterdir(), newest(tmp_path / "mirror")):
+        spoil(checkpoint)
+    train(tmp_path / "run", steps=4, checkpoint={"mirror": mirror})
+    assert "step-00000004 in the mirror is damaged" in capsys.readouterr().err
+    assert distance(weights(tmp_path / "run"), expected) == distance(weights(tmp_path / "mirror"), expected) == 0
+
+    shutil.rmtree(tmp_path / "run")
+    for checkpoint in (tmp_path / "mirror/checkpoints").iterdir():
+        spoil(checkpoint)
+    with pytest.raises(st.ScaletrainError, match=r"Every checkpoint in the mirror .* is damaged"):
+        train(tmp_path / "run", checkpoint={"mirror": mirror})
+
+
+def test_a_copy_that_was_cut_short_is_not_resumed_from(tmp_path, mirror, capsys):
+    for stop in (2, 4):
+        train(tmp_path / "run", steps=stop, checkpoint={"mirror": mirror})
+    (newest(tmp_path / "mirror") / "manifest.json").unlink()
+    shutil.rmtree(tmp_path / "run")
+    train(tmp_path / "run", checkpoint={"mirror": mirror})
+    assert "Fetching step-00000002" in capsys.readouterr().out
+    assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, 7))
+
+
+def test_a_failing_mirror_warns_and_catches_up_later(tmp_path, capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"ftp://me:secret@127.0.0.1:{closed.getsockname()[1]}/run"
+        assert train(tmp_path / "run", checkpoint=settings(url)).step == 6
+    errors = capsys.readouterr().err
+    assert "step-00000006 was not copied to the mirror" in errors and "secret" not in errors
+    assert checkpoints(tmp_path / "run") == ["step-00000005", "step-00000006"]
+    train(tmp_path / "run", checkpoint=settings(str(tmp_path / "mirror")))
+    assert checkpoints(tmp_path / "mirror") == ["step-00000006"]
+
+
+def test_another_runs_copies_are_never_overwritten_or_pruned(tmp_path, capsys):
+    mirror = str(tmp_path / "mirror")
+    train(tmp_path / "first", steps=3, checkpoint={"mirror": mirror})
+    train(tmp_path / "second", steps=1, seed=1)
+    train(tmp_path / "second", seed=1, checkpoint=settings(mirror, keep=1, milestones=[3]))
+    assert "of another run" in capsys.readouterr().err
+    name = "checkpoints/step-00000003/rank-00000.safetensors"
+    assert (tmp_path / "mirror" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
+
+
+@pytest.mark.parametrize(("url", "message"), [("sfpt://127.0.0.1/x", "Protocol not known"), (None, "the same folder")])
+def test_a_mirror_that_can_never_work_is_refused_at_start(tmp_path, url, message):
+    with pytest.raises(st.UsageError, match=message):
+        train(tmp_path, checkpoint={"mirror": url or str(tmp_path)})
