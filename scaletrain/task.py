@@ -81,7 +81,7 @@ class Context:
 
 
 LossFunction = Callable[[Any, Context], torch.Tensor]
-CountFunction = Callable[[Any], float]
+CountFunction = Callable[[Any], float | None]
 
 
 class Task:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from functools import partial
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 import scaletrain as st
 from jobs import BATCH, STEPS, named_weights
@@ -84,15 +84,14 @@ def newest(folder):
     return max(Path(folder, "checkpoints").glob("step-*"))
 
 
+def examples_in(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
 def stored(checkpoint):
-    """The manifest and every tensor, by a reader written from docs/checkpoint-format.md alone."""
-    manifest = json.loads((checkpoint / "manifest.json").read_text())
-    files = [safe_open(checkpoint / file["name"], "pt") for file in manifest["files"]]
-    tensors = {}
-    for key, spec in manifest["tensors"].items():
-        runs = [files[first + i].get_tensor(key) for _, repeat, first in spec["ranges"] for i in range(repeat)]
-        tensors[key] = torch.cat(runs or [torch.empty(0)]).view(spec["shape"])
-    return manifest, tensors
+    """The manifest and every tensor, by the reader in the format's specification, which shares no code with ours."""
+    exec(examples_in("docs/checkpoint-format.md", "python"), names := {})
+    return names["read_checkpoint"](checkpoint)
 
 
 def weights(folder):

@@ -21,8 +21,8 @@ def named(value):
 def assert_parity(job, folder, **options):
     expected, history, _ = plain_loop(job, **options)
     assert distance(expected, initial(job)) > 0.01
-    assert (gap := distance(weights(folder), expected)) < 1e-5
-    print(f"gap {gap:.1e}")
+    print(f"gap {(gap := distance(weights(folder), expected)):.1e}")
+    assert gap < 1e-5
     logged = rows(folder)
     assert [row.pop("step") for row in logged] == list(range(1, len(history) + 1))
     for row, plain in zip(logged, history, strict=True):

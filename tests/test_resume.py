@@ -1,6 +1,7 @@
 """A run stops anywhere, and goes on with any backend and any number of ranks."""
 
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ def tour():
 
 
 def assert_same_run(folder, uninterrupted):
-    assert (gap := distance(stored(newest(folder))[1], stored(newest(uninterrupted))[1])) < 1e-5
-    print(f"gap {gap:.1e}")
+    print(f"gap {(gap := distance(stored(newest(folder))[1], stored(newest(uninterrupted))[1])):.1e}")
+    assert gap < 1e-5
     assert stored(newest(folder))[0]["counters"] == stored(newest(uninterrupted))[0]["counters"]
     assert rows(folder) == [pytest.approx(row, rel=1e-3) for row in rows(uninterrupted)]
 
@@ -42,7 +43,7 @@ def assert_same_run(folder, uninterrupted):
 def test_every_backend_resumes_from_every_backend(ranks, tmp_path, leg, job):
     """Ten legs of ten hand-overs each, with shuffling, dropout, augmentation and loader workers."""
     walk = tour()
-    assert len(set(zip(walk, walk[1:], strict=False))) == len(BACKENDS) ** 2
+    assert len(set(pairwise(walk))) == len(BACKENDS) ** 2
     settings = {"steps": 13, "micro_batch_size": 4}
     ranks(1).run(noisy, job, tmp_path / "whole", "ddp", **settings)
     for turn, backend in enumerate(walk[10 * leg : 10 * leg + 11]):

@@ -57,8 +57,9 @@ class FsdpEngine(Engine):
         self.needs_leaves = world.size > 1
         # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
         self._whole = [name for name, p in self.parameters.items() if not p.ndim or name in part.loose]
-        self._shell: Any = Shell(part)
-        self._blocks: list[Any] = _untied_blocks(part, self._shell)
+        shell = Shell(part)
+        self._shell: Any = shell  # fully_shard changes its class, and the blocks'
+        self._blocks: list[Any] = _untied_blocks(part, shell)
         self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
         self._used: set[str] = set()
         self._in_loss = self._pinned = self._last = False

@@ -60,7 +60,7 @@ class ReplicatedEngine(Engine):
                 process_group=world.shared(("ddp", index), dist.new_group) if index else None,
                 init_sync=False,
                 gradient_as_bucket_view=True,
-                bucket_cap_mb=setting.config.bucket_mb,  # type: ignore[arg-type]
+                bucket_cap_mb=setting.config.bucket_mb,
                 # Besides allowing branches, this keeps the first buckets for good, so a resumed run adds up
                 # gradients in the same order as an uninterrupted one.
                 find_unused_parameters=True,

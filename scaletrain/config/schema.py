@@ -90,7 +90,7 @@ class BackendConfig(Section):
     shorthand = "name"
 
     name: BackendName = "ddp"
-    bucket_mb: float | None = Field(None, gt=0)
+    bucket_mb: float | None = Field(default=None, gt=0)
     half_weights: bool | None = None
     reshard_after_forward: bool = True
     group_size: Positive | None = None
@@ -112,10 +112,10 @@ class ScheduleConfig(Section):
 
     type: str | Callable[[int, int], float] = "constant"
     warmup_steps: Natural = 0
-    min_factor: float = Field(0.0, ge=0, le=1)
+    min_factor: float = Field(default=0.0, ge=0, le=1)
     step_size: Positive | None = None
     milestones: Annotated[list[Natural], BeforeValidator(_listed)] | None = None
-    gamma: float = Field(0.1, gt=0)
+    gamma: float = Field(default=0.1, gt=0)
     decay_steps: Positive | None = None
 
     @field_validator("type", mode="before")
@@ -146,7 +146,7 @@ class OpenSection(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    lr: float | None = Field(None, ge=0)
+    lr: float | None = Field(default=None, ge=0)
 
     def arguments(self) -> dict[str, Any]:
         return ({} if self.lr is None else {"lr": self.lr}) | (self.model_extra or {})
@@ -158,7 +158,7 @@ class GroupConfig(OpenSection):
 
 class OptimizerConfig(OpenSection):
     type: str = "AdamW"
-    clip_norm: float | None = Field(None, gt=0)
+    clip_norm: float | None = Field(default=None, gt=0)
     clip_norm_type: float | Literal["inf"] = 2.0
     schedule: ScheduleConfig = ScheduleConfig()
     groups: list[GroupConfig] = []
@@ -184,7 +184,7 @@ class WeightsConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: Positive | None = None
-    every_minutes: float | None = Field(30.0, gt=0)
+    every_minutes: float | None = Field(default=30.0, gt=0)
     every_epochs: Positive | None = None
     keep: Positive | None = 3
     milestones: Annotated[list[Positive], BeforeValidator(_listed)] = []

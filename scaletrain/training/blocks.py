@@ -80,7 +80,7 @@ class _Replay:
         for module, key, buffer in self._before:
             module._buffers[key] = buffer.clone()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         for (module, key, _), buffer in zip(self._before, self._live, strict=True):
             module._buffers[key] = buffer
 

@@ -1,0 +1,29 @@
+"""The manual's examples run."""
+
+import re
+
+import pytest
+
+from harness import ROOT, examples_in
+from scaletrain.config.loading import load_config
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tasks.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples_in(page, "python"), {"__name__": "__main__"})
+    assert list(tmp_path.glob("runs/*/checkpoints/step-*"))
+
+
+def test_the_example_config_loads(tmp_path):
+    (tmp_path / "config.json").write_text(examples_in("docs/config.md", "json"))
+    assert load_config(tmp_path / "config.json").backend.name == "zero2-offload"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            assert re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", target.read_text()), anchor
