@@ -67,7 +67,8 @@ def scaletrain_stalls(folder: Path, world: World, options: argparse.Namespace) -
     """For each save: the pause between two steps, and all the time lost until the next save."""
     task, every = Timed(world), options.every
     config = {"output_dir": folder / "run", "backend": options.backend, "steps": every * (options.saves + 1)}
-    st.train(config | {"batch_size": 2 * world.size, "checkpoint": {"every_steps": every, "keep": 1}}, task)
+    config |= {"batch_size": 2 * world.size, "optimizer": {"lr": 1e-6}}
+    st.train(config | {"checkpoint": {"every_steps": every, "keep": 1}}, task)
     spans, saves = task.spans, range(every, len(task.spans), every)
     usual = statistics.median(spans[step][1] - spans[step - 1][1] for step in range(2, every))
     pauses = [max(world.gather(spans[step][0] - spans[step - 1][1])) for step in saves]

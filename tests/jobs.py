@@ -119,10 +119,13 @@ class LanguageModel(Job):
     def groups(self, named):
         biases = [p for name, p in named if name.endswith("bias")]
         rest = [p for name, p in named if not name.endswith("bias")]
-        return [{"params": rest}, {"params": biases, "weight_decay": 0.0, "lr": self.optimizer["lr"] / 2}]
+        return [{"params": rest}, {"params": biases, **self.bias_settings()}]
+
+    def bias_settings(self):
+        return {"lr": self.optimizer["lr"] / 2} | ({"weight_decay": 0.0} if "weight_decay" in self.optimizer else {})
 
     def settings(self):
-        group = {"match": "*bias", "weight_decay": 0.0, "lr": self.optimizer["lr"] / 2}
+        group = {"match": "*bias", **self.bias_settings()}
         return super().settings() | {"schedule": {"type": "cosine", "warmup_steps": 2}, "groups": [group]}
 
 
@@ -249,6 +252,34 @@ class InPlace(Regression):
 
     def loss(self, models, batch, cache):
         return F.mse_loss(models["net"](batch["z"][:, None].repeat(1, 2, 1)).mean(1), batch["x"])
+
+
+class Stock(Regression):
+    """torch's own composite layers, which read their children's weights directly."""
+
+    def modules(self):
+        layer = nn.TransformerEncoderLayer(6, 2, 7, dropout=0.0, batch_first=True)
+        layers = {
+            "conv": nn.Conv1d(1, 6, 3),
+            "encoder": nn.TransformerEncoder(layer, 2),
+            "rnn": nn.GRU(6, 5, batch_first=True),
+        }
+        return {"net": nn.ModuleDict(layers)}
+
+    def loss(self, models, batch, cache):
+        net = models["net"]
+        return F.mse_loss(net["rnn"](net["encoder"](net["conv"](batch["z"][:, None]).mT))[0][:, -1], batch["x"])
+
+
+class ByKeyword(Regression):
+    """Dropout in blocks that get no positional argument."""
+
+    def modules(self):
+        return {"net": nn.ModuleList(Block(5, dropout=0.5) for _ in range(2))}
+
+    def loss(self, models, batch, cache):
+        first, second = models["net"]
+        return F.mse_loss(second(x=first(x=batch["z"])), batch["x"])
 
 
 class TwoHeads(Job):

@@ -112,6 +112,18 @@ def test_changes_are_listed_and_take_effect(tmp_path, capsys):
     assert all(torch.equal(value, before[key]) for key, value in weights(tmp_path).items())
 
 
+def test_files_that_were_in_the_folder_are_not_lost(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(st.UsageError, match="not a scaletrain config"):
+        train(tmp_path)
+    (tmp_path / "config.json").write_text(own := '{"steps": 6} // mine')
+    (tmp_path / "metrics.jsonl").write_text("an older run's")
+    for stop in (2, 4):
+        train(tmp_path, stop_at_step=stop)
+    assert (tmp_path / "config.original.json").read_text() == own
+    assert (tmp_path / "superseded-metrics.jsonl").read_text() == "an older run's"
+
+
 def test_a_finished_run_is_left_as_it_is(tmp_path):
     first, before = train(tmp_path), contents(tmp_path)
     assert train(tmp_path) == first and contents(tmp_path) == before

@@ -108,7 +108,7 @@ class Transformers(jobs.Job):
 
         sizes = {"vocab_size": 13, "n_positions": 8, "n_embd": 8, "n_layer": 2, "n_head": 2}
         rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-        return {"net": GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0, use_cache=False))}
+        return {"net": GPT2LMHeadModel(GPT2Config(**sizes, **rates, bos_token_id=0, eos_token_id=0))}
 
     def examples(self):
         return [
@@ -130,6 +130,7 @@ def test_from_pretrained_opens_a_transformers_export(ranks, tmp_path, backend):
     model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "net", output_loading_info=True)
     assert not any(report.values()) and model.lm_head.weight is model.transformer.wte.weight
     assert json.loads((tmp_path / "net/config.json").read_text())["architectures"] == ["GPT2LMHeadModel"]
+    assert model.config.use_cache
     assert (
         distance({f"net/{name}": value for name, value in model.state_dict().items()}, jobs.plain_loop(job)[0]) < 1e-5
     )

@@ -23,7 +23,7 @@ from scaletrain.pieces import Piece
 # Written by zero3 on two ranks, three steps into FIXTURE_JOB. It must never be regenerated.
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
 FIXTURE_STEP = FIXTURE / "checkpoints/step-00000003"
-FIXTURE_JOB = jobs.LanguageModel(width=3, optimizer={"type": "AdamW", "lr": 0.01, "eps": 1e-4})
+FIXTURE_JOB = jobs.LanguageModel(width=3, optimizer={"type": "AdamW", "lr": 0.01, "eps": 1e-4, "weight_decay": 0.01})
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

@@ -79,7 +79,9 @@ def test_any_batch_and_micro_batch(ranks, tmp_path, backend, batch, micro):
     assert_parity(job, tmp_path, batch_size=batch, steps=steps)
 
 
-@pytest.mark.parametrize("job", [jobs.Pipeline(), jobs.PenaltyGan(unsharded=("d",)), jobs.InPlace()], ids=named)
+@pytest.mark.parametrize(
+    "job", [jobs.Pipeline(), jobs.PenaltyGan(unsharded=("d",)), jobs.InPlace(), jobs.Stock()], ids=named
+)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_other_shapes_of_job(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, backend)
@@ -109,7 +111,16 @@ def test_activation_checkpointing_changes_nothing(ranks, tmp_path, backend, job)
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", ENGINES)
+def test_activation_checkpointing_replays_dropout(ranks, tmp_path, backend):
+    for recompute in (False, True):
+        ranks(1).run(
+            train_job, jobs.ByKeyword(), tmp_path / str(recompute), backend, activation_checkpointing=recompute
+        )
+    assert distance(weights(tmp_path / "True"), weights(tmp_path / "False")) < 1e-6
+
+
+@pytest.mark.parametrize("backend", ENGINES)
 def test_compile_changes_nothing(ranks, tmp_path, backend):
     job = jobs.Regression()
     ranks(2).run(torch.compiler.reset)

@@ -103,7 +103,7 @@ def test_schedules(tmp_path, schedule, factors):
 
 def test_each_optimizer_overrides_the_shared_settings(tmp_path, capsys):
     shared = {"lr": 0.01, "betas": [0.5, 0.9], "clip_norm": 2, "schedule": {"warmup_steps": 10}}
-    train_job(jobs.Gan(), tmp_path, steps=10, optimizer=shared, optimizers={"d": {"type": "sgd", "lr": 0.2}})
+    train_job(jobs.Gan(), tmp_path, steps=10, optimizer=shared, optimizers={"D": {"type": "sgd", "lr": 0.2}})
     assert [row["step"] for row in rows(tmp_path)] == list(range(1, 11))  # two optimizers, and still ten steps
     assert (rows(tmp_path)[4]["g/lr"], rows(tmp_path)[4]["d/lr"]) == pytest.approx((0.005, 0.1))
     output = capsys.readouterr().out
@@ -241,7 +241,7 @@ def sharing():
         (None, {"optimizer": {"type": f"{__file__}:Sign", "relative": True}, "backend": "fsdp"}, "not element-wise"),
         (None, {"optimizer": {"type": f"{__file__}:Pooled"}, "backend": "ddp-zero1"}, "keeps state across parameters"),
         (None, {"optimizer": {"clip_norm_type": "inf"}, "backend": "zero2"}, "clip_norm_type inf: zero2 has only"),
-        (None, {"weights": {"nett": "x.pt"}}, "weights.nett: there is no such model"),
+        (None, {"weights": {"nett": "x.pt"}}, "weights.nett: no model has that name"),
         (PerExample, {}, r"PerExample.loss\(\) should return a scalar tensor.* shape \(3,\)"),
         (variant(loss=lambda self, batch, ctx: None), {}, "but it returned None"),
         (variant(loss=lambda self, batch, ctx: Toy.loss(self, batch, ctx).detach()), {}, "doesn't depend on any"),
@@ -254,6 +254,8 @@ def sharing():
         (variant(data=lambda self: {"train": iter([1])}), {}, "needs len"),
         (variant(data=lambda self: {"train": st.Data([1], drop_last=True)}), {}, "drop_last leaves no batch"),
         (variant(data=lambda self: {"train": [torch.ones(1), torch.ones(2)]}), {}, "collate=fn"),
+        (variant(data=lambda self: {"train": [None]}), {"loader": {"workers": 1}}, "^Examples can't be stacked"),
+        (variant(data=None), {"optimizer": {"momentum": 0.9}}, "'optimizer.momentum' for AdamW"),
         (variant(models=lambda self: {"a/b": network}), {}, "can't name a model"),
         (variant(models=lambda self: {"net": lambda: 3}), {}, "should be an nn.Module"),
         (variant(models=lambda self: {"net": nn.LazyLinear(3)}), {}, "has no values yet"),

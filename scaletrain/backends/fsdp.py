@@ -69,7 +69,7 @@ class FsdpEngine(Engine):
         # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
         with torch.no_grad():
             self._shell(partial(self._note_gathered, self._in_root))
-        self._shell.reshard()
+        self.after_pass(updating=False)
         self.parameters = part.parameters()
         self.values = {name: self._piece(name, p) for name, p in self.parameters.items()}
         self._tensors = self._local_tensors()

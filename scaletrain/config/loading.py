@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -13,6 +13,7 @@ from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.schema import Config, OpenSection, Section
 from scaletrain.errors import UsageError, suggest
 
+T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _TEXT_KEYS = {"task", "output_dir", "resume_from", "mirror", "path", "prefix"}
@@ -53,6 +54,19 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
     elif old != new:
         yield f"{key}: {json.dumps(old)} -> {json.dumps(new)}"
+
+
+def by_name(sections: Mapping[str, T], names: Sequence[str], key: str, kind: str) -> dict[str, T]:
+    """The config's `key`, an object of sections, under the task's own `names`."""
+    found = {}
+    for written, section in sections.items():
+        matches = [written] if written in names else [name for name in names if str(name).lower() == written.lower()]
+        if len(matches) != 1:
+            raise UsageError(f"{key}.{written}: no {kind} has that name. {suggest(written, map(str, names))}")
+        if matches[0] in found:
+            raise UsageError(f"duplicate key '{key}.{written}': it is also there in another spelling. Keep one.")
+        found[matches[0]] = section
+    return found
 
 
 def explain(error: ValidationError, key: str = "") -> str:

@@ -77,6 +77,8 @@ def load_batches(
     for first in contents:
         local = planned.popleft()
         loaded = [first, *islice(contents, len(local.micro_batches) - 1)]
+        if mistake := next((content for content in loaded if isinstance(content, UsageError)), None):
+            raise mistake
         yield LocalBatch(local.whole, [replace(m, content=c) for m, c in zip(local.micro_batches, loaded, strict=True)])
 
 
@@ -99,6 +101,12 @@ class _Loading(Dataset[Any]):
         self.dataset, self.collate = data.dataset, data.collate
 
     def __getitem__(self, micro: MicroBatch) -> Any:
+        try:
+            return self._load(micro)
+        except UsageError as error:
+            return error  # raised in a worker, it would get a traceback pasted into its message
+
+    def _load(self, micro: MicroBatch) -> Any:
         start, examples = micro.start, []
         for index in micro.indices:
             seed_all(derive(start.seed, "example", start.epoch, index))

@@ -46,10 +46,12 @@ def compile_in_place(module: nn.Module) -> None:
     module.forward = torch.compile(module.forward, options={"fallback_random": True})
 
 
-def checkpoint_in_place(block: nn.Module) -> None:
+def checkpoint_in_place(block: nn.Module, device: torch.device) -> None:
     if any(isinstance(hook, SpectralNorm) for hook in block._forward_pre_hooks.values()):
         return  # its weight is computed outside `forward`, and a second call would replace it before the replay
     forward = block.forward
+    # torch replays dropout only on the devices of positional tensors, and a block may be called without any.
+    marker = torch.empty(0, device=device)
     owners = [module for module in block.modules() if module._buffers]
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
@@ -57,7 +59,8 @@ def checkpoint_in_place(block: nn.Module) -> None:
             return forward(*args, **kwargs)
         replay = _Replay(owners)
         return checkpoint(
-            lambda *inputs: forward(*inputs, **kwargs),
+            lambda _, *inputs: forward(*inputs, **kwargs),
+            marker,
             *args,
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), replay),

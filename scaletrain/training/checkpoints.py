@@ -14,9 +14,10 @@ from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.store import Store
 from scaletrain.cluster.world import World
+from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
-from scaletrain.errors import explained
+from scaletrain.errors import UsageError, explained
 from scaletrain.reporting.journal import METRICS, rows_up_to
 from scaletrain.training.resume import find_candidates, resume
 from scaletrain.training.run import Run
@@ -24,6 +25,7 @@ from scaletrain.training.state import capture
 
 log = logging.getLogger("scaletrain")
 
+_IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "nonfinite_limit"}
 _GRACE_SECONDS = 60.0  # for a save in progress when training fails
 
 
@@ -36,6 +38,7 @@ class Checkpoints:
         mirror = Mirror(url, self._folder, keep) if url else None
         self._mirror = mirror if world.is_main else None
         cleanup.enter_context(claim(self._folder, world))
+        world.on_main(self._protect_foreign_config)
         self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
         self._saver = Saver(self._store, keep, self._mirror, world)
         cleanup.callback(self._abandon)
@@ -83,6 +86,24 @@ class Checkpoints:
         assert self._saver.latest is not None
         return self._saver.latest
 
+    def _protect_foreign_config(self) -> None:
+        """config.json is about to be replaced, and it may be the user's own, or a pretrained model's."""
+        if not (path := self._folder / "config.json").exists():
+            return
+        try:
+            keys = {key.lower() for key in read_json(path)}
+        except UsageError:
+            keys = set()
+        if keys >= _IN_EVERY_RESOLVED_CONFIG:
+            return
+        if not keys or not keys <= Config.model_fields.keys():
+            raise UsageError(
+                f"{path} is not a scaletrain config, and a run would replace it. Choose another output_dir."
+            )
+        with explained(f"write to {self._folder}"):
+            shutil.copy(path, copy := self._folder / "config.original.json")
+        log.warning("%s will be replaced by the resolved config. A copy is kept as %s.", path, copy.name)
+
     def _finish_mirror(self) -> None:
         if self._mirror:
             self._mirror.finish()
@@ -99,9 +120,12 @@ class Checkpoints:
         metrics = self._folder / METRICS
         with explained(f"write to {self._folder}"):
             rows = rows_up_to(history, run.step)
-            if run.config.resume_from and history == metrics and rows != rows_up_to(history, 2**63):
+            text = "".join(json.dumps(row) + "\n" for row in rows)
+            # Rows that a crash left ahead of the checkpoint are about to be written again. Others may not be.
+            rewound = run.config.resume_from or not self._candidates
+            if rewound and metrics.exists() and metrics.read_bytes() not in (b"", text.encode()):
                 shutil.copy(metrics, self._folder / f"superseded-{METRICS}")
-            write_text(metrics, "".join(json.dumps(row) + "\n" for row in rows))
+            write_text(metrics, text)
             write_text(self._folder / "config.json", json.dumps(to_json(run.config), indent=2) + "\n")
         return rows[-1] if rows else {}
 

@@ -15,6 +15,7 @@ from scaletrain.seeds import seed_all
 from scaletrain.task import Task
 from scaletrain.training.checkpoints import Checkpoints, is_due
 from scaletrain.training.evaluation import evaluate
+from scaletrain.training.optimizers import check_optimizer_keys
 from scaletrain.training.run import Run
 from scaletrain.training.summary import summary
 from scaletrain.training.tasks import build_task
@@ -45,6 +46,7 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
     with console(speaks=world.is_main), ExitStack() as cleanup:
         seed_all(config.seed, world.device)
         task = build_task(config, task)
+        check_optimizer_keys(task, config)
         checkpoints = Checkpoints(config, world, cleanup)
         run = Run(config, task, world, checkpoints.resuming, cleanup)
         checkpoints.start(run)

@@ -16,11 +16,12 @@ from scaletrain.backends import Part
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.checkpoint.weights import load_into
 from scaletrain.cluster.world import World
-from scaletrain.config.loading import explain
+from scaletrain.config.loading import by_name, explain
 from scaletrain.config.schema import Config, WeightsConfig
 from scaletrain.errors import UsageError, suggest
 from scaletrain.task import Model, Task, describe
 from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks
+from scaletrain.training.huggingface import pretrained_files, turn_off_attention_cache
 from scaletrain.training.parts import divide
 
 log = logging.getLogger("scaletrain")
@@ -35,22 +36,23 @@ class Models:
     def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool) -> None:
         self._config = config
         self.specs = _specs(task)
-        for name in config.weights:
-            if name not in self.specs:
-                raise UsageError(f"weights.{name}: there is no such model. {suggest(name, self.specs)}")
+        sources = by_name(config.weights, list(self.specs), "weights", "model")
+        trained = [name for model, spec in self.specs.items() if not spec.frozen for name in spec.parts or [model]]
+        by_name(config.optimizers, trained, "optimizers", "trained model or part")  # before the long builds
         self.modules = ModelsByName()
         self.blocks: dict[str, list[nn.Module]] = {}
         self.parts: list[Part] = []
         for name, spec in self.specs.items():
             module = self.modules[name] = _build(name, spec, dtype)
             # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
-            if (weights := config.weights.get(name, spec.weights)) is not None and (spec.frozen or not resuming):
+            if (weights := sources.get(name, spec.weights)) is not None and (spec.frozen or not resuming):
                 _load(name, module, weights)
             self.blocks[name] = find_blocks(name, module, spec.blocks)
             if not spec.frozen:
                 self.parts += divide(name, spec, module, self.blocks[name])
         self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
         self.sizes = {name: _count(module) for name, module in self.modules.items()}
+        self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self._check()
 
     def prepare(self, world: World) -> None:
@@ -65,8 +67,10 @@ class Models:
             blocks = self.blocks[name]
             for unit in blocks or [module] if self._config.compile else ():
                 compile_in_place(unit)
-            for block in blocks if self._config.activation_checkpointing else ():
-                checkpoint_in_place(block)
+            if self._config.activation_checkpointing:
+                turn_off_attention_cache(module)
+                for block in blocks:
+                    checkpoint_in_place(block, world.device)
         self._fixed = [
             (f"{name}/{key}", *_home(module, key))
             for name, module in self.trained.items()

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from scaletrain.backends import OptimizerPlan, Part, check_support
+from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config, OptimizerConfig
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.importing import import_object, keywords
-from scaletrain.task import Task
+from scaletrain.task import Task, overrides
 from scaletrain.training.probe import Traits, probe
 from scaletrain.training.schedules import Schedule, build_schedule
 
@@ -32,31 +33,36 @@ class OptimizerSpec:
     clip_norm: float | None
 
 
+def check_optimizer_keys(task: Task, config: Config) -> None:
+    """Find misspelt classes and arguments before the data and the models are built."""
+    if overrides(task, "optimizer"):
+        return  # the class is the task's choice
+    sections = {f"optimizers.{name}": own for name, own in config.optimizers.items()}
+    for where, own in (sections or {"optimizer": OptimizerConfig()}).items():
+        kind = _optimizer_class((own if "type" in own.model_fields_set else config.optimizer).type, where)
+        _merged_arguments(kind, config.optimizer, own, where)
+
+
 def plan_optimizers(
     task: Task, config: Config, parts: Sequence[Part], device: torch.device
 ) -> dict[str, OptimizerSpec]:
-    names = [part.name for part in parts]
-    for name in config.optimizers:
-        if name not in names:
-            raise UsageError(f"optimizers.{name}: no trained model or part has that name. {suggest(name, names)}")
-    _check_patterns(config, parts)
-    specs = {part.name: _plan(task, config, part, device) for part in parts}
+    own = by_name(config.optimizers, [part.name for part in parts], "optimizers", "trained model or part")
+    _check_patterns("optimizer", config.optimizer, parts)
+    specs = {part.name: _plan(task, config.optimizer, own.get(part.name), part, device) for part in parts}
     for part in parts:
         check_support(config.backend, part, specs[part.name].plan)
     return specs
 
 
-def _plan(task: Task, config: Config, part: Part, device: torch.device) -> OptimizerSpec:
-    shared, own = config.optimizer, config.optimizers.get(part.name, OptimizerConfig())
+def _plan(
+    task: Task, shared: OptimizerConfig, own: OptimizerConfig | None, part: Part, device: torch.device
+) -> OptimizerSpec:
+    where, own = f"optimizers.{part.name}" if own else "optimizer", own or OptimizerConfig()
+    _check_patterns(where, own, [part])
     settings = shared.model_copy(update={key: getattr(own, key) for key in own.model_fields_set - set(own.arguments())})
-    where = f"optimizers.{part.name}" if part.name in config.optimizers else "optimizer"
     custom = task.optimizer(part.name, [{"params": [torch.zeros(2, 2, device=device, requires_grad=True)]}])
     kind = _optimizer_class(settings.type, where) if custom is None else type(custom)
-    # An optimizer of another class doesn't inherit arguments that only the default class knows.
-    default = _optimizer_class(shared.type, "optimizer")
-    foreign = keywords(default, skip=1)[0].keys() - keywords(kind, skip=1)[0].keys()
-    inherited = {key: value for key, value in shared.arguments().items() if key.lower() not in foreign}
-    arguments = _arguments(kind, inherited, "optimizer") | _arguments(kind, own.arguments(), where)
+    arguments = _merged_arguments(kind, shared, own, where)
     if custom is None and kind in (torch.optim.Adam, torch.optim.AdamW) and not _KERNEL_KEYS & set(arguments):
         arguments["fused"] = True
 
@@ -69,12 +75,20 @@ def _plan(task: Task, config: Config, part: Part, device: torch.device) -> Optim
     for name in _trainable(part):
         matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
         members[next(matching, 0)].append(name)
-    overrides = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups") for group in settings.groups)]
-    groups = [(names, override) for names, override in zip(members, overrides, strict=True) if names]
-    traits = probe(part.name, create, [override for _, override in groups], device)
+    changes = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups") for group in settings.groups)]
+    groups = [(names, change) for names, change in zip(members, changes, strict=True) if names]
+    traits = probe(part.name, create, [change for _, change in groups], device)
     norm_type = float(settings.clip_norm_type)
     plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
     return OptimizerSpec(plan, traits, build_schedule(settings.schedule), settings.clip_norm)
+
+
+def _merged_arguments(kind: Any, shared: OptimizerConfig, own: OptimizerConfig, where: str) -> dict[str, Any]:
+    # An optimizer of another class doesn't inherit arguments that only the default class knows.
+    default = _optimizer_class(shared.type, "optimizer")
+    foreign = keywords(default, skip=1)[0].keys() - keywords(kind, skip=1)[0].keys()
+    inherited = {key: value for key, value in shared.arguments().items() if key.lower() not in foreign}
+    return _arguments(kind, inherited, "optimizer") | _arguments(kind, own.arguments(), where)
 
 
 def _optimizer_class(name: str, where: str) -> Any:
@@ -113,14 +127,11 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name.partition("/")[2], pattern)
 
 
-def _check_patterns(config: Config, parts: Sequence[Part]) -> None:
-    sections = [("optimizer", config.optimizer, list(parts))]
-    sections += [(f"optimizers.{p.name}", config.optimizers[p.name], [p]) for p in parts if p.name in config.optimizers]
-    for where, section, governed in sections:
-        names = [name for part in governed for name in _trainable(part)]
-        for pattern in (pattern for group in section.groups for pattern in group.match):
-            if not any(_matches(name, pattern) for name in names):
-                raise UsageError(
-                    f"{where}.groups: {pattern!r} matches no trainable parameter. Patterns match whole names, "
-                    f"with * for any text. The names are {abridge([name.partition('/')[2] for name in names])}."
-                )
+def _check_patterns(where: str, section: OptimizerConfig, parts: Sequence[Part]) -> None:
+    names = [name for part in parts for name in _trainable(part)]
+    for pattern in (pattern for group in section.groups for pattern in group.match):
+        if not any(_matches(name, pattern) for name in names):
+            raise UsageError(
+                f"{where}.groups: {pattern!r} matches no trainable parameter. Patterns match whole names, "
+                f"with * for any text. The names are {abridge([name.partition('/')[2] for name in names])}."
+            )

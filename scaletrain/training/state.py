@@ -1,6 +1,5 @@
 """A run's whole state as pieces and JSON, out to a checkpoint and back in."""
 
-import json
 import platform
 from contextlib import suppress
 from dataclasses import replace
@@ -155,7 +154,7 @@ def _values(run: Run) -> tuple[list[Piece], dict[str, StoredModel]]:
                 key = keys[id(tensor)] = f"{model}/{name}"
                 pieces.append(held.get(key) or Piece.whole(key, tensor, run.world.rank, run.world.size))
             names[name] = keys[id(tensor)]
-        models[model] = StoredModel(tensors=names, transformers=_transformers_files(module))
+        models[model] = StoredModel(tensors=names, transformers=run.models.pretrained_files[model])
     return pieces, models
 
 
@@ -226,17 +225,6 @@ def _with_extra_state(run: Run) -> dict[str, nn.Module]:
         for path, submodule in module.named_modules()
         if type(submodule).get_extra_state is not nn.Module.get_extra_state
     }
-
-
-def _transformers_files(module: Any) -> Any:
-    """What `from_pretrained` needs beside the weights, so that an export needs neither the task nor transformers."""
-    if not any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
-        return {}
-    config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
-    files = {"config.json": json.dumps(config, indent=2)}
-    if module.can_generate() and module.generation_config is not None:
-        files["generation_config.json"] = module.generation_config.to_json_string()
-    return files
 
 
 @cache

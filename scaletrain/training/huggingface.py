@@ -1,0 +1,29 @@
+"""What transformers models need, done without importing transformers."""
+
+import json
+from typing import Any
+
+from torch import nn
+
+
+def pretrained_files(module: Any) -> dict[Any, str]:
+    """What `from_pretrained` needs beside the weights, so that an export needs neither the task nor transformers."""
+    if not _is_pretrained(module):
+        return {}
+    config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
+    files = {"config.json": json.dumps(config, indent=2)}
+    if module.can_generate() and module.generation_config is not None:
+        files["generation_config.json"] = module.generation_config.to_json_string()
+    return files
+
+
+def turn_off_attention_cache(model: nn.Module) -> None:
+    """A recomputed block would append to the cache a second time. `generate` has a switch of its own."""
+    inner: Any
+    for inner in filter(_is_pretrained, model.modules()):
+        if getattr(inner.config, "use_cache", False):
+            inner.config.use_cache = False
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
