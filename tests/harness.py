@@ -53,6 +53,8 @@ class JobTask(st.Task):
     def train_step(self, step):
         for names, loss in self.job.updates(step.index):
             step.update(names, partial(self.apply, loss), count=self.job.count)
+        if bound := self.job.bound:
+            step.constrain("net", lambda name, values: values.clamp_(-bound, bound))
 
     def apply(self, loss, batch, ctx):
         jitter = 1 + 0.1 * (torch.rand((), device=ctx.device) + random.random()) if self.noisy else 1

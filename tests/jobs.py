@@ -18,7 +18,7 @@ class Job:
 
     frozen = unsharded = ()
     parts = None  # of the model "net"
-    clip = None
+    clip = bound = None  # of the gradient's norm, and of each weight
     optimizer = SGD
     count = None
 
@@ -282,6 +282,22 @@ class ByKeyword(Regression):
         return F.mse_loss(second(x=first(x=batch["z"])), batch["x"])
 
 
+class Clipped(Regression):
+    bound = 0.2
+
+
+class SometimesConstant(Regression):
+    """Examples 0 to 3, and 11 to 13, have nothing to teach: whole rounds of micro-batches on two ranks."""
+
+    def examples(self):
+        return [example | {"useful": i not in (0, 1, 2, 3, 11, 12, 13)} for i, example in enumerate(super().examples())]
+
+    def loss(self, models, batch, cache):
+        if not batch["useful"].any():
+            return torch.zeros((), device=batch["x"].device)
+        return ((models["net"](batch["z"]) - batch["x"]).square() * batch["useful"][:, None]).mean()
+
+
 class TwoHeads(Job):
     """Each example picks a head, and the heads are the same size. Only the examples in `rare` use the second."""
 
@@ -378,5 +394,7 @@ def plain_loop(job, steps=STEPS, batch_size=BATCH, norm_type=2.0, autocast=None,
                     optimizers[name].step()
                 row |= {f"{name}/loss": loss.item(), f"{name}/grad_norm": norms[name].item()}
                 row[f"{name}/lr"] = optimizers[name].param_groups[0]["lr"]
+        for parameter in models["net"].parameters() if job.bound else ():
+            parameter.data.clamp_(-job.bound, job.bound)
         history.append(row)
     return named_weights(job, models), history, optimizers

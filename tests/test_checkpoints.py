@@ -124,6 +124,52 @@ def test_files_that_were_in_the_folder_are_not_lost(tmp_path):
     assert (tmp_path / "superseded-metrics.jsonl").read_text() == "an older run's"
 
 
+def test_a_milestone_may_be_named_afterwards(tmp_path):
+    train(tmp_path, stop_at_step=4)
+    train(tmp_path, checkpoint={"keep": 1, "milestones": [4]})
+    assert steps(tmp_path) == [4, 6]
+
+
+def test_a_changed_seed_keeps_a_random_split(tmp_path):
+    splits = []
+
+    def data(self):
+        splits.append(torch.utils.data.random_split(examples(20), [15, 5]))
+        return dict(zip(["train", "val"], splits[-1], strict=True))
+
+    for stop, seed in ((2, 0), (4, 1), (6, 2)):
+        train(tmp_path, variant(data=data), stop_at_step=stop, seed=seed)
+    assert len({tuple(val.indices) for _, val in splits}) == 1
+
+
+def test_a_fault_in_the_last_evaluation_costs_no_training(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "run", variant(evaluate=lambda self, ev: 1 / 0))
+    assert steps(tmp_path / "run") == [6]
+    assert train(tmp_path / "run").metrics == train(tmp_path / "whole").metrics
+    assert rows(tmp_path / "run") == rows(tmp_path / "whole")
+
+
+class Scoring(Toy):
+    scores = ()
+
+    def evaluate(self, ev):
+        self.scores += (ev.mean("val", self.loss),)
+
+    def state_dict(self):
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state):
+        self.scores = state["scores"]
+
+
+def test_state_that_evaluations_build_up_survives_a_stop_at_any_step(tmp_path):
+    train(tmp_path / "whole", whole := Scoring(), eval={"every_steps": 2})
+    for stop in range(1, 7):
+        train(tmp_path / "parts", parts := Scoring(), eval={"every_steps": 2}, stop_at_step=stop)
+    assert parts.scores == whole.scores and len(whole.scores) == 3
+
+
 def test_a_finished_run_is_left_as_it_is(tmp_path):
     first, before = train(tmp_path), contents(tmp_path)
     assert train(tmp_path) == first and contents(tmp_path) == before

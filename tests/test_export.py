@@ -152,7 +152,7 @@ def prefixed(prefix, state):
             "generator",
         ),
         ("w.bin", lambda state: {"MODEL_STATE": prefixed("module.net.", state)}, "net."),
-        ("w.pt", lambda state: {"ema": prefixed("module.", state), "optimizer": {"lr": 1}}, "ema"),
+        ("w.pt", lambda state: {"ema": prefixed("module.", state), "model": {"w": torch.ones(1)}}, "ema"),
     ],
 )
 def test_files_from_other_tools(tmp_path, file, wrap, prefix):

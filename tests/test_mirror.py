@@ -100,6 +100,22 @@ def test_another_runs_copies_are_never_overwritten_or_pruned(tmp_path, capsys):
     assert (tmp_path / "mirror" / name).read_bytes() == (tmp_path / "first" / name).read_bytes()
 
 
+def test_a_sweep_cannot_take_over_a_mirror_but_a_new_machine_can(tmp_path):
+    mirrored = {"mirror": str(tmp_path / "mirror")}
+    train(tmp_path / "first", steps=3, checkpoint=mirrored)
+    with pytest.raises(st.UsageError, match=r"holds another run.*optimizer.lr: 0.05 -> 0.5"):
+        train(tmp_path / "second", optimizer={"lr": 0.5}, checkpoint=mirrored)
+    assert train(tmp_path / "elsewhere", steps=3, checkpoint=mirrored).metrics == rows(tmp_path / "first")[-1]
+
+
+def test_a_stale_folder_catches_up_from_the_mirror(tmp_path, capsys):
+    for node, stop in (("a", 2), ("b", 5), ("a", 6)):
+        train(tmp_path / node, stop_at_step=stop, checkpoint={"mirror": str(tmp_path / "mirror")})
+    assert "Fetching step-00000005" in capsys.readouterr().out
+    assert checkpoints(tmp_path / "a") == [f"step-0000000{n}" for n in (2, 5, 6)]
+    assert rows(tmp_path / "a") == rows(tmp_path / "mirror") and len(rows(tmp_path / "a")) == 6
+
+
 @pytest.mark.parametrize(("url", "message"), [("sfpt://127.0.0.1/x", "Protocol not known"), (None, "the same folder")])
 def test_a_mirror_that_can_never_work_is_refused_at_start(tmp_path, url, message):
     with pytest.raises(st.UsageError, match=message):

@@ -80,7 +80,16 @@ def test_any_batch_and_micro_batch(ranks, tmp_path, backend, batch, micro):
 
 
 @pytest.mark.parametrize(
-    "job", [jobs.Pipeline(), jobs.PenaltyGan(unsharded=("d",)), jobs.InPlace(), jobs.Stock()], ids=named
+    "job",
+    [
+        jobs.Pipeline(),
+        jobs.PenaltyGan(unsharded=("d",)),
+        jobs.InPlace(),
+        jobs.Stock(),
+        jobs.Clipped(),
+        jobs.SometimesConstant(),
+    ],
+    ids=named,
 )
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_other_shapes_of_job(ranks, tmp_path, backend, job):

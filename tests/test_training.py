@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -177,12 +178,44 @@ def test_a_run_of_nonfinite_gradients_stops_training(tmp_path, limit, bad_steps,
     assert "NaN" not in (text := (tmp_path / "metrics.jsonl").read_text()) and "Infinity" not in text
 
 
+class Centering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return x - self.mean
+
+
 def test_a_skipped_update_leaves_running_statistics_finite(tmp_path):
     def loss(self, batch, ctx):
         return ctx.models["net"](batch["x"] * (math.nan if ctx.step == 1 else 1)).square().mean()
 
-    task = variant(models=lambda self: {"net": nn.Sequential(network(), nn.BatchNorm1d(3))}, loss=loss)
+    task = variant(models=lambda self: {"net": nn.Sequential(Centering(), network(), nn.BatchNorm1d(3))}, loss=loss)
     assert math.isfinite(train(tmp_path, task, micro_batch_size=4).metrics["val/loss"])
+
+
+def test_a_loss_may_change_its_batch(tmp_path):
+    seen = []
+
+    def loss(self, batch, ctx):
+        seen.append(batch["x"].sum().item())
+        return ctx.models["net"](batch.pop("x").mul_(2)).square().mean()
+
+    def train_step(self, step):
+        step.update("net", self.loss)
+        step.update("net", self.loss)
+
+    data = st.Data(examples(3), collate=lambda some: UserDict(torch.utils.data.default_collate(some)))
+    train(tmp_path, variant(loss=loss, train_step=train_step, data=lambda self: {"train": data}), steps=1)
+    assert seen[0] == seen[1]
+
+
+def test_a_parameter_outside_the_models_gets_a_warning(tmp_path, capsys):
+    (task := Toy()).temperature = nn.Parameter(torch.ones(()))
+    train(tmp_path, task, steps=1)
+    assert "self.temperature is in none of the task's models" in capsys.readouterr().err
 
 
 def test_auto_precision_says_what_it_chose(tmp_path, capsys):
@@ -209,6 +242,11 @@ def thawing():
         step.update("net", self.loss)
 
     return variant(models=lambda self: {"net": net}, train_step=train_step)
+
+
+def by_dimensions(self, name, groups):
+    split = [[p for p in groups[0]["params"] if (p.ndim > 1) == matrices] for matrices in (True, False)]
+    return Sign([{"params": tensors} for tensors in split if tensors])
 
 
 def sharing():
@@ -261,6 +299,7 @@ def sharing():
         (variant(models=lambda self: {"net": nn.LazyLinear(3)}), {}, "has no values yet"),
         (variant(models=lambda self: {"net": nn.Linear(4, 3)}), {"activation_checkpointing": True}, "found no blocks"),
         (variant(optimizer=lambda self, name, groups: Sign(network().parameters())), {}, "exactly the groups"),
+        (variant(optimizer=by_dimensions), {}, "exactly the groups"),
         (variant(state_dict=lambda self: {"f": print}), {}, r"state_dict\(\)\['f'\] is a builtin"),
         (model(frozen=True), {}, "nothing to train"),
         (model(blocks=[nn.Conv2d]), {}, "blocks names Conv2d"),
@@ -275,16 +314,3 @@ def test_mistakes_are_named_before_any_step(tmp_path, task, changes, message):
     with pytest.raises(st.UsageError, match=message):
         train(tmp_path, task, **changes)
     assert not (tmp_path / "checkpoints").exists() or not checkpoints(tmp_path)
-
-
-class Disagreeing(Toy):
-    def models(self):
-        return {"net": network, "other": network}
-
-    def train_step(self, step):
-        step.update(["net", "other"][torch.distributed.get_rank()], self.loss)
-
-
-def test_ranks_that_make_different_updates_are_stopped(ranks, tmp_path):
-    with pytest.raises(st.UsageError, match="rank 0 updates net, while rank 1 updates other"):
-        ranks(2).run(train, tmp_path, Disagreeing)

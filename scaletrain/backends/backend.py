@@ -10,6 +10,7 @@ import torch
 
 from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
 from scaletrain.backends.graph import leaves_of
+from scaletrain.backends.hints import with_hints
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
@@ -74,7 +75,7 @@ class Backend:
         """
         active = [self.engines[name] for name in names]
         self._lockstep.start_pass(f"micro-batch {names}")
-        with ExitStack() as stack:
+        with with_hints(), ExitStack() as stack:
             for engine in active:
                 stack.enter_context(engine.accumulating(last))
             loss = self._nested(compute, names)()
@@ -87,11 +88,13 @@ class Backend:
                 engine.before_backward(reached)
             loss.backward()
         self._finish_pass(names)
+        for engine in self.engines.values() if last else ():
+            engine.check_unwritten()
 
     def infer(self, call: Callable[[], Any]) -> None:
         """Run `call` without gradients and with every model usable. All ranks must call it."""
         self.start_pass()
-        with torch.no_grad():
+        with with_hints(), torch.no_grad():
             self._nested(call, ())()
         self._lockstep.reach("is done evaluating")
         self._finish_pass(())

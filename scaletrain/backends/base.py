@@ -17,6 +17,7 @@ from torch import nn
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
+from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
 
 # Below this, 16-bit copies save too little to be worth their rounding.
@@ -90,6 +91,7 @@ class Engine(ABC):
         self.parameters = part.parameters()
         self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
+        self._versions: dict[str, int] = {}
 
     @abstractmethod
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
@@ -119,6 +121,22 @@ class Engine(ABC):
 
     def refresh(self) -> None:  # noqa: B027
         """Bring working copies up to date after the pieces were written to."""
+
+    def working_copies(self) -> Mapping[str, torch.Tensor]:
+        """The parameters that the forward sees, where they are only copies of the pieces."""
+        return {}
+
+    def check_unwritten(self) -> None:
+        """A write to a working copy would be lost without a word. torch counts each one in the tensor's version."""
+        for name, tensor in self.working_copies().items():
+            if self._versions.setdefault(name, tensor._version) != tensor._version:
+                raise self._lost_write(name)
+
+    def _lost_write(self, name: str) -> UsageError:
+        return UsageError(
+            f"The task changes {name} in place, but on {self.setting.config.name} that is only a working copy, so the "
+            "change would be lost. Use step.constrain for trained weights, and a buffer for what the forward updates."
+        )
 
     @property
     def state(self) -> dict[torch.Tensor, dict[str, Any]]:

@@ -81,6 +81,7 @@ class ZeroEngine(Engine):
         self._factor: float | None = None
         self._norms: Any = None
         self._in_loss = False
+        self._updates = 0
         self._install_hooks()
 
         for parameter in self.parameters.values():
@@ -95,6 +96,7 @@ class ZeroEngine(Engine):
         self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
         self._find_pieces(originals)
         self._watch_modules()
+        self.check_unwritten()
 
         self.optimizer = plan.create(plan.groups_over(self._local_tensors()))
         if offload and setting.config.cpu_adam:
@@ -200,6 +202,7 @@ class ZeroEngine(Engine):
         yield
 
     def before_backward(self, leaves: set[int]) -> None:
+        self._partitions.expect_backward()
         if self.world.size > 1:
             unreached = [name for name in self.trainable if id(self.parameters[name]) not in leaves]
             self.setting.lockstep.reach(gradient_event(self.part.name, unreached))
@@ -207,6 +210,19 @@ class ZeroEngine(Engine):
     def after_pass(self, updating: bool) -> None:
         if self._stage == 3 and not updating:
             self._partitions.release()
+
+    def working_copies(self) -> dict[str, torch.Tensor]:
+        return self.parameters if self._stage == 3 else {name: self.parameters[name] for name in self.trainable}
+
+    def check_unwritten(self) -> None:
+        super().check_unwritten()
+        self._updates += 1
+        # Writes through `.data` leave the version alone, so now and then the values are compared as well.
+        for name in self.trainable if self._stage < 3 and self._updates.bit_count() == 1 else ():
+            master = self.values[name]
+            working = self.parameters[name].detach().view(-1)[master.start : master.start + len(master.view)]
+            if not torch.allclose(working, master.view.to(working), rtol=0, atol=0, equal_nan=True):
+                raise self._lost_write(name)
 
     def grad_norm(self) -> float | None:
         self._norms = self._partitions.norms()

@@ -203,6 +203,9 @@ class FsdpEngine(Engine):
         self._used.clear()
         self._first_event = None
 
+    def working_copies(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self._gathered.items() if name not in self._whole}
+
     def _announce(self, event: str, *_: Any) -> None:
         self.setting.lockstep.reach(event)
 
@@ -211,6 +214,7 @@ class FsdpEngine(Engine):
             for name in names:
                 module, key = self.part.homes[name]
                 self._gathered[name] = getattr(module, key)
+                self._versions[name] = self._gathered[name]._version
 
     def _note_used(self, name: str, _: torch.Tensor) -> None:
         self._used.add(name)

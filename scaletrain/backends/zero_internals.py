@@ -9,7 +9,7 @@ import torch
 from scaletrain.errors import UsageError
 
 _NEEDED = {
-    2: ("single_partition_of_fp32_groups", "update_lp_params", "scaled_global_norm"),
+    2: ("single_partition_of_fp32_groups", "update_lp_params", "scaled_global_norm", "setup_buckets"),
     3: (
         "fp32_partitioned_groups_flat",
         "grad_position",
@@ -36,7 +36,8 @@ class Partitions:
     """Where one ZeRO optimizer keeps its fp32 master weights."""
 
     def __init__(self, zero: Any, stage: int, rank: int, version: str) -> None:
-        self._zero, self._stage3, self._rank, self._version = zero, stage == 3, rank, version
+        self._zero, self._rank, self._version = zero, rank, version
+        self._stage, self._stage3 = stage, stage == 3
         self._require(zero, *_NEEDED[max(stage, 2)])
 
     def master(self, parameter: Any) -> tuple[torch.Tensor | None, slice, int]:
@@ -66,6 +67,11 @@ class Partitions:
                 self._zero._reassign_or_swap_out_partitioned_parameters(group)
         else:
             self._zero.update_lp_params()
+
+    def expect_backward(self) -> None:
+        """Stage 2 makes its buckets at the first gradient, and then fails after a backward that has none."""
+        if self._stage == 2:
+            self._zero.setup_buckets()
 
     def release(self) -> None:
         self._zero._partition_all_parameters()

@@ -26,7 +26,8 @@ _USUAL_FILES = (
 _WRAPPERS = ("state_dict", "model", "MODEL_STATE", "model_state_dict")
 
 
-def open_foreign(path: Path) -> Tensors:
+def open_foreign(path: Path, prefix: str = "") -> Tensors:
+    """A wrapper that has `prefix` beside it stays on, so that "ema" can be picked from {"model": ..., "ema": ...}."""
     if path.is_dir():
         path = _file_in(path)
     suffix = path.suffix.lower()
@@ -35,7 +36,7 @@ def open_foreign(path: Path) -> Tensors:
     if suffix == ".json":
         return _open_index(path)
     if suffix in _TORCH_SUFFIXES:
-        return _open_torch(path)
+        return _open_torch(path, prefix.partition(".")[0])
     raise UsageError(f"{path} is not a known kind of weight file: .safetensors, {', '.join(_TORCH_SUFFIXES)}.")
 
 
@@ -83,7 +84,7 @@ def _open_index(path: Path) -> Tensors:
     return {name: shards[file][name] for name, file in weight_map.items()}
 
 
-def _open_torch(path: Path) -> Tensors:
+def _open_torch(path: Path, wanted: str) -> Tensors:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
@@ -96,6 +97,8 @@ def _open_torch(path: Path) -> Tensors:
             f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
         ) from None
     while isinstance(content, Mapping) and (key := next((k for k in _WRAPPERS if _is_mapping(content, k)), None)):
+        if wanted != key and _is_mapping(content, wanted):
+            break
         content = content[key]
     if not (tensors := _flatten(content, "")):
         raise UsageError(f"{path} holds no state dict.")

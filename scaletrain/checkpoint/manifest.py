@@ -104,6 +104,7 @@ class Progress(Record):
 
     run_id: str
     step: Count
+    first_seed: Count
     milestone: bool
     saved_at: str
     layout: Layout

@@ -18,19 +18,21 @@ from scaletrain.checkpoint.manifest import MANIFEST, Manifest, decode_manifest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.store import Store, step_name, step_of
 from scaletrain.checkpoint.tensorfile import DamagedError
-from scaletrain.config.loading import hide_password
-from scaletrain.errors import ScaletrainError, UsageError, explained
+from scaletrain.config.loading import differences, hide_password, to_json
+from scaletrain.config.schema import Config
+from scaletrain.errors import ScaletrainError, UsageError, abridge, explained
 
 log = logging.getLogger("scaletrain")
 
 _RUN_FILES = ("config.json", "metrics.jsonl")
+_IDENTITY = ("task", "task_args", "seed", "batch_size", "optimizer", "optimizers", "weights", "resume_from")
 _CHUNK_BYTES = 2**23
 _SILENT_SECONDS = 120.0  # a mirror that moves no data for this long is not waited for
 
 
 class Mirror:
-    def __init__(self, url: str, run: Path, keep: int | None) -> None:
-        self._url, self._run, self._keep = url, run, keep
+    def __init__(self, url: str, run: Path, config: Config) -> None:
+        self._url, self._run, self._settings, self._config = url, run, config.checkpoint, to_json(config)
         self.title = hide_password(url)
         try:
             fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0] or "file")
@@ -62,9 +64,33 @@ class Mirror:
         if self._thread is not None and not self._await(self._thread):
             log.warning("The mirror %s has stopped answering, and lacks the newest checkpoint.", self.title)
 
-    def restore(self, store: Store) -> Path | None:
-        """Bring back the newest intact checkpoint, with the metrics, if the mirror has one."""
-        listing: list[tuple[Any, str, dict[str, Manifest | None]]] = []
+    def restore(self, store: Store, local: Manifest | None = None) -> Path | None:
+        """Bring back the newest intact checkpoint and the metrics. With `local`, only a later save of that run."""
+        if not (listing := self._list()):
+            return None
+        fs, root, found = listing
+        offers = [manifest for manifest in found.values() if manifest]
+        if local:
+            offers = [
+                m for m in offers if m.run_id == local.run_id and m.step > local.step and m.saved_at > local.saved_at
+            ]
+        reach = {m.run_id: m.step for m in sorted(offers, key=lambda m: m.step)}
+        # The run that got furthest, and then its latest save, which after a rewind is not its highest step.
+        for manifest in sorted(offers, key=lambda m: (reach[m.run_id], m.saved_at), reverse=True):
+            if not local:
+                self._refuse_another_run(manifest)
+            if self._download(fs, root, manifest, store):
+                return store.folder / step_name(manifest.step)
+        if found and not local:
+            raise DamagedError(
+                f"Every checkpoint in the mirror {self.title} is damaged. To start afresh, name another."
+            )
+        if not local:
+            log.info("The mirror %s holds no checkpoint.", self.title)
+        return None
+
+    def _list(self) -> tuple[Any, str, dict[str, Manifest | None]] | None:
+        listing = []
 
         def look() -> None:
             try:
@@ -72,24 +98,23 @@ class Mirror:
                 listing.append((fs, root, self._manifests(fs, root)))
             except Exception as error:
                 log.warning(
-                    "The mirror %s can't be read (%s), so nothing is resumed from it.", self.title, self._why(error)
+                    "The mirror %s can't be read (%s). Nothing is resumed from it.", self.title, self._why(error)
                 )
 
         self._moved_at = time.monotonic()
         (thread := threading.Thread(target=look, daemon=True)).start()
         if not self._await(thread):
-            log.warning("The mirror %s doesn't answer, so nothing is resumed from it.", self.title)
-        if not listing or not (found := listing[0][2]):
-            return None
-        intact = [manifest for manifest in found.values() if manifest]
-        reach = {m.run_id: m.step for m in sorted(intact, key=lambda m: m.step)}
-        # The run that got furthest, and then its latest save, which after a rewind is not its highest step.
-        for manifest in sorted(intact, key=lambda m: (reach[m.run_id], m.saved_at), reverse=True):
-            if self._download(*listing[0][:2], manifest, store):
-                return store.folder / step_name(manifest.step)
-        raise DamagedError(
-            f"Every checkpoint in the mirror {self.title} is damaged. To start afresh, name another mirror."
-        )
+            log.warning("The mirror %s doesn't answer. Nothing is resumed from it.", self.title)
+        return listing[0] if listing else None
+
+    def _refuse_another_run(self, manifest: Manifest) -> None:
+        """A new folder alone may be a new machine. With other settings too, it is a sweep that shares one mirror."""
+        theirs, ours = ({key: config.get(key) for key in _IDENTITY} for config in (manifest.config, self._config))
+        if manifest.config.get("output_dir") != self._config["output_dir"] and theirs != ours:
+            raise UsageError(
+                f"The mirror {self.title} holds another run, {manifest.config.get('output_dir')!r} "
+                f"({abridge(list(differences(theirs, ours)), 3)}). Give each run a mirror of its own."
+            )
 
     def _download(self, fs: Any, root: str, manifest: Manifest, store: Store) -> bool:
         name = step_name(manifest.step)
@@ -100,7 +125,7 @@ class Mirror:
             for file in (*(file.name for file in manifest.files), MANIFEST):
                 _fetch(fs, f"{root}/checkpoints/{name}/{file}", partial / file)
             Checkpoint(partial).verify()
-            if not (self._run / "metrics.jsonl").exists() and fs.exists(f"{root}/metrics.jsonl"):
+            if fs.exists(f"{root}/metrics.jsonl"):
                 _fetch(fs, f"{root}/metrics.jsonl", self._run / "metrics.jsonl")
             store.commit(partial, manifest, displaced="damaged")
         except DamagedError as error:
@@ -128,27 +153,31 @@ class Mirror:
         fs, root = self._connect()
         manifest = Checkpoint(checkpoint).manifest
         found = self._manifests(fs, root)
-        target = f"{root}/checkpoints/{checkpoint.name}"
-        if (there := found.get(checkpoint.name)) == manifest:
-            return
+        target, there = f"{root}/checkpoints/{checkpoint.name}", found.get(checkpoint.name)
         if there and there.run_id != manifest.run_id:
             raise FileExistsError("it holds that step of another run, which is never overwritten")
-        if checkpoint.name in found:
-            fs.rm_file(f"{target}/{MANIFEST}")
         fs.makedirs(target, exist_ok=True)
-        for file in manifest.files:
-            self._send(fs, checkpoint / file.name, f"{target}/{file.name}")
         if all(other is None or other.run_id == manifest.run_id for other in found.values()):
             for name in filter(lambda name: (self._run / name).exists(), _RUN_FILES):
-                self._send(fs, self._run / name, f"{root}/.{name}.partial")
-                _replace(fs, f"{root}/.{name}.partial", f"{root}/{name}")
+                self._publish(fs, self._run / name, root)
+        if there == manifest:
+            return
+        if checkpoint.name in found:
+            fs.rm_file(f"{target}/{MANIFEST}")
+        for file in manifest.files:
+            self._send(fs, checkpoint / file.name, f"{target}/{file.name}")
         # Object stores can't rename a folder, so the manifest goes last and marks the copy as complete.
-        self._send(fs, checkpoint / MANIFEST, f"{target}/.{MANIFEST}.partial")
-        _replace(fs, f"{target}/.{MANIFEST}.partial", f"{target}/{MANIFEST}")
+        self._publish(fs, checkpoint / MANIFEST, target)
         older = [m for m in found.values() if m and m.run_id == manifest.run_id and m.step < manifest.step]
-        for old in sorted(older, key=lambda m: -m.step)[self._keep - 1 :] if self._keep else []:
-            if not old.milestone:
+        keep = self._settings.keep
+        for old in sorted(older, key=lambda m: -m.step)[keep - 1 :] if keep else []:
+            if not (old.milestone or self._settings.is_milestone(old.step)):
                 _delete(fs, f"{root}/checkpoints/{step_name(old.step)}", old)
+
+    def _publish(self, fs: Any, source: Path, folder: str) -> None:
+        self._send(fs, source, partial := f"{folder}/.{source.name}.partial")
+        fs.mv(partial, f"{folder}/{source.name}")
+        fs.invalidate_cache()
 
     def _send(self, fs: Any, source: Path, target: str) -> None:
         with source.open("rb") as reader, _open_for_writing(fs, target) as writer:
@@ -198,11 +227,6 @@ def _open_for_writing(fs: Any, path: str) -> Iterator[Any]:
         if isinstance(fs, LocalFileSystem):  # a mounted drive; older copies are pruned on the strength of this one
             file.flush()
             os.fsync(file.fileno())
-
-
-def _replace(fs: Any, source: str, target: str) -> None:
-    fs.mv(source, target)
-    fs.invalidate_cache()
 
 
 def _fetch(fs: Any, source: str, target: Path) -> None:

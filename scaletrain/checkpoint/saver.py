@@ -13,6 +13,7 @@ from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import Counters, Receipt, build_manifest, own_share, write_share
 from scaletrain.cluster.device import pins_memory, synchronize
 from scaletrain.cluster.world import World
+from scaletrain.config.schema import CheckpointConfig
 from scaletrain.errors import ScaletrainError, explained
 from scaletrain.pieces import Piece
 
@@ -20,8 +21,8 @@ _ALIGNMENT = 64
 
 
 class Saver:
-    def __init__(self, store: Store, keep: int | None, mirror: Mirror | None, world: World) -> None:
-        self._store, self._keep, self._mirror, self._world = store, keep, mirror, world
+    def __init__(self, store: Store, settings: CheckpointConfig, mirror: Mirror | None, world: World) -> None:
+        self._store, self._settings, self._mirror, self._world = store, settings, mirror, world
         self._group = world.side_group("save")  # two threads on one group would abort the process
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -57,7 +58,7 @@ class Saver:
             raise error
 
     def prune(self) -> None:
-        self._store.prune(self._keep, self._mirror.busy() if self._mirror else ())
+        self._store.prune(self._settings, self._mirror.busy() if self._mirror else ())
 
     def _snapshot(self, share: Sequence[Piece]) -> list[Piece]:
         """Copy `share` to host memory that is kept between saves, since fresh pages cost more than the copy."""

@@ -12,6 +12,7 @@ from scaletrain.checkpoint.disk import sync_folder, write_text
 from scaletrain.checkpoint.manifest import FILE_PATTERN, MANIFEST, Manifest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
+from scaletrain.config.schema import CheckpointConfig
 from scaletrain.errors import ScaletrainError, UsageError
 
 log = logging.getLogger("scaletrain")
@@ -66,10 +67,10 @@ class Store:
     def spare(self, path: Path) -> None:
         self._spared.add(path)
 
-    def prune(self, keep: int | None, busy: Collection[Path] = ()) -> None:
+    def prune(self, settings: CheckpointConfig, busy: Collection[Path] = ()) -> None:
         """Delete all but the newest `keep`, sparing milestones and anything that is not purely ours."""
-        for path in self.checkpoints()[keep:] if keep else []:
-            if path in busy or path in self._spared:
+        for path in self.checkpoints()[settings.keep :] if settings.keep else []:
+            if path in busy or path in self._spared or settings.is_milestone(step_of(path.name) or 0):
                 continue
             try:
                 if self._disposable(path):

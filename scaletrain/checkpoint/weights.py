@@ -47,14 +47,14 @@ def load_into(
 ) -> Loaded:
     """As `load_weights`. Without `model`, a source's model called `namesake` is taken."""
     try:
-        source = _open(path, model, namesake)
+        source = _open(path, model, namesake, prefix)
         targets = {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
         return _copy(_rename(source, prefix, set(targets), path), targets, path, strict)
     except DamagedError as error:
         raise damage_report(path, error) from None
 
 
-def _open(path: Path, model: str | None, namesake: str | None) -> Tensors:
+def _open(path: Path, model: str | None, namesake: str | None, prefix: str) -> Tensors:
     if not path.exists():
         raise UsageError(f"There are no weights at {str(path)!r}: it does not exist.")
     ours = path.name in (MANIFEST, "checkpoints") or step_of(path.name) is not None or (path / MANIFEST).is_file()
@@ -67,7 +67,7 @@ def _open(path: Path, model: str | None, namesake: str | None) -> Tensors:
         return open_foreign(path / _choose(exported, model, namesake, path))
     if model is not None:
         raise UsageError(f"{path} holds no named models, so `model` doesn't apply. Use `prefix` to take a part of it.")
-    return open_foreign(path)
+    return open_foreign(path, prefix)
 
 
 def _choose(models: list[str], model: str | None, namesake: str | None, path: Path) -> str:

@@ -43,6 +43,10 @@ def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def is_due(count: int, every: int | None) -> bool:
+    return every is not None and count % every == 0
+
+
 def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -191,6 +195,9 @@ class CheckpointConfig(Section):
     milestone_every_steps: Positive | None = None
     background: bool = True
     mirror: PathText | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        return step in self.milestones or is_due(step, self.milestone_every_steps)
 
 
 class EvalConfig(Section):

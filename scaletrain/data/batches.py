@@ -1,7 +1,7 @@
 """Cuts global batches into micro-batches, deals them to the ranks and loads this rank's."""
 
 import sys
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Generator, Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -83,9 +83,14 @@ def load_batches(
 
 
 def to_device(content: Any, device: torch.device) -> Any:
-    """A micro-batch on `device`, in new containers so that a loss function may pop from them."""
-    if type(content) is dict:
-        return {key: to_device(value, device) for key, value in content.items()}
+    """A copy of a micro-batch on `device`. What a loss function does to it never reaches the step's next update."""
+    if isinstance(content, torch.Tensor):
+        return content.to(device, non_blocking=True, copy=True)
+    if isinstance(content, dict | UserDict):
+        mapping = copy(content)
+        for key, value in content.items():
+            mapping[key] = to_device(value, device)
+        return mapping
     if type(content) in (list, tuple):
         return type(content)(to_device(value, device) for value in content)
     if is_dataclass(content) and not isinstance(content, type) and not hasattr(content, "to"):

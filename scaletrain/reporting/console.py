@@ -37,6 +37,7 @@ def console(speaks: bool) -> Iterator[None]:
 class Progress:
     def __init__(self, first: int, total: int, speaks: bool) -> None:
         self._total, self._since = total, (first, time.monotonic())
+        self._losses: dict[str, float | None] = {}
         shown = speaks and sys.stderr.isatty()
         self._bar = tqdm(initial=first, total=total, unit="step", dynamic_ncols=True) if shown else None
 
@@ -46,12 +47,14 @@ class Progress:
 
     def show(self, step: int, metrics: Mapping[str, float | None]) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(_words({k: v for k, v in metrics.items() if k.endswith("/loss")}), refresh=False)
+            self._losses |= {name: value for name, value in metrics.items() if name.endswith("/loss")}
+            self._bar.set_postfix_str(_words(self._losses), refresh=False)
             return
         (then_step, then), now = self._since, time.monotonic()
         self._since = step, now
         pace = f"  {1000 * (now - then) / (step - then_step):.0f} ms/step" if step > then_step else ""
-        log.info("step %d/%d  %s%s", step, self._total, _words(metrics), pace)
+        if metrics or pace:
+            log.info("step %d/%d  %s%s", step, self._total, _words(metrics), pace)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -26,21 +26,44 @@ class Journal:
         self._means[optimizer] = means
         self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
 
-    def write(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
-        values = reduce_means(self._means, self._world) | self._facts | dict(evaluated)
+    def write(self, step: int) -> dict[str, float | None]:
+        metrics = _storable(reduce_means(self._means, self._world) | self._facts)
         self._means, self._facts = {}, {}
-        metrics = {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-        self.last_row = {"step": step, **metrics}
-        if self._world.is_main:
-            with explained(f"write {self._path}"), self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(self.last_row) + "\n")
+        self._put({"step": step, **metrics})
         return metrics
+
+    def amend(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
+        """Add to the row of `step`."""
+        metrics = _storable(evaluated)
+        if self.last_row.get("step") == step:
+            self._put(self.last_row | metrics, replacing=len(encode_row(self.last_row)))
+        else:
+            self._put({"step": step, **metrics})
+        return metrics
+
+    def _put(self, row: dict[str, Any], replacing: int = 0) -> None:
+        self.last_row = row
+        if self._world.is_main:
+            with explained(f"write {self._path}"):
+                self._path.touch()
+                with self._path.open("r+b") as file:
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - replacing))
+                    file.write(encode_row(row).encode())
+                    file.truncate()
 
     def sync(self) -> None:
         """Make the rows so far as durable as the checkpoint that follows them."""
         if self._world.is_main:
             with explained(f"write {self._path}"), self._path.open("ab") as file:
                 os.fsync(file.fileno())
+
+
+def encode_row(row: Mapping[str, Any]) -> str:
+    return json.dumps(row) + "\n"
+
+
+def _storable(values: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
 
 
 def rows_up_to(path: Path, step: int) -> list[dict[str, Any]]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
@@ -28,22 +27,27 @@ def spectral_vectors(module: nn.Module) -> list[Home]:
     return [(module, f"{hook.name}_{vector}") for hook in hooks for vector in "uv"]
 
 
-def running_statistics(module: nn.Module) -> list[Home]:
-    return [(module, key) for key in module._buffers] if isinstance(module, _NormBase) else []
-
-
 class Snapshot:
     def __init__(self, homes: list[Home]) -> None:
         self._homes = homes
-        self._copies = [torch.empty_like(buffer) for buffer in _tensors(homes)]
+        self._copies: dict[Home, torch.Tensor] = {}
 
     def take(self) -> None:
-        if self._copies:
-            torch._foreach_copy_(self._copies, _tensors(self._homes))
+        live = _by_home(self._homes)
+        self._copies = {home: self._fitting(home, buffer) for home, buffer in live.items()}
+        if live:
+            torch._foreach_copy_(list(self._copies.values()), list(live.values()))
 
     def restore(self) -> None:
-        if self._copies:
-            torch._foreach_copy_(_tensors(self._homes), self._copies)
+        live = _by_home(self._homes)
+        homes = [home for home, copy in self._copies.items() if home in live and live[home].shape == copy.shape]
+        if homes:
+            torch._foreach_copy_([live[home] for home in homes], [self._copies[home] for home in homes])
+
+    def _fitting(self, home: Home, buffer: torch.Tensor) -> torch.Tensor:
+        copy = self._copies.get(home)
+        fits = copy is not None and (copy.shape, copy.dtype) == (buffer.shape, buffer.dtype)
+        return copy if copy is not None and fits else torch.empty_like(buffer)
 
 
 class Buffers:
@@ -53,25 +57,24 @@ class Buffers:
         self._homes = list(dict.fromkeys(home for model in models for _, home in persistent_buffers(model)))
         modules = [module for model in models for module in model.modules()]
         self._spectral = Snapshot([home for module in modules for home in spectral_vectors(module)])
-        self._statistics = Snapshot([home for module in modules for home in running_statistics(module)])
+        self._all = Snapshot(self._homes)
 
     def start_update(self) -> None:
         self._spectral.take()
-        self._statistics.take()
+        self._all.take()
 
     def next_micro_batch(self) -> None:
         """Spectral norm iterates at each forward. Every micro-batch must see the iteration that a whole batch would."""
         self._spectral.restore()
 
     def undo_update(self) -> None:
-        """A NaN would stay in the running statistics for good."""
-        self._spectral.restore()
-        self._statistics.restore()
+        """A NaN would stay in a running average for good, and reach every later checkpoint."""
+        self._all.restore()
 
     def sync(self) -> None:
         """Rank 0's buffers win: it never runs a filler."""
-        self._world.broadcast(_tensors(self._homes))
+        self._world.broadcast(list(_by_home(self._homes).values()))
 
 
-def _tensors(homes: list[Home]) -> list[torch.Tensor]:
-    return [buffer.detach() for module, key in homes if (buffer := module._buffers[key]) is not None]
+def _by_home(homes: list[Home]) -> dict[Home, torch.Tensor]:
+    return {(module, key): buffer.detach() for module, key in homes if (buffer := module._buffers[key]) is not None}

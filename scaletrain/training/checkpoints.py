@@ -16,10 +16,10 @@ from scaletrain.checkpoint.store import Store
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
-from scaletrain.config.schema import Config
+from scaletrain.config.schema import Config, is_due
 from scaletrain.errors import UsageError, explained
-from scaletrain.reporting.journal import METRICS, rows_up_to
-from scaletrain.training.resume import find_candidates, resume
+from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to
+from scaletrain.training.resume import find_candidates, newest_manifest, resume
 from scaletrain.training.run import Run
 from scaletrain.training.state import capture
 
@@ -34,19 +34,15 @@ class Checkpoints:
         self._settings, self._world = config.checkpoint, world
         self._folder = Path(config.output_dir).expanduser()
         self._store = Store(self._folder)
-        url, keep = self._settings.mirror, self._settings.keep
-        mirror = Mirror(url, self._folder, keep) if url else None
+        mirror = Mirror(url, self._folder, config) if (url := self._settings.mirror) else None
         self._mirror = mirror if world.is_main else None
         cleanup.enter_context(claim(self._folder, world))
         world.on_main(self._protect_foreign_config)
         self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
-        self._saver = Saver(self._store, keep, self._mirror, world)
+        self._saver = Saver(self._store, self._settings, self._mirror, world)
         cleanup.callback(self._abandon)
         self._saved_at = time.monotonic()
-
-    @property
-    def resuming(self) -> bool:
-        return bool(self._candidates)
+        self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
 
     def start(self, run: Run) -> None:
         """Resume if there is anything to resume from. The folder changes only once that has worked."""
@@ -64,7 +60,7 @@ class Checkpoints:
 
     def after_step(self, run: Run) -> None:
         settings, last = self._settings, run.step == run.last_step
-        milestone = run.step in settings.milestones or is_due(run.step, settings.milestone_every_steps)
+        milestone = settings.is_milestone(run.step)
         due = last or milestone or is_due(run.step, settings.every_steps)
         due |= run.position.offset == 0 and is_due(run.position.epoch, settings.every_epochs)
         if not due and (settings.every_minutes or self._saver.pending):
@@ -86,6 +82,10 @@ class Checkpoints:
         assert self._saver.latest is not None
         return self._saver.latest
 
+    def _first_seed(self, otherwise: int) -> int | None:
+        manifest = newest_manifest(self._candidates)
+        return manifest.first_seed if manifest else otherwise if self._candidates else None
+
     def _protect_foreign_config(self) -> None:
         """config.json is about to be replaced, and it may be the user's own, or a pretrained model's."""
         if not (path := self._folder / "config.json").exists():
@@ -105,7 +105,9 @@ class Checkpoints:
         log.warning("%s will be replaced by the resolved config. A copy is kept as %s.", path, copy.name)
 
     def _finish_mirror(self) -> None:
-        if self._mirror:
+        if self._mirror and (latest := self._saver.latest):
+            if latest.parent == self._store.folder:
+                self._mirror.submit(latest, milestone=True)  # again, for the last metrics or in case it failed
             self._mirror.finish()
             self._saver.prune()  # the ones that were kept while they were being copied
 
@@ -120,7 +122,7 @@ class Checkpoints:
         metrics = self._folder / METRICS
         with explained(f"write to {self._folder}"):
             rows = rows_up_to(history, run.step)
-            text = "".join(json.dumps(row) + "\n" for row in rows)
+            text = "".join(map(encode_row, rows))
             # Rows that a crash left ahead of the checkpoint are about to be written again. Others may not be.
             rewound = run.config.resume_from or not self._candidates
             if rewound and metrics.exists() and metrics.read_bytes() not in (b"", text.encode()):
@@ -128,7 +130,3 @@ class Checkpoints:
             write_text(metrics, text)
             write_text(self._folder / "config.json", json.dumps(to_json(run.config), indent=2) + "\n")
         return rows[-1] if rows else {}
-
-
-def is_due(count: int, every: int | None) -> bool:
-    return every is not None and count % every == 0

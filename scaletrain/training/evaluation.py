@@ -53,11 +53,12 @@ class Evaluation:
             for micro in (micro for batch in batches for micro in batch.micro_batches):
                 ctx = Context(self.models, self.step, self.device, Cache())
                 self._seed(data, micro.start.offset, micro.number)
+                weight = call_count(count or run.task.count, micro)
                 run.backend.start_pass()
                 with autocast(self.device, run.dtype):
                     value = call_loss(fn, micro, ctx)
                 run.backend.end_pass()
-                if weight := call_count(count or run.task.count, micro):
+                if weight:
                     means.add({**ctx._logged, name: value}, weight)
         self._seed("between")
         if not (results := reduce_means({data: means}, run.world)):

@@ -10,10 +10,11 @@ from typing import Any
 from scaletrain.cluster.world import World
 from scaletrain.config.launcher import check_launcher
 from scaletrain.config.loading import Source, load_config
+from scaletrain.config.schema import is_due
 from scaletrain.reporting.console import Progress, console
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task
-from scaletrain.training.checkpoints import Checkpoints, is_due
+from scaletrain.training.checkpoints import Checkpoints
 from scaletrain.training.evaluation import evaluate
 from scaletrain.training.optimizers import check_optimizer_keys
 from scaletrain.training.run import Run
@@ -48,7 +49,7 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
         task = build_task(config, task)
         check_optimizer_keys(task, config)
         checkpoints = Checkpoints(config, world, cleanup)
-        run = Run(config, task, world, checkpoints.resuming, cleanup)
+        run = Run(config, task, world, checkpoints.resumed_seed, cleanup)
         checkpoints.start(run)
         log.info(summary(run))
         _loop(run, checkpoints)
@@ -63,13 +64,25 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
 
 
 def _loop(run: Run, checkpoints: Checkpoints) -> None:
-    config = run.config
     with closing(Progress(run.step, run.total_steps, run.world.is_main)) as progress, closing(run.batches()) as batches:
+        if run.step and _owes_evaluation(run):
+            progress.show(run.step, run.journal.amend(run.step, evaluate(run)))
         for batch in batches:
             run.train_step(batch)
             progress.advance()
-            last = run.step == run.last_step
-            evaluating = run.evaluates and (last or is_due(run.step, config.eval.every_steps))
-            if last or evaluating or is_due(run.step, config.log.every_steps):
-                progress.show(run.step, run.journal.write(run.step, evaluate(run) if evaluating else {}))
+            evaluating = _evaluates_now(run)
+            if evaluating or run.step == run.last_step or is_due(run.step, run.config.log.every_steps):
+                progress.show(run.step, run.journal.write(run.step))
             checkpoints.after_step(run)
+            if evaluating:  # after the save, so that a fault in it costs no training
+                progress.show(run.step, run.journal.amend(run.step, evaluate(run)))
+
+
+def _evaluates_now(run: Run) -> bool:
+    return run.evaluates and (run.step == run.last_step or is_due(run.step, run.config.eval.every_steps))
+
+
+def _owes_evaluation(run: Run) -> bool:
+    """A checkpoint predates its step's evaluation, which may have been cut short or have changed the task's state."""
+    recorded = any(name.partition("/")[0] not in ("step", *run.updaters) for name in run.journal.last_row)
+    return _evaluates_now(run) and (run.step < run.last_step or not recorded)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,14 @@ class Models:
         self.sizes = {name: _count(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self._check()
+        _warn_of_strays(task, self.modules.values())
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            f"the shape of {name}/{key}": tuple(tensor.shape)
+            for name, module in self.modules.items()
+            for key, tensor in chain(module.named_parameters(), module.named_buffers())
+        }
 
     def prepare(self, world: World) -> None:
         """Do everything that must precede the backend's wrapping."""
@@ -121,6 +129,14 @@ def _specs(task: Task) -> dict[str, Model]:
     for name in given:
         _check_name(name, "model")
     return {name: spec if isinstance(spec, Model) else Model(spec) for name, spec in given.items()}
+
+
+def _warn_of_strays(task: Task, modules: Iterable[nn.Module]) -> None:
+    known = {id(parameter) for module in modules for parameter in module.parameters()}
+    for attribute, value in vars(task).items():
+        held = value.parameters() if isinstance(value, nn.Module) else [value] * isinstance(value, nn.Parameter)
+        if any(parameter.requires_grad and id(parameter) not in known for parameter in held):
+            log.warning("self.%s is in none of the task's models, so it is not trained, moved or saved.", attribute)
 
 
 def _check_name(name: Any, kind: str) -> None:

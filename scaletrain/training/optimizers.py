@@ -67,9 +67,16 @@ def _plan(
         arguments["fused"] = True
 
     def create(groups: list[dict[str, Any]]) -> Any:
-        if custom is None:
-            return kind(groups, **arguments)
-        return task.optimizer(part.name, [arguments | group for group in groups])
+        given = _identities(groups)
+        optimizer = (
+            kind(groups, **arguments) if custom is None else task.optimizer(part.name, [arguments | g for g in groups])
+        )
+        if not isinstance(optimizer, torch.optim.Optimizer) or _identities(optimizer.param_groups) != given:
+            raise UsageError(
+                f"The optimizer of {part.name!r} should be a torch optimizer over exactly the groups that it was "
+                "given. Their tensors may be shards, so form groups with the config's `groups` key."
+            )
+        return optimizer
 
     members: list[list[str]] = [[] for _ in range(1 + len(settings.groups))]
     for name in _trainable(part):
@@ -117,6 +124,10 @@ def _arguments(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any
             raise UsageError(f"{where}.{written}: should be {wanted}, not {value!r}.")
         arguments[key] = tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value
     return arguments
+
+
+def _identities(groups: list[dict[str, Any]]) -> list[list[int]]:
+    return [[id(tensor) for tensor in group["params"]] for group in groups]
 
 
 def _trainable(part: Part) -> list[str]:

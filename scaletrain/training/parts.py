@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from scaletrain.backends import Part
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.task import Model
-from scaletrain.training.buffers import running_statistics, spectral_vectors
+from scaletrain.training.buffers import spectral_vectors
 
 
 def divide(name: str, spec: Model, module: nn.Module, blocks: Sequence[nn.Module]) -> list[Part]:
@@ -59,7 +60,7 @@ def _part(
         homes=homes,
         loose=loose,
         shard=shard,
-        needs_fp32=any(spectral_vectors(module) or running_statistics(module) for module in members),
+        needs_fp32=any(spectral_vectors(module) or isinstance(module, _NormBase) for module in members),
     )
 
 

@@ -44,14 +44,14 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
     # Weights, then gradients, for two parameters of very different sizes.
     first, second = (scale * torch.randn(1 + _STEPS, *_SHAPE, generator=generator).to(device) for scale in (1, 10))
     try:
-        optimizer, settings, together = _run(name, create, groups, [first, second])
-        alone = _run(name, create, groups, [first])[2]
+        optimizer, settings, together = _run(create, groups, [first, second])
+        alone = _run(create, groups, [first])[2]
     except ScaletrainError:
         raise
     except Exception as error:
         raise UsageError(f"The optimizer of {name!r} fails a trial step: {type(error).__name__}: {error}") from error
     try:
-        halves = _run(name, create, groups, [first.flatten(1)[:, :_CUT], first.flatten(1)[:, _CUT:]])[2]
+        halves = _run(create, groups, [first.flatten(1)[:, :_CUT], first.flatten(1)[:, _CUT:]])[2]
         elementwise = _close(halves, alone)
     except Exception:  # such as Muon, which takes matrices only
         elementwise = False
@@ -83,17 +83,11 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
 
 
 def _run(
-    name: str, create: Create, groups: list[dict[str, Any]], histories: list[torch.Tensor]
+    create: Create, groups: list[dict[str, Any]], histories: list[torch.Tensor]
 ) -> tuple[torch.optim.Optimizer, list[dict[str, Any]], torch.Tensor]:
     """Step every group over the same parameters. Returns the optimizer, its first settings, and the movements."""
     tensors = [[history[0].clone().requires_grad_() for history in histories] for _ in groups]
     optimizer = create([{"params": list(own), **group} for own, group in zip(tensors, groups, strict=True)])
-    kept = [[id(p) for p in group["params"]] for group in getattr(optimizer, "param_groups", [])]
-    if not isinstance(optimizer, torch.optim.Optimizer) or kept != [list(map(id, own)) for own in tensors]:
-        raise UsageError(
-            f"The optimizer of {name!r} should be a torch optimizer over exactly the groups that it was given. "
-            "Their tensors may be shards, so form groups with the config's `groups` key."
-        )
     settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     for group in optimizer.param_groups:
         float(group["lr"])

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from scaletrain.checkpoint.manifest import Manifest
 from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.store import Store, find_checkpoints, step_of
@@ -20,8 +21,10 @@ def find_candidates(config: Config, store: Store, mirror: Mirror | None) -> list
     """The checkpoints to try, best first, or none for a fresh start. Runs on rank 0."""
     with explained(f"read {store.folder}"):
         store.clear_leftovers()
-        if mirror and not store.checkpoints():
-            mirror.restore(store)
+        local = newest_manifest(store.checkpoints())
+        # The folder may be a node's own disk, left from before the run went on elsewhere.
+        if mirror and (not store.checkpoints() or (local and local.config.get("resume_from") == config.resume_from)):
+            mirror.restore(store, local)
         own = store.checkpoints()
         if config.resume_from is None:
             if not own and store.damaged():
@@ -31,7 +34,7 @@ def find_candidates(config: Config, store: Store, mirror: Mirror | None) -> list
         if own_path := _within(store, named):
             store.spare(own_path)
         # A requeued job repeats its command, resume_from included, and must not lose what it has done since.
-        if _started_from(own) == config.resume_from:
+        if (newest := newest_manifest(own)) and newest.config.get("resume_from") == config.resume_from:
             log.info("This run has already gone on from resume_from, so it continues from its own checkpoints.")
             return own
         candidates = find_checkpoints(named)
@@ -101,10 +104,10 @@ def _clear_the_way(store: Store, resumed: Path, damaged: dict[Path, str]) -> Non
                 log.warning("%s is set aside as %s.", path, moved.name)
 
 
-def _started_from(checkpoints: list[Path]) -> str | None:
+def newest_manifest(checkpoints: list[Path]) -> Manifest | None:
     for path in checkpoints:
         try:
-            return Checkpoint(path).manifest.config.get("resume_from")
+            return Checkpoint(path).manifest
         except DamagedError:
             continue
     return None

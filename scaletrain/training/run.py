@@ -16,6 +16,7 @@ from scaletrain.data.order import GlobalBatch, Order, Position
 from scaletrain.reporting.journal import Journal
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task, overrides
+from scaletrain.training.agreement import require_same, require_same_weights
 from scaletrain.training.buffers import Buffers
 from scaletrain.training.models import Models
 from scaletrain.training.optimizers import plan_optimizers
@@ -27,7 +28,7 @@ log = logging.getLogger("scaletrain")
 
 
 class Run:
-    def __init__(self, config: Config, task: Task, world: World, resuming: bool, cleanup: ExitStack) -> None:
+    def __init__(self, config: Config, task: Task, world: World, resumed_seed: int | None, cleanup: ExitStack) -> None:
         self.config, self.task, self.world = config, task, world
         self.folder = Path(config.output_dir).expanduser()
         self.precision = resolve_precision(config.precision, world.device)
@@ -36,13 +37,18 @@ class Run:
         workers = config.loader.workers
         self.workers = default_workers(world.device, world.local_size) if workers is None else workers
 
-        seed_all(config.seed, world.device)
+        # A new seed on resume must not redraw a random split, or a frozen model's random weights.
+        self.first_seed = config.seed if resumed_seed is None else resumed_seed
+        seed_all(self.first_seed, world.device)
         self.data = build_data(task, config.batch_size)
+        sizes = {f"the size of the set {name!r}": len(data.dataset) for name, data in self.data.items()}
+        require_same(sizes, world, "Every rank needs the whole dataset; scaletrain deals it out.")
         self.order = self.order_of("train", self.data["train"].drop_last)
         self.evaluates = self._can_evaluate()
 
-        seed_all(config.seed, world.device)
-        self.models = Models(task, config, self.dtype, resuming)
+        seed_all(self.first_seed, world.device)
+        self.models = Models(task, config, self.dtype, resuming=resumed_seed is not None)
+        require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models.parts, world.device)
         self.models.prepare(world)
         plans = {name: spec.plan for name, spec in specs.items()}
@@ -73,6 +79,9 @@ class Run:
         self.task.train_step(Step(self, batch))
         self.buffers.sync()
         self.step, self.position = self.step + 1, batch.whole.end
+        if self.step.bit_count() == 1:  # often at first, and then almost for free
+            engines = self.backend.engines.values()
+            require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)
 
     def order_of(self, name: str, drop_last: bool) -> Order:
         data = self.data[name]

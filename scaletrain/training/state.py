@@ -45,6 +45,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
     progress = Progress(
         run_id=run.id,
         step=run.step,
+        first_seed=run.first_seed,
         milestone=milestone,
         saved_at=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
         layout=Layout(

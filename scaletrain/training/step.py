@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -53,6 +53,19 @@ class Step:
         self._updates += 1
         self._seed("between")
 
+    def constrain(self, name: str, fn: Callable[[str, torch.Tensor], object]) -> None:
+        """Change the weights that the optimizer `name` trains, as WGAN's clipping does.
+
+        Args:
+            fn: Takes a parameter's name and this rank's range of it, and changes that in place, element by element.
+        """
+        engine = self._run.updaters[self._checked(name)[0]].engine
+        with torch.no_grad():
+            for key in engine.trainable:
+                if (view := engine.values[key].view).numel():
+                    fn(key.partition("/")[2], view)
+        engine.refresh()
+
     def _optimize(self, names: list[str], fn: LossFunction, shares: list[float]) -> None:
         run, means = self._run, Means()
         updaters = [run.updaters[name] for name in names]
@@ -99,7 +112,7 @@ class Step:
         for one in names or [""]:
             if one not in self._run.updaters:
                 raise UsageError(
-                    f"step.update({one!r}): there is no such optimizer. {suggest(one, self._run.updaters)}"
+                    f"train_step names {one!r}, but there is no such optimizer. {suggest(one, self._run.updaters)}"
                 )
         return names
 

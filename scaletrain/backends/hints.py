@@ -1,0 +1,40 @@
+"""Explains the internal errors that engines raise for model code which they can't run."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from scaletrain.errors import UsageError
+
+_OUTSIDE = (
+    "A sharded parameter was used outside its own module's call, as a penalty over parameters() does. "
+    "Use weight_decay, or declare the model with shard=False."
+)
+_SIDE_CHANNEL = (
+    "A sharded block's tensor reached the loss by another way than the block's return value. Return it in a tuple or "
+    "dict, or declare the model with other blocks or with shard=False."
+)
+_HINTS = {
+    "mixed torch.Tensor and DTensor": _OUTSIDE,
+    "expected shape compatible with [0]": _OUTSIDE,
+    "got [0] but expected shape": _OUTSIDE,
+    "storage of size 0": _SIDE_CHANNEL,
+    "data is not allocated yet": _SIDE_CHANNEL,
+    "mark a variable ready only once": (
+        "DDP can't run checkpoint(..., use_reentrant=True). Pass False, or set activation_checkpointing in the config."
+    ),
+}
+
+
+@contextmanager
+def with_hints() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if (hint := next((hint for symptom, hint in _HINTS.items() if symptom in text), None)) is None:
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if not any(f"/{name}/" in f.filename for name in ("torch", "deepspeed", "scaletrain"))]
+        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        raise UsageError(f"{hint} (torch said{where}: {text.splitlines()[0]:.200})") from error

@@ -1,0 +1,46 @@
+"""Checks that the ranks agree on what they only assume to be the same."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from scaletrain.cluster.world import World
+from scaletrain.errors import UsageError
+from scaletrain.pieces import Piece
+
+_SAMPLE = 2**16  # elements of each tensor
+
+
+def require_same(facts: Mapping[str, Any], world: World, fix: str) -> None:
+    if difference := _first_difference(facts, world):
+        name, rank, first, other = difference
+        raise UsageError(f"The ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. {fix}")
+
+
+def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
+    """Whole parameters drift apart if the forward writes to them, and a checkpoint would splice the ranks' copies."""
+    if world.size == 1:
+        return
+    sums = {}
+    for piece in pieces:
+        if piece.replicas == world.size:
+            flat = piece.view.detach().reshape(-1)
+            sums[piece.name] = flat[:: 1 + len(flat) // _SAMPLE].contiguous().view(torch.uint8).long().sum().item()
+    if difference := _first_difference(sums, world):
+        raise UsageError(
+            f"{difference[0]} is no longer the same on every rank, so the task writes to it. Make it a buffer if the "
+            "forward updates it, or change it in step.constrain."
+        )
+
+
+def _first_difference(facts: Mapping[str, Any], world: World) -> tuple[str, int, Any, Any] | None:
+    digests = world.gather(hashlib.sha256(repr(facts).encode()).digest())
+    rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if rank is None:
+        return None
+    both = world.gather(facts if world.rank in (0, rank) else {})
+    first, other = both[0], both[rank]
+    name = next((name for name in {**first, **other} if first.get(name) != other.get(name)), None)
+    return (name, rank, first.get(name), other.get(name)) if name else ("their order", rank, [*first], [*other])

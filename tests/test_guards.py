@@ -1,0 +1,107 @@
+"""Task code that a backend would get wrong is stopped, and told what to do instead."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import jobs
+from harness import train_job
+from toy import Toy, examples, network, train
+
+
+def refusal(group, *arguments, **options):
+    errors = [outcome.error for outcome in group.attempt(*arguments, **options) if outcome.error]
+    group.stop()
+    return next(str(error) for error in errors if getattr(error, "exit_code", None) == 2)
+
+
+class DifferentUpdates(Toy):
+    def models(self):
+        return {"net": network, "other": network}
+
+    def train_step(self, step):
+        step.update(["net", "other"][torch.distributed.get_rank()], self.loss)
+
+
+class DifferentData(Toy):
+    def data(self):
+        return {"train": examples(20 - 4 * torch.distributed.get_rank())}
+
+
+class DifferentModels(Toy):
+    def models(self):
+        return {"net": network(6 + torch.distributed.get_rank())}
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (DifferentUpdates, "rank 0 updates net, while rank 1 updates other"),
+        (DifferentData, "the size of the set 'train': 20 on rank 0, but 16 on rank 1"),
+        (DifferentModels, "the shape of net/0.weight: (6, 4) on rank 0, but (7, 4) on rank 1"),
+    ],
+)
+def test_ranks_that_disagree(ranks, tmp_path, task, message):
+    assert message in refusal(ranks(2), train, tmp_path, task)
+
+
+class Clamping(jobs.Regression):
+    through_data = False
+
+    def loss(self, models, batch, cache):
+        with torch.no_grad():
+            weight = models["net"][0].weight
+            (weight.data if self.through_data else weight).clamp_(-0.1, 0.1)
+        return super().loss(models, batch, cache)
+
+
+class Codebook(jobs.Regression):
+    def modules(self):
+        return {"net": nn.Sequential(nn.Linear(5, 5).requires_grad_(False), nn.Linear(5, 5))}
+
+    def loss(self, models, batch, cache):
+        models["net"][0].bias.data.lerp_(batch["x"].mean(0), 0.1)
+        return super().loss(models, batch, cache)
+
+
+class WeightPenalty(jobs.Regression):
+    def loss(self, models, batch, cache):
+        return super().loss(models, batch, cache) + sum(p.square().sum() for p in models["net"].parameters())
+
+
+class Balancing(jobs.Block):
+    def forward(self, x):
+        output = super().forward(x)
+        self.extra = self.up(x).square().mean()
+        return output
+
+
+class SideLoss(jobs.Regression):
+    def modules(self):
+        return {"net": jobs.stack(5, 5, lambda: Balancing(7))}
+
+    def loss(self, models, batch, cache):
+        return super().loss(models, batch, cache) + models["net"][1].extra
+
+
+class Reentrant(jobs.Regression):
+    def loss(self, models, batch, cache):
+        return checkpoint(models["net"], batch["z"].requires_grad_(), use_reentrant=True).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("job", "backend", "message"),
+    [
+        *((Clamping(), backend, "changes net/0.weight in place") for backend in ("fsdp", "zero1", "zero2", "zero3")),
+        (Clamping(through_data=True), "zero2", "changes net/0.weight in place"),
+        (Codebook(), "ddp", "net/0.bias is no longer the same on every rank"),
+        (WeightPenalty(), "fsdp", "used outside its own module's call"),
+        (WeightPenalty(), "zero3", "used outside its own module's call"),
+        (SideLoss(), "fsdp", "by another way than the block's return value"),
+        (Reentrant(), "ddp", "use_reentrant=True"),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, jobs.Job) else value[:12],
+)
+def test_code_that_a_backend_cannot_run(ranks, tmp_path, job, backend, message):
+    assert message in refusal(ranks(2), train_job, job, tmp_path, backend)
