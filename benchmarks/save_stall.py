@@ -14,6 +14,7 @@ from torch import nn
 
 import scaletrain as st
 from common import hardware, spread, start_ranks
+from scaletrain.checkpoint.staging import Staging
 from scaletrain.cluster.device import synchronize
 from scaletrain.cluster.world import World
 
@@ -64,14 +65,21 @@ def accelerate_stalls(folder: Path, world: World, saves: int) -> list[float]:
 
 
 def scaletrain_stalls(folder: Path, world: World, options: argparse.Namespace) -> tuple[list[float], list[float]]:
-    """For each save: the pause between two steps, and all the time lost until the next save."""
-    task, every = Timed(world), options.every
+    """For each save: how long the training thread stood still, and all the time lost until the next save."""
+    task, every, waits, wait = Timed(world), options.every, [], Staging.wait_for_copy
+
+    def timed_wait(staging: Staging) -> None:  # the next update waits if its optimizer's state is still being copied
+        start = time.perf_counter()
+        wait(staging)
+        waits.append(time.perf_counter() - start)
+
+    Staging.wait_for_copy = timed_wait
     config = {"output_dir": folder / "run", "backend": options.backend, "steps": every * (options.saves + 1)}
     config |= {"batch_size": 2 * world.size, "optimizer": {"lr": 1e-6}}
     st.train(config | {"checkpoint": {"every_steps": every, "keep": 1}}, task)
     spans, saves = task.spans, range(every, len(task.spans), every)
     usual = statistics.median(spans[step][1] - spans[step - 1][1] for step in range(2, every))
-    pauses = [max(world.gather(spans[step][0] - spans[step - 1][1])) for step in saves]
+    pauses = [max(world.gather(spans[step][0] - spans[step - 1][1] + waits[step])) for step in saves]
     return pauses, [spans[step + every - 1][1] - spans[step - 1][1] - every * usual for step in saves]
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, stored, weights
+from scaletrain.checkpoint import staging
 from toy import Toy, examples, network, train, variant
 
 EVERY_2 = {"every_steps": 2, "keep": None}
@@ -46,6 +47,14 @@ def test_a_background_save_holds_the_step_that_it_names(ranks, tmp_path):
     ranks(2).run(train, tmp_path / "on", backend="fsdp", checkpoint={"every_minutes": 1e-9, "keep": None})
     ranks(2).run(train, tmp_path / "stopped", backend="fsdp", stop_at_step=3)
     assert distance(stored(tmp_path / "on/checkpoints/step-00000003")[1], stored(newest(tmp_path / "stopped"))[1]) == 0
+
+
+def test_the_next_update_waits_for_a_slow_copy_of_the_optimizers_state(tmp_path, monkeypatch):
+    train(tmp_path / "direct", checkpoint=EVERY_2 | {"background": False})
+    real_copy = staging.copy_aside
+    monkeypatch.setattr(staging, "copy_aside", lambda *arguments: (time.sleep(0.2), real_copy(*arguments)))
+    train(tmp_path / "slow", checkpoint=EVERY_2)
+    assert distance(*(stored(tmp_path / name / "checkpoints/step-00000002")[1] for name in ("direct", "slow"))) == 0
 
 
 def test_pruning_deletes_only_what_was_written_and_spares_old_milestones(tmp_path):
@@ -304,8 +313,8 @@ def test_files_are_synced_before_the_commit_and_old_ones_pruned_after(tmp_path, 
     train(tmp_path, checkpoint={"keep": 1})
     events = [event.replace(str(tmp_path), "") for event in events][-8:]
     expected = [
-        "metrics.jsonl",
         "rank-00000",
+        "metrics.jsonl",
         "manifest.json",
         ".partial-",
         "rename /checkpoints/step-",

@@ -1,32 +1,36 @@
 """Saves a checkpoint from all ranks together, in the background or at once."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import torch
 
 from scaletrain.checkpoint.manifest import Progress
 from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.staging import Staging
 from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import Counters, Receipt, build_manifest, own_share, write_share
-from scaletrain.cluster.device import pins_memory, synchronize
+from scaletrain.cluster.device import synchronize
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import CheckpointConfig
 from scaletrain.errors import ScaletrainError, explained
 from scaletrain.pieces import Piece
 
-_ALIGNMENT = 64
-
 
 class Saver:
-    def __init__(self, store: Store, settings: CheckpointConfig, mirror: Mirror | None, world: World) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: CheckpointConfig,
+        mirror: Mirror | None,
+        world: World,
+        before_commit: Callable[[], None],
+    ) -> None:
+        self._before_commit = before_commit
         self._store, self._settings, self._mirror, self._world = store, settings, mirror, world
         self._group = world.side_group("save")  # two threads on one group would abort the process
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._memory = torch.empty(0, dtype=torch.uint8)
+        self.staging = Staging(world.device)
         self.latest: Path | None = None
 
     @property
@@ -45,7 +49,7 @@ class Saver:
         if not background:
             self._write(share, counters, progress)
             return
-        arguments = (self._snapshot(share), counters, progress)
+        arguments = (self.staging.start_copy(share), counters, progress)
         self._thread = threading.Thread(target=self._write_quietly, args=arguments, name="scaletrain-save", daemon=True)
         self._thread.start()
 
@@ -60,21 +64,9 @@ class Saver:
     def prune(self) -> None:
         self._store.prune(self._settings, self._mirror.busy() if self._mirror else ())
 
-    def _snapshot(self, share: Sequence[Piece]) -> list[Piece]:
-        """Copy `share` to host memory that is kept between saves, since fresh pages cost more than the copy."""
-        sizes = [-(-piece.view.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in share]
-        if sum(sizes) > len(self._memory):
-            self._memory = torch.empty(0, dtype=torch.uint8)  # frees the old one first
-            self._memory = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=pins_memory(self._world.device))
-        copies = []
-        for piece, room in zip(share, self._memory[: sum(sizes)].split(sizes), strict=False):
-            copy = room[: piece.view.nbytes].view(piece.view.dtype)
-            copies.append(replace(piece, view=copy.copy_(piece.view, non_blocking=True)))
-        synchronize(self._world.device)
-        return copies
-
     def _write_quietly(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
         try:
+            self.staging.finish_copy()
             self._write(share, counters, progress)
         except BaseException as error:
             self._error = error
@@ -91,6 +83,7 @@ class Saver:
                 if failures := [outcome for outcome in outcomes if isinstance(outcome, ScaletrainError)]:
                     raise failures[0]
                 with explained(action):
+                    self._before_commit()
                     receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
                     final = self._store.commit(partial, build_manifest(progress, receipts))
             except ScaletrainError as error:

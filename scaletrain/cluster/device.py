@@ -1,7 +1,10 @@
 """What differs between a GPU and a CPU."""
 
 import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 
+import numpy as np
 import torch
 
 from scaletrain.errors import UsageError
@@ -30,6 +33,25 @@ def device_name(device: torch.device) -> str:
 
 def pins_memory(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def host_memory(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that `device` can copy to at full speed: pinned, or at least with their pages in place."""
+    if pins_memory(device):
+        with torch.cuda.device(device):  # a new thread would otherwise start CUDA on the first GPU
+            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return torch.from_numpy(np.ones(size, np.uint8))  # NumPy asks for huge pages
+
+
+def copy_aside(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> None:
+    """Copy each (target, source) without holding up the device's other work. The sources must be complete."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(stream := torch.cuda.Stream(device)))
+            stack.callback(stream.synchronize)
+        for target, source in pairs:
+            target.copy_(source, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:

@@ -51,11 +51,11 @@ class Journal:
                     file.write(encode_row(row).encode())
                     file.truncate()
 
-    def sync(self) -> None:
-        """Make the rows so far as durable as the checkpoint that follows them."""
-        if self._world.is_main:
-            with explained(f"write {self._path}"), self._path.open("ab") as file:
-                os.fsync(file.fileno())
+
+def sync_metrics(folder: Path) -> None:
+    """Make the rows so far as durable as the checkpoint that follows them."""
+    with (folder / METRICS).open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def encode_row(row: Mapping[str, Any]) -> str:

@@ -13,12 +13,13 @@ from scaletrain.checkpoint.disk import write_text
 from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.store import Store
+from scaletrain.checkpoint.writer import own_share
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config, is_due
 from scaletrain.errors import UsageError, explained
-from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to
+from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to, sync_metrics
 from scaletrain.training.resume import find_candidates, newest_manifest, resume
 from scaletrain.training.run import Run
 from scaletrain.training.state import capture
@@ -39,13 +40,14 @@ class Checkpoints:
         cleanup.enter_context(claim(self._folder, world))
         world.on_main(self._protect_foreign_config)
         self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
-        self._saver = Saver(self._store, self._settings, self._mirror, world)
+        self._saver = Saver(self._store, self._settings, self._mirror, world, lambda: sync_metrics(self._folder))
         cleanup.callback(self._abandon)
         self._saved_at = time.monotonic()
         self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
 
     def start(self, run: Run) -> None:
         """Resume if there is anything to resume from. The folder changes only once that has worked."""
+        run.before_optimizer_step = self._saver.staging.wait_for_copy
         history = self._folder / METRICS
         if self._candidates:
             checkpoint = resume(run, self._candidates, self._store, self._mirror)
@@ -71,9 +73,10 @@ class Checkpoints:
             if not writing:
                 self._saver.wait()
         if due:
-            run.journal.sync()
             self._saver.save(*capture(run, milestone), background=settings.background and not last)
             self._saved_at = time.monotonic()
+        elif not self._saver.staging.reserved and self._background_save_ahead(run):
+            self._saver.staging.reserve(own_share(capture(run, milestone=False)[0]))
 
     def finish(self) -> Path:
         """Returns the newest checkpoint."""
@@ -81,6 +84,13 @@ class Checkpoints:
         self._world.on_main(self._finish_mirror)
         assert self._saver.latest is not None
         return self._saver.latest
+
+    def _background_save_ahead(self, run: Run) -> bool:
+        settings = self._settings
+        firsts = [settings.every_steps, settings.milestone_every_steps, *settings.milestones]
+        firsts.append(settings.every_epochs and settings.every_epochs * run.order.steps_left_in_epoch(0))
+        soon = settings.every_minutes and time.monotonic() - self._saved_at > 0.9 * 60 * settings.every_minutes
+        return settings.background and bool(soon or any(step and step < run.last_step for step in firsts))
 
     def _first_seed(self, otherwise: int) -> int | None:
         manifest = newest_manifest(self._candidates)

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -58,6 +58,7 @@ class Run:
             name: Updater(name, engine, specs[name], scales_loss=self.precision == "fp16")
             for name, engine in self.backend.engines.items()
         }
+        self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
         self.journal = Journal(self.folder, world)
         self.id = world.on_main(lambda: secrets.token_hex(8))
         self.move_to(0, Position(0, 0, config.seed))

@@ -79,6 +79,7 @@ class Step:
                 compute = partial(self._weighted_loss, fn, slot, share, scale, means)
                 run.backend.accumulate(names, compute, live=share > 0, last=slot == len(shares) - 1)
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
+            run.before_optimizer_step()
             norms, stepped = finish_update(updaters, self.index, run.config.nonfinite_limit)
         if not stepped:
             run.buffers.undo_update()

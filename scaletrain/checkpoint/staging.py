@@ -1,0 +1,68 @@
+"""Host memory that holds a rank's share of a checkpoint while it is written in the background."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from scaletrain.cluster.device import copy_aside, host_memory
+from scaletrain.pieces import Piece
+
+_ALIGNMENT = 64
+
+
+class Staging:
+    """Fresh pages cost ten times as much as the copy, so they are got ahead of time and kept between saves."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._thread: threading.Thread | None = None
+        self._later: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._copied = threading.Event()
+        self._copied.set()
+
+    @property
+    def reserved(self) -> bool:
+        return self._thread is not None or len(self._memory) > 0
+
+    def reserve(self, share: Sequence[Piece]) -> None:
+        self._thread = threading.Thread(target=self._grow, args=(sum(_sizes(share)),), name="scaletrain-staging")
+        self._thread.start()
+
+    def start_copy(self, share: Sequence[Piece]) -> list[Piece]:
+        """Copy the weights and buffers now. Optimizer state rests until the next update, so it can wait."""
+        if self._thread is not None:
+            self._thread.join()
+        self._grow(sum(sizes := _sizes(share)))
+        copies, now, start = [], [], 0
+        for piece, size in zip(share, sizes, strict=True):
+            room = self._memory[start : start + piece.view.nbytes].view(piece.view.dtype)
+            copies.append(replace(piece, view=room))
+            (self._later if piece.slot else now).append((room, piece.view))
+            start += size
+        copy_aside(now, self._device)
+        self._copied.clear()
+        return copies
+
+    def finish_copy(self) -> None:
+        """Runs in the background, beside the next forward and backward."""
+        try:
+            copy_aside(self._later, self._device)
+        finally:
+            self._later = []
+            self._copied.set()
+
+    def wait_for_copy(self) -> None:
+        """Must precede any optimizer step."""
+        self._copied.wait()
+
+    def _grow(self, size: int) -> None:
+        if size > len(self._memory):
+            self._memory = torch.empty(0, dtype=torch.uint8)  # frees the old one first
+            self._memory = host_memory(size, self._device)
+
+
+def _sizes(share: Sequence[Piece]) -> list[int]:
+    return [-(-piece.view.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in share]
