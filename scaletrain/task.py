@@ -127,8 +127,8 @@ class Task:
             )
 
 
-def overrides(task: Task, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+def overrides(task: Task | type[Task], method: str) -> bool:
+    return getattr(found := getattr(task, method), "__func__", found) is not getattr(Task, method)
 
 
 def describe(value: Any) -> str:

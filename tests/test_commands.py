@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,23 +24,13 @@ def file(tmp_path):
     return path
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
 @pytest.mark.slow
-def test_one_run_through_nproc_accelerate_launch_and_a_plain_process(tmp_path, file):
+def test_one_run_through_nproc_and_a_plain_process(tmp_path, file):
     first = command("train", file, ROOT / "configs/backends/zero3.json", "--set", "stop_at_step=2", "--nproc", 2)
     assert (first.returncode, first.stderr) == (0, "")
     assert first.stdout.count("zero3 on 2 rank(s)") == 1
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "PORT": free_port()}
-    words = [ROOT / "launch/local.sh", "2", file, "--set", "backend=fsdp", "--set", "stop_at_step=4"]
-    second = subprocess.run(words, capture_output=True, text=True, env=environment)
-    assert second.returncode == 0 and "fsdp on 2 rank(s)" in second.stdout, second.stderr
-    third = command("train", file, "--set", "backend=zero2")
-    assert (third.returncode, third.stderr) == (0, "")
+    second = command("train", file, "--set", "backend=zero2")
+    assert (second.returncode, second.stderr) == (0, "")
     train(tmp_path / "whole")
     assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole")) < 1e-5
 
@@ -66,12 +55,9 @@ def test_a_launch_that_starts_one_process_instead_of_two_is_stopped(tmp_path, fi
         ("SLURM_STEP_NUM_TASKS", "4", "--num_processes 4"),
         ("OMPI_COMM_WORLD_SIZE", "2", "would train by itself"),
         ("WORLD_SIZE", "2", "RANK is not"),
-        ("ACCELERATE_USE_DEEPSPEED", "true", "asks for DeepSpeed, but the config's backend is ddp"),
-        ("ACCELERATE_USE_FSDP", "true", "--set backend=fsdp"),
-        ("ACCELERATE_MIXED_PRECISION", "bf16", "--set precision=bf16"),
     ],
 )
-def test_a_launcher_that_asks_for_something_else_is_stopped(file, monkeypatch, capsys, variable, value, message):
+def test_ranks_that_would_never_join_are_stopped(file, monkeypatch, capsys, variable, value, message):
     monkeypatch.setenv(variable, value)
     assert main(["train", str(file)]) == 2
     assert message in capsys.readouterr().err

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.zero_internals import Partitions, forget_dead_groups, skip_shared_memory_build
 from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.world import World
+from scaletrain.config.deepspeed_keys import tuning
 from scaletrain.errors import UsageError
 from scaletrain.pieces import VALUE, Piece
 
@@ -88,7 +89,7 @@ class ZeroEngine(Engine):
             parameter.data = parameter.data.contiguous()
         originals = {name: p.data for name, p in self.parameters.items()} if self.half_weights else {}
         relay = _Relay([self.parameters[name] for name in self.trainable], self._step_partition)
-        if "LOCAL_RANK" not in os.environ:  # DeepSpeed reads it throughout, even in a plain process
+        if "LOCAL_RANK" not in os.environ or world.device.type == "cuda":  # DeepSpeed takes it for the device's number
             setting.cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
         world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
         self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=self._config())
@@ -127,10 +128,11 @@ class ZeroEngine(Engine):
                 "sub_group_size": 4 * bucket,
             }
         if self._offload:
+            parameters_too = self._stage == 3 and self.setting.config.offload_parameters
             host = {"device": "cpu", "pin_memory": pins_memory(self.world.device)}
-            zero |= {"offload_optimizer": host} | ({"offload_param": host} if self._stage == 3 else {})
+            zero |= {"offload_optimizer": host} | ({"offload_param": dict(host)} if parameters_too else {})
         # Batch sizes, clipping and loss scaling are ours, so DeepSpeed's are set to do nothing.
-        config = {
+        config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": 1,
             "gradient_clipping": 0.0,
@@ -145,6 +147,12 @@ class ZeroEngine(Engine):
             config |= {"communication_data_type": "fp32"}
             if self._stage > 1:
                 config |= {"data_types": {"grad_accum_dtype": "fp32"}}
+        given = self.setting.config.deepspeed_config
+        for key, value in (tuning(given) if isinstance(given, dict) else {}).items():
+            *path, name = key.split(".")
+            # Nothing is pinned without a GPU, and a section that this engine lacks stays away.
+            if name != "pin_memory" or pins_memory(self.world.device):
+                reduce(lambda section, inner: section.get(inner, {}), path, config)[name] = value
         return config
 
     def _install_hooks(self) -> None:
@@ -162,6 +170,7 @@ class ZeroEngine(Engine):
         if self.world.size > 1:
             for module, title in self.part.titles.items():
                 module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
+                module.register_forward_pre_hook(self._carry_on)
 
     def _find_pieces(self, originals: dict[str, torch.Tensor]) -> None:
         """`originals` are the weights from before DeepSpeed rounded them to 16 bits, if it did."""
@@ -270,7 +279,12 @@ class ZeroEngine(Engine):
 
     @torch.compiler.disable
     def _announce(self, event: str, *_: Any) -> None:
+        self.world.stopwatch.pause()
         self.setting.lockstep.reach(event)
+
+    @torch.compiler.disable
+    def _carry_on(self, *_: Any) -> None:
+        self.world.stopwatch.resume()
 
     def _refuse_inner_backward(self) -> None:
         if self._in_loss:

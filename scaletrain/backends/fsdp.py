@@ -207,9 +207,11 @@ class FsdpEngine(Engine):
         return {name: tensor for name, tensor in self._gathered.items() if name not in self._whole}
 
     def _announce(self, event: str, *_: Any) -> None:
+        self.world.stopwatch.pause()
         self.setting.lockstep.reach(event)
 
     def _note_gathered(self, names: set[str], *_: Any) -> None:
+        self.world.stopwatch.resume()
         if names and next(iter(names)) not in self._gathered:
             for name in names:
                 module, key = self.part.homes[name]

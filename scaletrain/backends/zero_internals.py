@@ -9,7 +9,15 @@ import torch
 from scaletrain.errors import UsageError
 
 _NEEDED = {
-    2: ("single_partition_of_fp32_groups", "update_lp_params", "scaled_global_norm", "setup_buckets"),
+    2: (
+        "single_partition_of_fp32_groups",
+        "update_lp_params",
+        "scaled_global_norm",
+        "setup_buckets",
+        "partition_size",
+        "round_robin_bit16_groups",
+        "round_robin_bit16_offsets",
+    ),
     3: (
         "fp32_partitioned_groups_flat",
         "grad_position",
@@ -39,6 +47,10 @@ class Partitions:
         self._zero, self._rank, self._version = zero, rank, version
         self._stage, self._stage3 = stage, stage == 3
         self._require(zero, *_NEEDED[max(stage, 2)])
+        if not self._stage3:  # DeepSpeed is given one group of parameters
+            self._offsets = dict(
+                zip(map(id, zero.round_robin_bit16_groups[0]), zero.round_robin_bit16_offsets[0], strict=True)
+            )
 
     def master(self, parameter: Any) -> tuple[torch.Tensor | None, slice, int]:
         """The flat partition with this rank's range of `parameter`, the range in it, and its start in the parameter."""
@@ -47,12 +59,13 @@ class Partitions:
             group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
             start, length = self._range(parameter)
             return zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length), start
-        self._require(parameter, "_hp_mapping")
-        if (mapping := parameter._hp_mapping) is None:
+        # DeepSpeed's own map of this, `_hp_mapping`, is wrong under round_robin_gradients.
+        size, offset = int(zero.partition_size[0]), self._offsets[id(parameter)]
+        first, last = max(offset, self._rank * size), min(offset + parameter.numel(), (self._rank + 1) * size)
+        if first >= last:
             return None, slice(0, 0), 0
-        held = mapping.hp_fragment_address
-        flat = zero.single_partition_of_fp32_groups[mapping.param_group_index]
-        return flat, slice(held.start, held.start + held.numel), mapping.lp_fragment_address.start
+        held = slice(first - self._rank * size, last - self._rank * size)
+        return zero.single_partition_of_fp32_groups[0], held, first - offset
 
     def working_shard(self, parameter: Any) -> tuple[torch.Tensor, int]:
         """Stage 3: this rank's range of the copy that the forward uses, and its start in the parameter."""

@@ -26,7 +26,7 @@ def claim(folder: Path, world: World) -> Iterator[None]:
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(_locked(folder)))
         if world.size > 1:
-            _check_shared(folder, world)
+            check_shared(folder, world)
         yield
 
 
@@ -69,7 +69,7 @@ def _busy(folder: Path, owner: str) -> UsageError:
     return UsageError(f"Another run is using {folder} ({owner}). Stop it, or choose another output_dir.")
 
 
-def _check_shared(folder: Path, world: World) -> None:
+def check_shared(folder: Path, world: World) -> None:
     def plant() -> tuple[str, str]:
         with explained(f"write to {folder}"):
             (folder / (name := f".shared-{secrets.token_hex(8)}")).touch()

@@ -83,6 +83,7 @@ class StoredOptimizer(Record):
     loss_scale: Annotated[float, Field(gt=0)] | None
     updates_at_this_scale: Count
     skips_in_a_row: Count
+    overflows: Count = 0
 
 
 class StoredData(Record):

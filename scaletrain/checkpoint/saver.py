@@ -1,6 +1,7 @@
 """Saves a checkpoint from all ranks together, in the background or at once."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Saver:
         self._error: BaseException | None = None
         self.staging = Staging(world.device)
         self.latest: Path | None = None
+        self.seconds = 0.0  # that the last save took to write
 
     @property
     def pending(self) -> bool:
@@ -94,6 +96,7 @@ class Saver:
             self.prune()
             return final.name
 
+        started = time.monotonic()
         partial = self._store.folder / world.on_main(begin, self._group)
         outcome: Receipt | ScaletrainError
         try:
@@ -103,3 +106,4 @@ class Saver:
             outcome = error
         outcomes = world.collect(outcome, self._group)
         self.latest = self._store.folder / world.on_main(commit, self._group)
+        self.seconds = time.monotonic() - started

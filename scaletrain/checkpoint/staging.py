@@ -36,7 +36,8 @@ class Staging:
         if self._thread is not None:
             self._thread.join()
         self._grow(sum(sizes := _sizes(share)))
-        copies, now, start = [], [], 0
+        now: list[tuple[torch.Tensor, torch.Tensor]] = []
+        copies, start = [], 0
         for piece, size in zip(share, sizes, strict=True):
             room = self._memory[start : start + piece.view.nbytes].view(piece.view.dtype)
             copies.append(replace(piece, view=room))

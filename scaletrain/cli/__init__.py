@@ -1,27 +1,29 @@
 """The `scaletrain` command. Each subcommand imports what it needs only when it runs, to keep mistakes quick."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from scaletrain.cli import export, inspect, train
+from scaletrain.cli import doctor, export, inspect, submit, train
 from scaletrain.cli.failure import report
-from scaletrain.errors import ScaletrainError
 from scaletrain.version import VERSION
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="scaletrain", description="The same training on DDP, FSDP and ZeRO.")
     parser.add_argument("--version", action="version", version=f"scaletrain {VERSION}")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, export, inspect):
+    for command in (train, submit, export, inspect, doctor):
         summary = command.__doc__
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
+    arguments.words = list(sys.argv[1:] if argv is None else argv)
     try:
         return arguments.run(arguments)
-    except ScaletrainError as error:
+    except Exception as error:
         return report(error)
     except KeyboardInterrupt:
         return 130

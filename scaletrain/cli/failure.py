@@ -4,24 +4,32 @@ import hashlib
 import os
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from scaletrain.errors import ScaletrainError
 
 
-def report(error: ScaletrainError) -> int:
-    if _first_to_raise(error):
-        print(f"error: {error}", file=sys.stderr, flush=True)
-    else:
+def report(error: Exception) -> int:
+    exit_code = getattr(error, "told", None) or (error.exit_code if isinstance(error, ScaletrainError) else 1)
+    if hasattr(error, "told"):
+        pass  # the ranks have settled among themselves who says it
+    elif not _first_to_raise(error):
         time.sleep(0.5)  # the launcher ends every rank when one exits, and the first may still be printing
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
-        # An orderly exit would wait for collectives that the other ranks will never join.
-        sys.stdout.flush()
-        os._exit(error.exit_code)
-    return error.exit_code
+    elif isinstance(error, ScaletrainError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+        if summary := getattr(error, "summary", None):
+            print(f"error: {summary}", file=sys.stderr)
+    if hasattr(error, "told") or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ):
+        from scaletrain.cluster.verdict import quit_now
+
+        quit_now(exit_code)
+    return exit_code
 
 
-def _first_to_raise(error: ScaletrainError) -> bool:
+def _first_to_raise(error: Exception) -> bool:
     # The launcher gives each rank a file in <its temporary folder>/<attempt>/<rank>/.
     own_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if own_file.name != "error.json":

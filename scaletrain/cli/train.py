@@ -1,32 +1,33 @@
 """Train, or resume if the output folder holds a checkpoint."""
 
 import argparse
-import os
 
-from scaletrain.config.loading import load_config
+from scaletrain.cli.common import add_config, add_nproc, at_least, config_of, start_ranks, starts_ranks
 from scaletrain.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("configs", nargs="+", metavar="CONFIG", help="JSON files, merged from left to right")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as optimizer.lr=3e-4")
-    parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks on this machine")
+    add_config(parser)
+    add_nproc(parser)
+    parser.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="with --nproc: resume after N failures",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = load_config(arguments.configs, arguments.set)
-    if arguments.nproc is not None and arguments.nproc < 1:
-        raise UsageError(f"--nproc should be 1 or more, not {arguments.nproc}.")
-    if arguments.nproc is not None and "LOCAL_RANK" in os.environ:
-        raise UsageError("--nproc starts ranks, but a launcher has already started this one. Leave --nproc out.")
-    if arguments.nproc in (None, 1):
-        from scaletrain.training.loop import train
+    config = config_of(arguments)
+    at_least(0, max_restarts=arguments.max_restarts)
+    if arguments.max_restarts and (arguments.nproc or 1) == 1:
+        raise UsageError("--max-restarts needs --nproc 2 or more. Under another launcher, give it to that launcher.")
+    if starts_ranks(arguments):
+        return start_ranks(arguments, config)
 
-        train(config)
-        return 0
+    from scaletrain.training.loop import train
 
-    from scaletrain.cluster.launch import launch
-    from scaletrain.training.tasks import task_arguments, task_class
-
-    task_arguments(task_class(config), config.task_args)  # one quick failure here, instead of one for each rank
-    return launch(arguments.nproc, ["train", *(f"--set={item}" for item in arguments.set), "--", *arguments.configs])
+    train(config)
+    return 0

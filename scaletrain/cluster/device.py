@@ -1,6 +1,7 @@
 """What differs between a GPU and a CPU."""
 
 import os
+import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -29,6 +30,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def identity(device: torch.device) -> str:
+    """Equal for two ranks that NCCL would find on the same GPU. Empty for a CPU."""
+    if device.type != "cuda":
+        return ""
+    return f"{os.environ.get('NCCL_HOSTID', socket.gethostname())} {torch.cuda.get_device_properties(device).uuid}"
 
 
 def pins_memory(device: torch.device) -> bool:

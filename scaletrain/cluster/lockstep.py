@@ -31,8 +31,7 @@ class Lockstep:
         self._passed = 0
         self._closed = threading.Event()
         if world.size > 1:
-            store = dist.distributed_c10d._get_default_store()
-            self._store = dist.PrefixStore(f"lockstep/{world.on_main(time.time_ns)}", store)
+            self._store = world.store(f"lockstep/{world.on_main(time.time_ns)}")
             self._beat = threading.Thread(target=self._publish, name="scaletrain-lockstep", daemon=True)
             self._beat.start()
 
@@ -55,7 +54,7 @@ class Lockstep:
     def close(self) -> None:
         self._closed.set()
         if self._world.size > 1:
-            self._beat.join()
+            self._beat.join(_BEAT_SECONDS)
 
     def _compare(self, event: str, advice: str, others_may_not_ask: bool) -> None:
         code = zlib.crc32(f"{self._passed} {event}".encode())

@@ -2,16 +2,24 @@
 
 import atexit
 import os
+import secrets
+import socket
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from scaletrain.config.launcher import launcher_flag
+from scaletrain.cluster.device import identity
+from scaletrain.cluster.joining import join
+from scaletrain.cluster.pulse import Pulse, Stopwatch
+from scaletrain.config.environment import launcher_flag, rank_variables
+from scaletrain.config.schema import WatchdogConfig
 from scaletrain.errors import ScaletrainError, UsageError
 
 T = TypeVar("T")
@@ -21,17 +29,25 @@ _BROADCAST_BYTES = 2**27
 _shared: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
+class Member(NamedTuple):
+    host: str
+    pid: int
+    started: float
+    device: str
+
+
 class World:
-    def __init__(self) -> None:
+    def __init__(self, limits: WatchdogConfig | None = None) -> None:
+        os.environ.update(rank_variables())
         cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", launched))
-        if cuda and int(os.environ.get("LOCAL_RANK", "0")) >= (devices := torch.cuda.device_count()):
-            raise UsageError(
-                f"{self.local_size} ranks were started on a machine with {devices} GPU(s). "
-                f"Use --nproc {devices}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-            )
+        if cuda and "LOCAL_RANK" in os.environ:  # SLURM may show each task its own GPU alone
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         joined = dist.is_initialized()
+        if launched > 1 and not joined:
+            limits = limits or WatchdogConfig()
+            join("nccl" if cuda else "gloo", limits.startup_seconds, _outlast(limits))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
             state = PartialState(cpu=not cuda)  # without cpu=True, each CPU rank believes that it is alone
@@ -48,6 +64,24 @@ class World:
             atexit.register(_leave)
         # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
         self._control = self.side_group("control")
+        self.host = socket.gethostname()
+        self.members = self.gather(
+            Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device))
+        )
+        self._check_devices()
+        self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
+        self.pulse, self.stopwatch = Pulse(), Stopwatch(self.device)
+
+    def _check_devices(self) -> None:
+        first: dict[str, int] = {}
+        for rank, member in enumerate(self.members):
+            if bool(member.device) != bool(self.members[0].device):
+                raise UsageError(f"Only one of rank 0 and rank {rank} on {member.host} has a GPU. Check that node.")
+            if member.device and first.setdefault(member.device, rank) != rank:
+                raise UsageError(
+                    f"Ranks {first[member.device]} and {rank} on {member.host} would share a GPU. Start one rank for "
+                    "each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+                )
 
     @property
     def is_main(self) -> bool:
@@ -70,6 +104,15 @@ class World:
     def side_group(self, purpose: str) -> Any:
         return self.shared(purpose, lambda: dist.new_group(backend="gloo")) if self.size > 1 else None
 
+    def store(self, purpose: str, own_connection: bool = False) -> Any:
+        """Keys that this start's ranks share. A connection serves one call at a time, so a watcher needs its own."""
+        if self.size == 1:
+            return None
+        store: Any = dist.distributed_c10d._get_default_store()
+        return dist.PrefixStore(
+            f"{purpose}/{self.token}", self.shared("store", store.clone) if own_connection else store
+        )
+
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
             return list(values)
@@ -77,13 +120,13 @@ class World:
         dist.all_reduce(total, group=self._control)
         return total.tolist()
 
-    def flags_of_main(self, *flags: bool) -> list[bool]:
-        """Rank 0's `flags`. Cheap enough for every step."""
+    def flags_of_main(self, *flags: int) -> list[int]:
+        """Rank 0's `flags`, each below 256. Cheap enough for every step."""
         if self.size == 1:
             return list(flags)
         message = torch.tensor(flags, dtype=torch.uint8)
         dist.broadcast(message, src=0, group=self._control)
-        return message.bool().tolist()
+        return message.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -134,6 +177,14 @@ class World:
             if not self.is_main:
                 parts = flat.split([tensor.numel() for tensor in bundle])
                 torch._foreach_copy_(bundle, [part.view_as(tensor) for part, tensor in zip(parts, bundle, strict=True)])
+
+
+def _outlast(limits: WatchdogConfig) -> timedelta:
+    """torch's own timeouts name no rank, so they must come after the watchdog's, in groups that engines make too."""
+    longest = max(limits.startup_seconds, limits.save_seconds or 0, 3 * (limits.seconds or 7 * 86400))
+    timeout = timedelta(seconds=min(longest, 20 * 86400) + 600)
+    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    return timeout
 
 
 def _leave() -> None:

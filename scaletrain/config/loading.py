@@ -9,30 +9,52 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from scaletrain.config.adoption import Draft
+from scaletrain.config.deepspeed_json import adopt_deepspeed_file
+from scaletrain.config.environment import launched_ranks
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
+from scaletrain.config.launcher import adopt_launcher
 from scaletrain.config.schema import Config, OpenSection, Section
 from scaletrain.errors import UsageError, suggest
 
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_TEXT_KEYS = {"task", "output_dir", "resume_from", "mirror", "path", "prefix"}
+_TEXT_KEYS = {"task", "output_dir", "resume_from", "mirror", "path", "prefix", "deepspeed_config"}
 _WORDS = {"true": True, "false": False, "null": None, "None": None}
 
 
-def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = ()) -> Config:
-    """Merge `sources` left to right, then the `key=value` overrides."""
-    if isinstance(sources, Config) and not overrides:
+def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (), ranks: int | None = None) -> Config:
+    """Merge `sources` left to right, then the `key=value` overrides, then what the launcher and DeepSpeed's file add.
+
+    `ranks` is the number that the config is meant for, if that is not the number that was launched.
+    """
+    if isinstance(sources, Config) and sources._adopted is not None and not overrides:
         return sources
     merged: dict[str, Any] = {}
     for source in sources if isinstance(sources, list | tuple) else [sources]:
         merged = _add_layer(merged, _read(source))
     for override in overrides:
         merged = _add_layer(merged, _normalise(_parse_override(override), Config, f"--set {override}: ", ()))
+    draft = Draft(merged, ranks or launched_ranks())
+    adopt_launcher(draft)
+    adopt_deepspeed_file(draft)
+    draft.settle_accumulation()
     try:
-        return Config.model_validate(merged)
+        config = Config.model_validate(draft.values)
     except ValidationError as error:
         raise UsageError(explain(error)) from None
+    config._adopted = draft.notes
+    return config
+
+
+def given_values(value: Any) -> Any:
+    """A config as a dict of the keys that were set. Unlike a dump, it keeps functions."""
+    if isinstance(value, Section):
+        return {key: given_values(item) for key, item in value if key in value.model_fields_set}
+    if type(value) is dict:
+        return {key: given_values(item) for key, item in value.items()}
+    return [given_values(item) for item in value] if type(value) is list else value
 
 
 def to_json(config: Config) -> dict[str, Any]:
@@ -87,7 +109,7 @@ def explain(error: ValidationError, key: str = "") -> str:
 
 def _read(source: Any) -> dict[str, Any]:
     if isinstance(source, Config):
-        return source.model_dump(exclude_unset=True)
+        return given_values(source)
     if isinstance(source, Mapping):
         return _normalise(source, Config, "", ())
     if not isinstance(source, str | os.PathLike):
@@ -98,6 +120,9 @@ def _read(source: Any) -> dict[str, Any]:
         file = layer["task"].rpartition(":")[0]
         if file.endswith(".py") and not Path(file).exists() and (path.parent / file).exists():
             layer["task"] = str(path.parent / layer["task"])
+    file = _backend_keys(layer).get("deepspeed_config")
+    if isinstance(file, str) and not os.path.exists(file) and os.path.exists(path.parent / file):
+        layer["backend"]["deepspeed_config"] = str(path.parent / file)
     return layer
 
 
@@ -132,8 +157,8 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
     result: dict[str, Any] = {}
     for written, item in value.items():
         key, where = str(written).strip().lower().replace("-", "_"), ".".join((*path, str(written)))
-        if key == "deepspeed_config":
-            raise UsageError(f'{source}{where}: DeepSpeed JSON files are not supported. Use "backend": "zero2" or so.')
+        if key == "deepspeed_config" and kind is Config:
+            raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
         if key not in kind.model_fields:
             if not issubclass(kind, OpenSection):
                 raise UsageError(f"{source}unknown key {where!r}. {suggest(key, kind.model_fields)}")
@@ -145,10 +170,18 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
     return result
 
 
+def _backend_keys(layer: dict[str, Any]) -> dict[str, Any]:
+    return layer["backend"] if isinstance(layer.get("backend"), dict) else {}
+
+
 def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     for given, replaced in (("steps", "epochs"), ("epochs", "steps")):
         if layer.get(given) is not None:
             base = {key: value for key, value in base.items() if key != replaced}
+    # A DeepSpeed file stands for a whole backend, so it replaces an earlier one and is replaced by a later one.
+    old, new = _backend_keys(base), _backend_keys(layer)
+    if new.get("deepspeed_config") or ("name" in new and old.get("deepspeed_config")):
+        base = {key: value for key, value in base.items() if key != "backend"}
     return _merge(base, layer, Config)
 
 

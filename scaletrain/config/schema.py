@@ -7,7 +7,16 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from scaletrain.errors import suggest
 
@@ -27,7 +36,7 @@ BACKEND_KEYS = {
     "zero2": {"half_weights", "bucket_mb"},
     "zero3": {"half_weights", "bucket_mb"},
     "zero2-offload": {"half_weights", "bucket_mb", "cpu_adam"},
-    "zero3-offload": {"half_weights", "bucket_mb", "cpu_adam"},
+    "zero3-offload": {"half_weights", "bucket_mb", "cpu_adam", "offload_parameters"},
 }
 SCHEDULE_KEYS = {
     "constant": set(),
@@ -55,7 +64,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 
@@ -64,7 +73,7 @@ def _choice(value: Any, choices: tuple[str, ...]) -> Any:
     if not isinstance(value, str):
         return value
     for choice in choices:
-        if _bare(choice) == _bare(value):
+        if bare_name(choice) == bare_name(value):
             return choice
     raise ValueError(f"{value!r} is unknown. {suggest(value, choices)}")
 
@@ -99,6 +108,8 @@ class BackendConfig(Section):
     reshard_after_forward: bool = True
     group_size: Positive | None = None
     cpu_adam: bool = True
+    offload_parameters: bool = True
+    deepspeed_config: Annotated[str | dict[str, Any], BeforeValidator(_path)] | None = None
 
     @field_validator("name", mode="before")
     @classmethod
@@ -107,7 +118,7 @@ class BackendConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> BackendConfig:
-        self._only({"name", *BACKEND_KEYS[self.name]}, f"the backend {self.name}")
+        self._only({"name", "deepspeed_config", *BACKEND_KEYS[self.name]}, f"the backend {self.name}")
         return self
 
 
@@ -116,6 +127,8 @@ class ScheduleConfig(Section):
 
     type: str | Callable[[int, int], float] = "constant"
     warmup_steps: Natural = 0
+    warmup_shape: Literal["linear", "log"] = "linear"
+    warmup_from: float = Field(default=0.0, ge=0, le=1)
     min_factor: float = Field(default=0.0, ge=0, le=1)
     step_size: Positive | None = None
     milestones: Annotated[list[Natural], BeforeValidator(_listed)] | None = None
@@ -138,7 +151,9 @@ class ScheduleConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> ScheduleConfig:
         keys = SCHEDULE_KEYS.get(self.type, set()) if isinstance(self.type, str) else set()
-        self._only({"type", "warmup_steps", *keys}, f"the schedule {self._name(self.type)}")
+        self._only(
+            {"type", "warmup_steps", "warmup_shape", "warmup_from", *keys}, f"the schedule {self._name(self.type)}"
+        )
         for key in keys:
             if getattr(self, key) is None:
                 raise ValueError(f"the schedule {self.type} needs {key!r}.")
@@ -213,6 +228,20 @@ class LoaderConfig(Section):
     prefetch_steps: Positive = 2
 
 
+class LossScaleConfig(Section):
+    initial: float = Field(default=2.0**16, gt=0)
+    dynamic: bool = True
+    window: Positive = 2000
+    hysteresis: Positive = 1
+    minimum: float = Field(default=1.0, gt=0)
+
+
+class WatchdogConfig(Section):
+    seconds: float | None = Field(default=600.0, gt=0)
+    startup_seconds: float = Field(default=3600.0, gt=0)
+    save_seconds: float | None = Field(default=None, gt=0)
+
+
 class Config(Section):
     """A whole run's settings. docs/config.md describes each key."""
 
@@ -223,10 +252,12 @@ class Config(Section):
     precision: Precision = "fp32"
     activation_checkpointing: bool = False
     compile: bool = False
+    blocks: Annotated[list[str], BeforeValidator(_listed)] | None = None
     seed: Annotated[Natural, Field(lt=2**63)] = 0
     steps: Positive | None = None
     epochs: Positive | None = None
     stop_at_step: Positive | None = None
+    max_minutes: float | None = Field(default=None, gt=0)
     batch_size: Positive
     micro_batch_size: Positive | None = None
     nonfinite_limit: Positive = 10
@@ -238,6 +269,10 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
     loader: LoaderConfig = LoaderConfig()
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
+
+    _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
 
     @field_validator("precision", mode="before")
     @classmethod

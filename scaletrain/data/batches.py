@@ -1,6 +1,7 @@
 """Cuts global batches into micro-batches, deals them to the ranks and loads this rank's."""
 
 import sys
+import time
 from collections import UserDict, deque
 from collections.abc import Generator, Iterable, Iterator
 from copy import copy
@@ -13,6 +14,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from scaletrain.cluster.device import pins_memory
+from scaletrain.cluster.signals import held_back, obey_parent_only
 from scaletrain.cluster.world import World
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.errors import UsageError
@@ -35,6 +37,7 @@ class LocalBatch:
 
     whole: GlobalBatch
     micro_batches: list[MicroBatch]
+    waited: float = 0.0  # seconds that training stood still for it
 
 
 def deal(batch: GlobalBatch, data: Data, micro_batch_size: int, rank: int, ranks: int) -> list[MicroBatch]:
@@ -72,14 +75,19 @@ def load_batches(
         # Forked workers need no pickling, so datasets may hold lambdas or come from a task file.
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),
+        worker_init_fn=obey_parent_only,
     )
-    contents = iter(loader)
+    with held_back():
+        contents = iter(loader)
+    asked = time.perf_counter()
     for first in contents:
         local = planned.popleft()
         loaded = [first, *islice(contents, len(local.micro_batches) - 1)]
         if mistake := next((content for content in loaded if isinstance(content, UsageError)), None):
             raise mistake
-        yield LocalBatch(local.whole, [replace(m, content=c) for m, c in zip(local.micro_batches, loaded, strict=True)])
+        filled = [replace(micro, content=content) for micro, content in zip(local.micro_batches, loaded, strict=True)]
+        yield LocalBatch(local.whole, filled, time.perf_counter() - asked)
+        asked = time.perf_counter()
 
 
 def to_device(content: Any, device: torch.device) -> Any:

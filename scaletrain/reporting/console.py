@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -63,6 +63,11 @@ class Progress:
 
 def _words(metrics: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in metrics.items())
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
+    return "\n".join("  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows)
 
 
 def human_bytes(size: float) -> str:

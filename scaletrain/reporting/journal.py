@@ -26,6 +26,10 @@ class Journal:
         self._means[optimizer] = means
         self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
 
+    @property
+    def unwritten(self) -> bool:
+        return bool(self._means)
+
     def write(self, step: int) -> dict[str, float | None]:
         metrics = _storable(reduce_means(self._means, self._world) | self._facts)
         self._means, self._facts = {}, {}

@@ -1,14 +1,17 @@
 """Checks that the ranks agree on what they only assume to be the same."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from scaletrain.cluster.world import World
+from scaletrain.config.loading import to_json
+from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
+from scaletrain.version import libraries
 
 _SAMPLE = 2**16  # elements of each tensor
 
@@ -17,6 +20,19 @@ def require_same(facts: Mapping[str, Any], world: World, fix: str) -> None:
     if difference := _first_difference(facts, world):
         name, rank, first, other = difference
         raise UsageError(f"The ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. {fix}")
+
+
+def require_same_setup(config: Config, world: World) -> None:
+    """Nodes may mount the run's folder at different paths, so that is checked by looking into it."""
+    facts = {f"the version of {name}": version for name, version in libraries().items()}
+    require_same(facts, world, "Install the same releases on every node.")
+    facts = dict(_flat(to_json(config) | {"output_dir": None}, "the config's "))
+    require_same(facts, world, "Give every rank the same config files and options.")
+
+
+def _flat(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in sorted(section.items()):
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
 
 
 def require_same_weights(pieces: Iterable[Piece], world: World) -> None:

@@ -40,6 +40,17 @@ def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] 
     )
 
 
+def named_classes(
+    name: str, model: nn.Module, own: Sequence[type[nn.Module]] | None, wanted: list[str] | None
+) -> Sequence[type[nn.Module]] | None:
+    """The task's `own` classes of blocks, or those in `model` that the config names."""
+    found = list({type(module) for module in model.modules() if type(module).__name__ in (wanted or ())})
+    if found and isinstance(own, list | tuple) and set(own) != set(found):
+        theirs = [getattr(kind, "__name__", kind) for kind in own]
+        raise UsageError(f"The config's blocks is {wanted}, but the model {name!r} names {theirs}. Remove one.")
+    return found or own
+
+
 def compile_in_place(module: nn.Module) -> None:
     # Compiling `forward` alone leaves the backend's hooks outside the graph. Eager random numbers keep dropout the
     # same wherever a backend breaks the graph.

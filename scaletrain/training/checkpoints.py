@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shutil
 import time
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import own_share
+from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
@@ -39,10 +41,12 @@ class Checkpoints:
         self._mirror = mirror if world.is_main else None
         cleanup.enter_context(claim(self._folder, world))
         world.on_main(self._protect_foreign_config)
-        self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
+        with world.pulse.during("copying the mirror" if mirror else "starting"):
+            self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
         self._saver = Saver(self._store, self._settings, self._mirror, world, lambda: sync_metrics(self._folder))
         cleanup.callback(self._abandon)
         self._saved_at = time.monotonic()
+        self._saved_step: int | None = None
         self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
 
     def start(self, run: Run) -> None:
@@ -51,7 +55,7 @@ class Checkpoints:
         history = self._folder / METRICS
         if self._candidates:
             checkpoint = resume(run, self._candidates, self._store, self._mirror)
-            self._saver.latest = checkpoint.path
+            self._saver.latest, self._saved_step = checkpoint.path, run.step
             if checkpoint.path.parent != self._store.folder:
                 history = checkpoint.path.absolute().parent.parent / METRICS
             elif self._mirror:
@@ -60,28 +64,36 @@ class Checkpoints:
         run.journal.last_row = self._world.on_main(lambda: self._rewrite_files(run, history))
         self._saved_at = time.monotonic()
 
-    def after_step(self, run: Run) -> None:
+    def after_step(self, run: Run, stopping: Stopping) -> str | None:
+        """Save if that is due. Returns why the run must stop here, if it must."""
         settings, last = self._settings, run.step == run.last_step
-        milestone = settings.is_milestone(run.step)
-        due = last or milestone or is_due(run.step, settings.every_steps)
+        overdue = time.monotonic() - self._saved_at >= 60 * (settings.every_minutes or math.inf)
+        # Clocks and disks differ between ranks, so rank 0 decides for all.
+        stop, due, writing = self._world.flags_of_main(stopping.poll(self._saver.seconds), overdue, self._saver.writing)
+        due |= last or settings.is_milestone(run.step) or is_due(run.step, settings.every_steps)
         due |= run.position.offset == 0 and is_due(run.position.epoch, settings.every_epochs)
-        if not due and (settings.every_minutes or self._saver.pending):
-            # Clocks and disks differ between ranks, so rank 0 decides for all.
-            waited = (time.monotonic() - self._saved_at) / 60
-            overdue = settings.every_minutes is not None and waited >= settings.every_minutes
-            due, writing = self._world.flags_of_main(overdue, self._saver.writing)
-            if not writing:
-                self._saver.wait()
+        if self._saver.pending and not writing:
+            self._saver.wait()
+        if stop and not last:
+            return REASONS[stop]
         if due:
-            self._saver.save(*capture(run, milestone), background=settings.background and not last)
-            self._saved_at = time.monotonic()
+            self.save(run, background=settings.background and not last)
         elif not self._saver.staging.reserved and self._background_save_ahead(run):
             self._saver.staging.reserve(own_share(capture(run, milestone=False)[0]))
+        return None
+
+    def save(self, run: Run, background: bool = False) -> None:
+        if self._saved_step != run.step:
+            with self._world.pulse.during("saving"):
+                self._saver.save(*capture(run, self._settings.is_milestone(run.step)), background=background)
+            self._saved_at, self._saved_step = time.monotonic(), run.step
 
     def finish(self) -> Path:
         """Returns the newest checkpoint."""
-        self._saver.wait()
-        self._world.on_main(self._finish_mirror)
+        with self._world.pulse.during("saving"):
+            self._saver.wait()
+        with self._world.pulse.during("copying the mirror"):
+            self._world.on_main(self._finish_mirror)
         assert self._saver.latest is not None
         return self._saver.latest
 

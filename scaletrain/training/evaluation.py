@@ -54,6 +54,7 @@ class Evaluation:
                 ctx = Context(self.models, self.step, self.device, Cache())
                 self._seed(data, micro.start.offset, micro.number)
                 weight = call_count(count or run.task.count, micro)
+                run.world.pulse.beat()
                 run.backend.start_pass()
                 with autocast(self.device, run.dtype):
                     value = call_loss(fn, micro, ctx)
@@ -87,7 +88,7 @@ class Evaluation:
 
 def evaluate(run: Run) -> dict[str, float]:
     evaluation = Evaluation(run)
-    with _eval_mode(run), autocast(run.world.device, run.dtype):
+    with run.world.pulse.during("evaluating"), _eval_mode(run), autocast(run.world.device, run.dtype):
         run.backend.infer(lambda: run.task.evaluate(evaluation))
     return run.world.on_main(lambda: evaluation._metrics)
 

@@ -20,7 +20,7 @@ from scaletrain.config.loading import by_name, explain
 from scaletrain.config.schema import Config, WeightsConfig
 from scaletrain.errors import UsageError, suggest
 from scaletrain.task import Model, Task, describe
-from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks
+from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks, named_classes
 from scaletrain.training.huggingface import pretrained_files, turn_off_attention_cache
 from scaletrain.training.parts import divide
 
@@ -47,7 +47,7 @@ class Models:
             # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
             if (weights := sources.get(name, spec.weights)) is not None and (spec.frozen or not resuming):
                 _load(name, module, weights)
-            self.blocks[name] = find_blocks(name, module, spec.blocks)
+            self.blocks[name] = find_blocks(name, module, named_classes(name, module, spec.blocks, config.blocks))
             if not spec.frozen:
                 self.parts += divide(name, spec, module, self.blocks[name])
         self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
@@ -110,6 +110,9 @@ class Models:
                     raise UsageError(
                         f"The models {other!r} and {name!r} share the parameter {key}. Make them one model with parts."
                     )
+        present = {type(inner).__name__ for module in self.modules.values() for inner in module.modules()}
+        for wanted in set(self._config.blocks or ()) - present:
+            raise UsageError(f"blocks: no model contains a {wanted}. {suggest(wanted, present)}")
         if self._config.activation_checkpointing and not any(self.blocks.values()):
             raise UsageError("activation_checkpointing found no blocks. Name them: st.Model(..., blocks=[Block]).")
         for name, module in self.trained.items():

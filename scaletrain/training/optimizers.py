@@ -33,7 +33,7 @@ class OptimizerSpec:
     clip_norm: float | None
 
 
-def check_optimizer_keys(task: Task, config: Config) -> None:
+def check_optimizer_keys(task: Task | type[Task], config: Config) -> None:
     """Find misspelt classes and arguments before the data and the models are built."""
     if overrides(task, "optimizer"):
         return  # the class is the task's choice

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from scaletrain.backends import Backend
 from scaletrain.cluster.device import DTYPES, default_workers, resolve_precision
+from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
 from scaletrain.data.batches import LocalBatch, load_batches
@@ -55,16 +56,18 @@ class Run:
         self.backend = Backend(config.backend, self.models.parts, plans, world, self.dtype, cleanup)
         self.buffers = Buffers(self.models.trained.values(), world)
         self.updaters = {
-            name: Updater(name, engine, specs[name], scales_loss=self.precision == "fp16")
+            name: Updater(name, engine, specs[name], config.loss_scale if self.precision == "fp16" else None)
             for name, engine in self.backend.engines.items()
         }
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
+        self._stragglers = Stragglers(world)
         self.journal = Journal(self.folder, world)
         self.id = world.on_main(lambda: secrets.token_hex(8))
         self.move_to(0, Position(0, 0, config.seed))
 
     def move_to(self, step: int, position: Position) -> None:
         self.step, self.position = step, position
+        self.world.pulse.step = step
         self.total_steps = self.config.steps or step + self.order.steps_until(self.config.epochs or 0, position)
         self.last_step = min(self.total_steps, self.config.stop_at_step or self.total_steps)
 
@@ -80,6 +83,9 @@ class Run:
         self.task.train_step(Step(self, batch))
         self.buffers.sync()
         self.step, self.position = self.step + 1, batch.whole.end
+        self.world.pulse.step = self.step
+        self.world.pulse.enter("training")
+        self._stragglers.after_step(batch.waited)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
             require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)

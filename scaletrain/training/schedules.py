@@ -15,9 +15,15 @@ def build_schedule(config: ScheduleConfig) -> Schedule:
     shape = _SHAPES.get(config.type) if isinstance(config.type, str) else None
     if shape is None:
         own = _checked(import_object(config.type, "schedule.type") if isinstance(config.type, str) else config.type)
-        return lambda step, total: own(step, total) * min(1.0, (step + 1) / max(warmup, 1))
-    # Warm-up counts from one, so that the first step is not wasted on a rate of zero.
-    return lambda step, total: (step + 1) / warmup if step < warmup else shape(config, step, total)
+        return lambda step, total: own(step, total) * (_warming(config, step) if step < warmup else 1.0)
+    return lambda step, total: _warming(config, step) if step < warmup else shape(config, step, total)
+
+
+def _warming(config: ScheduleConfig, step: int) -> float:
+    # It counts from one, so that the first step is not wasted on a rate of zero. The logarithm is DeepSpeed's.
+    length = config.warmup_steps
+    height = math.log(step + 1, length) if config.warmup_shape == "log" and length > 1 else (step + 1) / length
+    return config.warmup_from + (1 - config.warmup_from) * height
 
 
 def _checked(function: Schedule) -> Schedule:

@@ -1,11 +1,7 @@
 """A run's whole state as pieces and JSON, out to a checkpoint and back in."""
 
-import platform
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import cache
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -31,7 +27,7 @@ from scaletrain.pieces import VALUE, Piece, tensor_key
 from scaletrain.training.buffers import persistent_buffers
 from scaletrain.training.run import Run
 from scaletrain.training.updater import Updater
-from scaletrain.version import VERSION
+from scaletrain.version import libraries
 
 
 def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]:
@@ -54,7 +50,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
             precision=run.precision,
             micro_batch_size=run.micro_batch_size,
         ),
-        libraries=_libraries(),
+        libraries=libraries(),
         config=to_json(run.config),
         data=StoredData(size=run.order.size, epoch=position.epoch, offset=position.offset, seed=position.seed),
         models=models,
@@ -129,7 +125,8 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
         updater.engine.refresh()
         if stored := manifest.optimizers.get(name):
             updater.skips_in_a_row = stored.skips_in_a_row
-            if updater.loss_scale and stored.loss_scale:
+            if updater.scaling and updater.scaling.dynamic and stored.loss_scale:
+                updater.overflows = stored.overflows
                 updater.loss_scale, updater.updates_at_this_scale = stored.loss_scale, stored.updates_at_this_scale
             for group, settings in zip(updater.engine.optimizer.param_groups, state["groups"][name], strict=False):
                 group.update({key: settings[key] for key in updater.spec.traits.running_keys & settings.keys()})
@@ -191,6 +188,7 @@ def _describe(updater: Updater, loose: dict[str, torch.Tensor]) -> StoredOptimiz
         loss_scale=updater.loss_scale,
         updates_at_this_scale=updater.updates_at_this_scale,
         skips_in_a_row=updater.skips_in_a_row,
+        overflows=updater.overflows,
     )
 
 
@@ -226,12 +224,3 @@ def _with_extra_state(run: Run) -> dict[str, nn.Module]:
         for path, submodule in module.named_modules()
         if type(submodule).get_extra_state is not nn.Module.get_extra_state
     }
-
-
-@cache
-def _libraries() -> dict[str, str]:
-    versions = {"scaletrain": VERSION, "python": platform.python_version()}
-    for name in ("torch", "accelerate", "deepspeed", "safetensors", "transformers"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions

@@ -91,7 +91,8 @@ class Step:
         run, micro = self._run, self._batch.micro_batches[slot]
         ctx = Context(run.models.modules, self.index, run.world.device, self._caches[slot])
         self._seed(micro.number)
-        with autocast(run.world.device, run.dtype):
+        run.world.pulse.beat()
+        with autocast(run.world.device, run.dtype), run.world.stopwatch.running():
             loss = call_loss(fn, micro, ctx)
         if share:
             means.add({**ctx._logged, "loss": loss.detach()}, share)

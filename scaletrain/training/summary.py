@@ -1,6 +1,7 @@
 """What a run says about itself before its first step."""
 
 from scaletrain.cluster.device import device_name
+from scaletrain.reporting.console import table
 from scaletrain.training.run import Run
 
 
@@ -31,5 +32,5 @@ def summary(run: Run) -> str:
         ("steps", f"{run.step:,} of {run.total_steps:,} done{stop}"),
         ("output", str(run.folder)),
     ]
-    width = max(len(label) for label, _ in rows)
-    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+    rows += [("adopted", note) for note in config._adopted or ()]
+    return table(rows)

@@ -5,25 +5,26 @@ import math
 from collections.abc import Sequence
 
 from scaletrain.backends import Engine
+from scaletrain.config.schema import LossScaleConfig
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.training.optimizers import OptimizerSpec
 
 log = logging.getLogger("scaletrain")
 
 # torch's GradScaler does nothing for ZeRO, so the same rule is kept here for every backend.
-_FIRST_SCALE = 2.0**16
 _MAX_SCALE = 2.0**24
-_UPDATES_TO_GROW = 2000
 
 
 class Updater:
     """One optimizer."""
 
-    def __init__(self, name: str, engine: Engine, spec: OptimizerSpec, scales_loss: bool) -> None:
+    def __init__(self, name: str, engine: Engine, spec: OptimizerSpec, scaling: LossScaleConfig | None) -> None:
         self.name, self.engine, self.spec = name, engine, spec
         self.base_rates = [float(settings["lr"]) for settings in spec.traits.settings]
-        self.loss_scale = _FIRST_SCALE if scales_loss else None
+        self.scaling = scaling
+        self.loss_scale = scaling.initial if scaling else None
         self.updates_at_this_scale = 0
+        self.overflows = 0  # since the scale last grew
         self.skips_in_a_row = 0
 
     def set_rates(self, step: int, total_steps: int) -> float:
@@ -37,10 +38,20 @@ class Updater:
         limit = self.spec.clip_norm
         self.engine.step((1.0 if limit is None else min(1.0, limit / (norm + 1e-6))) / scale)
         self.skips_in_a_row = 0
-        if self.loss_scale is not None:
+        if self.loss_scale and self.scaling and self.scaling.dynamic:
             self.updates_at_this_scale += 1
-            if self.updates_at_this_scale >= _UPDATES_TO_GROW:
-                self.loss_scale, self.updates_at_this_scale = min(2 * self.loss_scale, _MAX_SCALE), 0
+            if self.updates_at_this_scale >= self.scaling.window:
+                self.loss_scale = min(2 * self.loss_scale, max(_MAX_SCALE, self.scaling.initial))
+                self.updates_at_this_scale = self.overflows = 0
+
+    def back_off(self, scale: float) -> bool:
+        """After an overflow at `scale`. False if no lower scale is left to try."""
+        if not (self.scaling and self.scaling.dynamic and scale > self.scaling.minimum):
+            return False
+        self.overflows, self.updates_at_this_scale = self.overflows + 1, 0
+        if self.overflows >= self.scaling.hysteresis:
+            self.loss_scale = max(scale / 2, self.scaling.minimum)
+        return True
 
 
 def shared_scale(updaters: Sequence[Updater]) -> float:
@@ -62,10 +73,9 @@ def finish_update(updaters: Sequence[Updater], step: int, nonfinite_limit: int) 
             updater.engine.discard()
     if finite:
         return norms, True
-    if scale > 1:
-        log.info("step %d: %s overflowed fp16 and is skipped. The loss scale falls to %g.", step + 1, names, scale / 2)
-        for updater in updaters:
-            updater.loss_scale, updater.updates_at_this_scale = scale / 2, 0
+    if [updater for updater in updaters if updater.back_off(scale)]:
+        now = shared_scale(updaters)
+        log.info("step %d: %s overflowed fp16 and is skipped. The loss scale is now %g.", step + 1, names, now)
         return norms, False
     for updater in updaters:
         updater.skips_in_a_row += 1

@@ -1,0 +1,60 @@
+"""Arguments that several commands share."""
+
+import argparse
+import os
+
+from scaletrain.config.environment import launched_ranks
+from scaletrain.config.loading import load_config
+from scaletrain.config.schema import Config
+from scaletrain.errors import UsageError
+
+_OUR_RANK = "SCALETRAIN_NPROC"  # set for the ranks that --nproc starts, which see that option again
+
+
+def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument(
+        "configs", nargs="*" if optional else "+", metavar="CONFIG", help="JSON files, merged from left to right"
+    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as optimizer.lr=3e-4")
+
+
+def add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=int, metavar="N", help="start N ranks on this machine")
+
+
+def at_least(least: int, **options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not value >= least:
+            raise UsageError(f"--{name.replace('_', '-')} should be {least} or more, not {value}.")
+
+
+def starts_ranks(arguments: argparse.Namespace) -> bool:
+    """Whether this process is to launch the ranks, rather than be one."""
+    at_least(1, nproc=arguments.nproc)
+    if arguments.nproc is None or _OUR_RANK in os.environ:
+        return False
+    if "LOCAL_RANK" in os.environ or launched_ranks() > 1:
+        raise UsageError("--nproc starts ranks, but a launcher has already started this one. Leave --nproc out.")
+    return arguments.nproc > 1
+
+
+def start_ranks(arguments: argparse.Namespace, config: Config | None = None) -> int:
+    """Run the same command on --nproc ranks."""
+    from scaletrain.cluster.launch import launch
+
+    if config is not None:
+        check_task(config)
+    return launch(arguments.nproc, arguments.words, getattr(arguments, "max_restarts", 0), {_OUR_RANK: "1"})
+
+
+def config_of(arguments: argparse.Namespace) -> Config:
+    return load_config(arguments.configs, arguments.set, arguments.nproc if starts_ranks(arguments) else None)
+
+
+def check_task(config: Config) -> None:
+    """One quick failure here, instead of one for each rank."""
+    from scaletrain.training.optimizers import check_optimizer_keys
+    from scaletrain.training.tasks import task_arguments, task_class
+
+    task_arguments(kind := task_class(config), config.task_args)
+    check_optimizer_keys(kind, config)

@@ -1,0 +1,24 @@
+"""Prints a port for a SLURM job's ranks to meet on: `python -m scaletrain.cluster.port`."""
+
+import os
+import socket
+
+# Below the range that the kernel hands out, so that no outgoing connection takes the port before the ranks do.
+_FIRST, _COUNT = 15000, 15000
+
+
+def free_port(job: int) -> int:
+    """Jobs that start together both find a port free, so each begins its search at one of its own."""
+    for turn in range(_COUNT):
+        port = _FIRST + (job + 1009 * turn) % _COUNT
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        return port
+    raise SystemExit("No port is free on this node.")
+
+
+if __name__ == "__main__":
+    print(free_port(int(os.environ.get("SLURM_JOB_ID", os.getpid()))))

@@ -1,0 +1,99 @@
+"""Writes the batch script of a job that requeues itself until its run is finished."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scaletrain.errors import UsageError
+
+_PROLOGUE = r"""
+# The ranks get SIGTERM, save, and say in this file whether work is left. This shell has to outlive them.
+trap : TERM
+export SCALETRAIN_OUTCOME_FILE=$folder/.outcome-$SLURM_JOB_ID
+rm -f "$SCALETRAIN_OUTCOME_FILE"
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1800 # the launcher would kill a save after 30 s
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+MASTER_PORT=$("$python" -m scaletrain.cluster.port) || exit
+export MASTER_ADDR MASTER_PORT
+"""
+_ACCELERATE = r"""
+# `exec`, because a shell between srun and the launcher would die of SIGTERM and end the step.
+# shellcheck disable=SC2016
+srun --kill-on-bad-exit=1 bash -c 'exec "$0" -m accelerate.commands.launch --machine_rank "$SLURM_NODEID" "$@"' \
+  "$python" --config_file "$folder/accelerate.yaml" --quiet \
+  --num_machines "$SLURM_NNODES" --num_processes $((SLURM_NNODES * ranks_per_node)) --max_restarts "$max_restarts" \
+  --main_process_ip "$MASTER_ADDR" --main_process_port "$MASTER_PORT" -m scaletrain train "$config"
+status=$?
+"""
+_SRUN = r"""
+for ((attempt = 0; attempt <= max_restarts; attempt++)); do
+  srun --kill-on-bad-exit=1 "$python" -m scaletrain train "$config"
+  status=$?
+  [[ $status == 0 || $status == 2 || -e $SCALETRAIN_OUTCOME_FILE ]] && break
+done
+"""
+_EPILOGUE = r"""
+outcome=$(cat "$SCALETRAIN_OUTCOME_FILE" 2>/dev/null)
+rm -f "$SCALETRAIN_OUTCOME_FILE"
+[[ $outcome == finished ]] && exit 0
+# A cancelled job is no longer RUNNING, and requeueing would bring it back.
+if [[ $outcome == requeue && $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+  echo "Requeueing job $SLURM_JOB_ID."
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $((status ? status : 1))
+"""
+ACCELERATE_SETTINGS = "distributed_type: MULTI_GPU\nrdzv_backend: static\nsame_network: true\n"
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Sequence[str]  # of sbatch, such as "--nodes=2"
+    setup: Sequence[str]  # shell commands
+    python: str
+    working_folder: Path
+    folder: Path  # holds the script and the frozen config
+    ranks_per_node: int
+    max_restarts: int
+    through_accelerate: bool
+
+    def script(self) -> str:
+        values = {"python": self.python, "folder": self.folder, "config": self.folder / "config.json"}
+        counts = {"ranks_per_node": self.ranks_per_node} if self.through_accelerate else {}
+        lines = ["#!/usr/bin/env bash", *map(_directive, self.options), ""]
+        lines += [f"cd {_quoted(str(self.working_folder))} || exit", *self.setup]
+        variables = values | counts | {"max_restarts": self.max_restarts}
+        lines += [f"{name}={_quoted(str(value))}" for name, value in variables.items()]
+        return "\n".join([*lines, ""]) + _PROLOGUE + (_ACCELERATE if self.through_accelerate else _SRUN) + _EPILOGUE
+
+
+def log_pattern(folder: Path) -> str:
+    if "\\" in str(folder):
+        raise UsageError("SLURM can't write a log under a path with a backslash. Choose another output_dir.")
+    return f"{str(folder).replace('%', '%%')}/%j.log"
+
+
+def fits_a_directive(option: str) -> bool:
+    """An #SBATCH line can't hold a line break, so such an option goes on sbatch's command line."""
+    return option.isprintable()
+
+
+def _directive(option: str) -> str:
+    if not fits_a_directive(option):
+        return f"# Given to sbatch on its command line: {option!a}"
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[\w@%+=:,./-]*", value):  # sbatch expands nothing, but it splits at spaces and cuts at #
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH {name}{equals}{value}"
+
+
+def _quoted(text: str) -> str:
+    """On one line, so that no part of it can be taken for a directive."""
+    if text.isprintable():
+        return shlex.quote(text)
+    raw = text.encode(errors="surrogateescape")
+    return "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in raw) + "'"

@@ -1,0 +1,93 @@
+"""Decides when a run stops early: on a signal, a stop file, or the end of its time."""
+
+import logging
+import math
+import os
+import subprocess
+import time
+from pathlib import Path
+
+from scaletrain.cluster.signals import Signals
+from scaletrain.cluster.world import World
+from scaletrain.config.slurm_time import parse_duration
+from scaletrain.errors import explained
+
+log = logging.getLogger("scaletrain")
+
+REASONS = (None, "SIGTERM", "SIGUSR1", "SIGINT", "stop file", "max_minutes", "SLURM time limit")
+STOP_FILE = "STOP"
+_FILE_SECONDS = 1.0  # between looks at the stop file; a network filesystem makes each one slow
+_SLURM_MARGIN_SECONDS = 60.0
+
+
+class Stopping:
+    """Rank 0 decides for all. Other ranks pass their signals to it through the store, so no step waits for a vote."""
+
+    def __init__(self, folder: Path, max_minutes: float | None, signals: Signals, world: World) -> None:
+        self._file, self._signals, self._world = folder / STOP_FILE, signals, world
+        self._store = world.store("stop")
+        self._last = now = time.monotonic()
+        self._looked = -math.inf
+        self._step_seconds = 0.0
+        self._budget_end = now + 60 * max_minutes if max_minutes else math.inf
+        self._job_end = now + (_job_seconds_left() if world.is_main else math.inf)
+        self._margin = min(_SLURM_MARGIN_SECONDS, (self._job_end - now) / 4)
+        self._turns = 0
+
+    def poll(self, save_seconds: float) -> int:
+        """Once a step, on every rank. Rank 0 gets an index into REASONS."""
+        received = self._signals.received
+        if not self._world.is_main:
+            if received:
+                self._store.set("signal", received.name)
+            return 0
+        if received:
+            return REASONS.index(received.name)
+        if self._store is not None and self._store.check(["signal"]):
+            return REASONS.index(self._store.get("signal").decode())
+        return REASONS.index(self._other_reason(save_seconds))
+
+    def record(self, reason: str | None, progressed: bool) -> None:
+        """Rank 0 tells the batch script what to do next. A launcher's exit code can't: it is 143 after a clean save."""
+        if reason == "stop file":
+            self._file.unlink(missing_ok=True)
+        if not (path := os.environ.get("SCALETRAIN_OUTCOME_FILE")):
+            return
+        outcome = "finished" if reason is None else "requeue" if progressed and reason != "SIGINT" else "stopped"
+        if reason and not progressed:
+            log.warning("This start made no progress, so the job is not requeued. Give it more time.")
+        with explained(f"write {path}"):
+            Path(path).write_text(f"{outcome}\n")
+
+    def _other_reason(self, save_seconds: float) -> str | None:
+        now = time.monotonic()
+        self._turns += 1
+        if self._turns > 2:  # start-up and the first step say nothing about the later ones
+            self._step_seconds = max(now - self._last, 0.9 * self._step_seconds)
+        self._last = now
+        done = now + self._step_seconds + 2 * save_seconds  # with one more step, a save in progress, and the last save
+        if done >= self._budget_end:
+            return "max_minutes"
+        if done + self._margin >= self._job_end:
+            self._job_end = now + _job_seconds_left()  # the limit may have been raised
+            if done + self._margin + 5 >= self._job_end:
+                return "SLURM time limit"
+        if now - self._looked >= _FILE_SECONDS:
+            self._looked = now
+            if self._file.exists():
+                return "stop file"
+        return None
+
+
+def _job_seconds_left() -> float:
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return math.inf
+    try:
+        command = ["squeue", "--noheader", "--jobs", job, "--format", "%L"]
+        left = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
+        return 0.0 if left == "INVALID" else parse_duration(left) or 0.0 if left[0].isdigit() else math.inf
+    except (OSError, subprocess.SubprocessError, IndexError):
+        if end := os.environ.get("SLURM_JOB_END_TIME"):  # a container may lack squeue
+            return float(end) - time.time()
+        log.warning("SLURM doesn't say when this job ends. Set max_minutes, or have it send SIGTERM beforehand.")
+        return math.inf

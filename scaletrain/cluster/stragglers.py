@@ -1,0 +1,50 @@
+"""Reports a rank that the others steadily wait for."""
+
+import logging
+import time
+
+import numpy as np
+
+from scaletrain.cluster.world import World
+
+log = logging.getLogger("scaletrain")
+
+_WINDOW = 10  # steps that are compared at a time
+_PERIOD = 100  # after this many steps, one window in each period is timed
+_SLOWER = 1.5  # than the median of the other ranks
+_LEAST_SECONDS, _LEAST_SHARE = 0.01, 0.1  # of a step; less isn't worth a word
+
+
+class Stragglers:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._steps, self._since = 0, time.monotonic()
+        self._window: list[tuple[float, float]] = []
+        self._reported: set[int] = set()
+
+    def after_step(self, data_seconds: float) -> None:
+        world, stopwatch = self._world, self._world.stopwatch
+        if stopwatch.enabled:
+            self._window.append((data_seconds, stopwatch.read()))
+        if len(self._window) == _WINDOW:
+            if everyone := world.collect(self._window):
+                self._judge(np.array(everyone), (time.monotonic() - self._since) / _WINDOW)
+            self._window = []
+        if not self._window:
+            self._since = time.monotonic()
+        stopwatch.enabled = world.size > 1 and (self._steps < _PERIOD or self._steps % _PERIOD < _WINDOW)
+        self._steps += 1
+
+    def _judge(self, seconds: np.ndarray, step_seconds: float) -> None:
+        """`seconds` has a row for each rank, with each step's time loading and computing."""
+        own = seconds.sum(axis=2)
+        usual = np.sort(own, axis=0)[(len(own) - 1) // 2]
+        slow = (own > _SLOWER * usual) & (own - usual > max(_LEAST_SECONDS, _LEAST_SHARE * step_seconds))
+        for rank in set(np.flatnonzero(slow.sum(axis=1) >= _WINDOW - 1).tolist()) - self._reported:
+            self._reported.add(rank)
+            loading, computing = 1000 * np.median(seconds[rank], axis=0)
+            log.warning(
+                "rank %d on %s is steadily slow, and the others wait for it: each step it waits %.0f ms for data and "
+                "takes %.0f ms in forwards, where the others take %.0f ms for both.",
+                *(rank, self._world.members[rank].host, loading, computing, 1000 * np.median(usual)),
+            )

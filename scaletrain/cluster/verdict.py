@@ -1,0 +1,96 @@
+"""Tells the user once why a job failed, however many ranks notice, and keeps that in the run's folder."""
+
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from scaletrain.cluster.board import Board, Unreachable
+from scaletrain.cluster.world import World
+from scaletrain.config.environment import shares_output
+
+
+class Verdict:
+    def __init__(self, board: Board, world: World) -> None:
+        self.folder: Path | None = None  # set once the run has claimed it
+        self.exit_code: int | None = None  # set once this rank has told of a failure, or heard of one
+        self._board, self._world = board, world
+        self._lock = threading.RLock()
+
+    def tell(self, summary: str, details: str, exit_code: int, shown: str | None) -> None:
+        """The first rank to call this stores its account and prints `shown`. The others listen to that one."""
+        with self._lock:
+            if self.exit_code is not None:
+                return
+            try:
+                first = self._board.add("tellers") == 1
+            except Unreachable:
+                first = self._first_on_this_host()
+            if first:
+                self._publish(summary, details, exit_code, shown)
+            else:
+                wait_until(self.listen, 8.0)
+                self.exit_code = self.exit_code or exit_code
+
+    def listen(self) -> bool:
+        """Whether a failure has been told."""
+        with self._lock:
+            if self.exit_code is None and (told := self._board.read("verdict")):
+                self.exit_code, world = told["exit_code"], self._world
+                first_here = next(rank for rank, member in enumerate(world.members) if member.host == world.host)
+                if told["host"] != world.host and world.rank == first_here and not shares_output():
+                    _say(f"error: {told['summary']}\n")
+                self._board.add("listeners")
+            return self.exit_code is not None
+
+    def _publish(self, summary: str, details: str, exit_code: int, shown: str | None) -> None:
+        self.exit_code, world = exit_code, self._world
+        if shown:
+            _say(shown)
+        # The folder may be on the far side of a cut link.
+        (writer := threading.Thread(target=self._store, args=(f"{summary}\n{details}",), daemon=True)).start()
+        writer.join(3.0)
+        with suppress(Unreachable):
+            self._board.post("verdict", {"summary": summary, "host": world.host, "exit_code": exit_code})
+        wait_until(lambda: self._board.add("listeners", 0) == world.size - 1, 2.0)  # the store may die with this rank
+
+    def _store(self, text: str) -> None:
+        if self.folder is not None:
+            with suppress(OSError):
+                (folder := self.folder / "failures").mkdir(exist_ok=True)
+                name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-rank{self._world.rank}.txt"
+                (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def _first_on_this_host(self) -> bool:
+        try:
+            Path(tempfile.gettempdir(), f"scaletrain-told-{self._world.token}-{self._world.host}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def wait_until(condition: Callable[[], Any], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    with suppress(Unreachable):
+        while time.monotonic() < deadline:
+            if condition():
+                return True
+            time.sleep(0.05)
+    return False
+
+
+def quit_now(exit_code: int) -> NoReturn:
+    """An orderly exit would wait for collectives that the other ranks will never join."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(exit_code)
+
+
+def _say(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)

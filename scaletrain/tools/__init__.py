@@ -1,0 +1,1 @@
+"""Tools that use the training code, which knows nothing of them."""
