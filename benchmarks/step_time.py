@@ -55,7 +55,7 @@ def raw_ddp(work: Work, options: argparse.Namespace, world: World) -> float:
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
     dataset, rounds = work.data()["train"].dataset, options.batch // (micro * world.size)
     own = [range(start, start + micro) for start in range(world.rank * micro, len(dataset), world.size * micro)]
-    workers = default_workers(device, world.size)
+    workers = default_workers(device, world.cores)
     batches = iter(DataLoader(dataset, batch_sampler=own, num_workers=workers, pin_memory=cuda))
     for step in range(work.steps):
         work.tick(step)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scaletrain.task import Context, Data, Model, Task
     from scaletrain.training.evaluation import Evaluation
     from scaletrain.training.loop import Result, train
+    from scaletrain.training.standalone import evaluate
     from scaletrain.training.step import Step
 
 __version__ = VERSION
@@ -26,6 +27,7 @@ __all__ = [
     "Step",
     "Task",
     "UsageError",
+    "evaluate",
     "load_weights",
     "train",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "Result": "training.loop",
     "Step": "training.step",
     "Task": "task",
+    "evaluate": "training.standalone",
     "load_weights": "checkpoint.weights",
     "train": "training.loop",
 }

@@ -21,7 +21,8 @@ class UsageError(ScaletrainError):
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all when none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
-    if near := get_close_matches(wrong.lower(), by_lower, n=1):
+    longer = [name for name in by_lower if name.startswith(f"{wrong.lower()}_")]
+    if near := longer or get_close_matches(wrong.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[near[0]]!r}?"
     return f"Choose from: {abridge(list(by_lower.values()), 30)}." if by_lower else "There are none."
 

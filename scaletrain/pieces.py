@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 VALUE = ""  # the slot of a parameter or buffer itself, beside optimizer slots such as "exp_avg"
+EMA = ":ema"  # the slot of its moving average, under a name that no optimizer uses
 
 
 @dataclass(frozen=True)

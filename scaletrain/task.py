@@ -28,6 +28,7 @@ class Model:
         frozen: No optimizer, eval mode, not checkpointed. Gradients still flow to its inputs.
         shard: False keeps the parameters whole on every backend.
         weights: A file, folder or earlier run to start from, or a dict with the arguments of `load_weights`.
+        files: Files by name, such as a tokenizer's, that checkpoints keep and an export puts beside the weights.
     """
 
     build: Callable[[], nn.Module] | nn.Module
@@ -37,6 +38,7 @@ class Model:
     frozen: bool = False
     shard: bool = True
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    files: Mapping[str, bytes] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,12 @@ class Data:
     """A dataset and how to batch it.
 
     Args:
-        dataset: Anything with `len()` and indexing.
+        dataset: Anything with `len()` and indexing, or a stream: anything that can be iterated again and again.
         shuffle: By default only the set named "train" is shuffled.
         collate: Turns a list of examples into a micro-batch. The default is torch's.
         length: An example's size from its index. Examples of like size then share a micro-batch.
         drop_last: Leave out the short last batch of each training epoch.
+        per_rank: Whether a stream is this rank's own part. By default, the ranks compare their first examples.
     """
 
     dataset: Any
@@ -57,6 +60,7 @@ class Data:
     collate: Callable[[list[Any]], Any] | None = None
     length: Callable[[int], float] | None = None
     drop_last: bool = False
+    per_rank: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -106,8 +110,9 @@ class Task:
         step.update(step.optimizers, self.loss)
 
     def evaluate(self, ev: Evaluation) -> None:
-        """Runs on every rank, in eval mode and without gradients. By default, the mean of `loss` over "val"."""
-        ev.mean("val", self.loss)
+        """Runs on every rank, in eval mode and without gradients. By default, `loss` over each other set."""
+        for name in ev.sets:
+            ev.mean(name, self.loss)
 
     def optimizer(self, name: str, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
         """Build the optimizer `name` over `groups`, or return None for the one in the config.

@@ -104,6 +104,13 @@ def weights(folder):
 
 
 def rows(folder):
+    """Without what describes the machine, which differs from run to run."""
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("speed/", "time/", "memory/"))} for row in whole_rows(folder)
+    ]
+
+
+def whole_rows(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 

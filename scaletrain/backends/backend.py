@@ -16,6 +16,11 @@ from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
 from scaletrain.errors import UsageError
 
+_SHARDED_EVALUATION = (
+    "The models stay sharded in this evaluation, so every rank must make the same forwards. Set eval.whole_weights "
+    "to true if they fit, or give `generate` synced_gpus=True."
+)
+
 
 def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
     """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
@@ -91,13 +96,30 @@ class Backend:
         for engine in self.engines.values() if last else ():
             engine.check_unwritten()
 
-    def infer(self, call: Callable[[], Any]) -> None:
-        """Run `call` without gradients and with every model usable. All ranks must call it."""
+    def infer(self, call: Callable[[], Any], whole: bool) -> None:
+        """Run `call` without gradients and with every model usable. All ranks must call it.
+
+        With `whole`, the ranks may run their models as differently as they like.
+        """
+
+        def gathered() -> None:
+            with ExitStack() as stack:
+                for engine in self.engines.values():
+                    stack.enter_context(engine.whole())
+                self._lockstep.paused = True
+                call()
+                self._lockstep.paused = False
+
         self.start_pass()
+        usual, self._lockstep.advice = self._lockstep.advice, _SHARDED_EVALUATION
         with with_hints(), torch.no_grad():
-            self._nested(call, ())()
+            self._nested(gathered if whole else call, ())()
         self._lockstep.reach("is done evaluating")
+        self._lockstep.advice = usual
         self._finish_pass(())
+
+    def gathered_bytes(self) -> int:
+        return sum(engine.gathered_bytes() for engine in self.engines.values())
 
     def start_pass(self) -> None:
         """Inside `infer`, marks the start of a micro-batch."""

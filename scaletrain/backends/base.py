@@ -119,6 +119,14 @@ class Engine(ABC):
     def after_pass(self, updating: bool) -> None:  # noqa: B027
         """Release what a forward, with or without a backward, has left gathered."""
 
+    def gathered_bytes(self) -> int:
+        """The memory that `whole` adds."""
+        return 0
+
+    def whole(self) -> AbstractContextManager[Any]:
+        """Inside a forward without gradients: keeps every parameter gathered, so that ranks may differ."""
+        return nullcontext()
+
     def refresh(self) -> None:  # noqa: B027
         """Bring working copies up to date after the pieces were written to."""
 

@@ -220,6 +220,15 @@ class ZeroEngine(Engine):
         if self._stage == 3 and not updating:
             self._partitions.release()
 
+    def gathered_bytes(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * (2 if self.half_weights else 4) * (self._stage == 3)
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        if self._stage == 3:
+            self._partitions.hold(list(self.parameters.values()))
+        yield
+
     def working_copies(self) -> dict[str, torch.Tensor]:
         return self.parameters if self._stage == 3 else {name: self.parameters[name] for name in self.trainable}
 

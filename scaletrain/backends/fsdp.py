@@ -167,6 +167,21 @@ class FsdpEngine(Engine):
             for unit in (self._shell, *self._blocks):
                 unit.reshard()
 
+    def gathered_bytes(self) -> int:
+        in_blocks = sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self._in_root)
+        return in_blocks * (2 if self.half_weights else 4)
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        self._pin(True)
+        for block in self._blocks:
+            block.unshard()
+        # transformers' `generate` looks for this mark, and would then wait for every rank at every token.
+        marked = [module for module in self._shell.modules() if vars(module).pop("_is_fsdp_managed_module", False)]
+        yield
+        for module in marked:
+            module._is_fsdp_managed_module = True
+
     def grad_norm(self) -> float | None:
         world, norm_type = self.world, self.plan.norm_type
         for name, tensor in self._tensors.items():

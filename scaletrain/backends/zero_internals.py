@@ -86,6 +86,16 @@ class Partitions:
         if self._stage == 2:
             self._zero.setup_buckets()
 
+    def hold(self, parameters: list[Any]) -> None:
+        """Stage 3: gather `parameters` until `release`, and record no order of modules, which ranks would compare."""
+        coordinator = self._zero.parameter_offload.get_param_coordinator()
+        self._require(coordinator, "_invalidate_trace")
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        for parameter in parameters:
+            parameter.all_gather()
+            parameter.ds_active_sub_modules.add(-1)  # a user that is no module, and so never finishes
+
     def release(self) -> None:
         self._zero._partition_all_parameters()
 

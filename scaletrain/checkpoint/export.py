@@ -19,7 +19,7 @@ from scaletrain.checkpoint.store import damage_report
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, Entry, write_tensors
 from scaletrain.checkpoint.values import decode_value
 from scaletrain.errors import UsageError, explained, suggest
-from scaletrain.pieces import tensor_key
+from scaletrain.pieces import EMA, tensor_key
 
 _SAFETENSORS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _CHUNK = 2**22  # elements
@@ -33,6 +33,7 @@ def export(
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = 5 * 10**9,
     optimizers: bool = False,
+    ema: bool = False,
 ) -> list[Path]:
     """Write each model to `out`/<model>/, and return the files."""
     stored = checkpoint.manifest.models
@@ -43,14 +44,15 @@ def export(
     try:
         with explained(f"export to {out}"):
             for name in models or stored:
+                model = stored[name].model_copy(update={"tensors": checkpoint.manifest.weights(name, ema)})
                 (folder := out / name).mkdir(parents=True, exist_ok=True)
                 if file_format == "pt":
-                    written.append(
-                        _write_pt(folder / "model.pt", partial(_state_dict, checkpoint, stored[name], dtype))
-                    )
+                    written.append(_write_pt(folder / "model.pt", partial(_state_dict, checkpoint, model, dtype)))
                 else:
-                    written += _write_safetensors(checkpoint, stored[name], folder, dtype, max_shard_bytes)
-                written += _write_transformers_files(stored[name], folder, dtype)
+                    written += _write_safetensors(checkpoint, model, folder, dtype, max_shard_bytes)
+                written += _write_transformers_files(model, folder, dtype) + _write_files(checkpoint, model, folder)
+                if "adapter_config.json" in model.files:
+                    written.append(_write_adapter(checkpoint, name, model, folder, dtype))
                 for owner, optimizer in checkpoint.manifest.optimizers.items() if optimizers else ():
                     if optimizer.groups[0].parameters[0].startswith(f"{name}/"):
                         path = folder / ("optimizer.pt" if owner == name else f"optimizer-{owner}.pt")
@@ -83,7 +85,7 @@ def _write_safetensors(
     shards: list[list[Entry]] = [[]]
     filled = 0
     for name, key in model.tensors.items():
-        if once and key.partition("/")[2] != name:
+        if once and key.removesuffix(f"@{EMA}").partition("/")[2] != name:
             continue
         entry = _entry(checkpoint, name, key, dtype)
         if shards[-1] and filled + entry.nbytes > max_shard_bytes:
@@ -116,6 +118,28 @@ def _write_transformers_files(model: StoredModel, folder: Path, dtype: torch.dty
             text = json.dumps(content | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}, indent=2)
         write_text(folder / name, text)
     return [folder / name for name in model.transformers]
+
+
+def _write_files(checkpoint: Checkpoint, model: StoredModel, folder: Path) -> list[Path]:
+    for name, key in model.files.items():
+        with replacing(folder / name) as temporary:
+            temporary.write_bytes(checkpoint.read(key).numpy().tobytes())
+    return [folder / name for name in model.files]
+
+
+def _write_adapter(
+    checkpoint: Checkpoint, name: str, model: StoredModel, folder: Path, dtype: torch.dtype | None
+) -> Path:
+    """The trained parameters alone, under peft's names, which leave out the adapter's own."""
+    trained = {key for own in checkpoint.manifest.optimizers.values() for g in own.groups for key in g.parameters}
+    entries = [
+        _entry(checkpoint, re.sub(r"(\.modules_to_save)?\.default\b", "", own), key, dtype)
+        for own, key in model.tensors.items()
+        if f"{name}/{own}" in trained
+    ]
+    with replacing(path := folder / "adapter_model.safetensors") as temporary:
+        write_tensors(temporary, entries, checksums=False)
+    return path
 
 
 Spool = Callable[[Entry], torch.Tensor]

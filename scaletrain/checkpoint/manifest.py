@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError
 from scaletrain.errors import UsageError
+from scaletrain.pieces import EMA, tensor_key
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
@@ -70,6 +71,7 @@ class StoredTensor(Record):
 class StoredModel(Record):
     tensors: dict[str, str]  # from each name in the module's state dict to its key; tied names share a key
     transformers: dict[Literal["config.json", "generation_config.json"], str] = {}
+    files: dict[Name, str] = {}  # from a file's name to the key of its bytes
 
 
 class StoredGroup(Record):
@@ -87,10 +89,11 @@ class StoredOptimizer(Record):
 
 
 class StoredData(Record):
-    size: Count
+    size: Count | None  # None for a stream
     epoch: Count
     offset: Count
     seed: Count
+    places: Any = None  # encoded values: where a stream stands, or each rank's
 
 
 class Layout(Record):
@@ -116,6 +119,7 @@ class Progress(Record):
     optimizers: dict[Name, StoredOptimizer]
     task_state: Any  # encoded values
     module_state: Any  # encoded values: each module's get_extra_state()
+    loop_state: Any = None  # encoded values: early stopping, the best step, plateaus, totals and running means
 
 
 class Manifest(Progress):
@@ -136,11 +140,11 @@ class Manifest(Progress):
                 raise ValueError(f"the ranges of {key} don't add up to its shape")
         if sum(tensor.nbytes for tensor in self.tensors.values()) > self.nbytes:
             raise ValueError("the tensors are larger than the files")
-        named = {key for model in self.models.values() for key in model.tensors.values()}
+        named = {key for model in self.models.values() for key in (*model.tensors.values(), *model.files.values())}
         named.update(key for stored in self.optimizers.values() for group in stored.groups for key in group.parameters)
         if absent := named - set(self.tensors):
             raise ValueError(f"{min(absent)} is named but not stored")
-        if self.data.offset > self.data.size:
+        if self.data.size is not None and self.data.offset > self.data.size:
             raise ValueError("the data position is past the end")
         return self
 
@@ -154,9 +158,17 @@ class Manifest(Progress):
         slots: dict[str, list[str]] = {}
         for key in self.tensors:
             name, _, slot = key.rpartition("@")
-            if key not in values and name in values:
+            if key not in values and name in values and slot != EMA:
                 slots.setdefault(name, []).append(slot)
         return slots
+
+    def weights(self, model: str, ema: bool) -> dict[str, str]:
+        """The key of each name in a model's state dict. With `ema`, that of its average, where it has one."""
+        keys = self.models[model].tensors
+        if ema and not any(key.endswith(f"@{EMA}") for key in self.tensors):
+            raise UsageError("The checkpoint holds no EMA of the weights. Train with `ema` in the config.")
+        averages = {key: mean for key in keys.values() if ema and (mean := tensor_key(key, EMA)) in self.tensors}
+        return {name: averages.get(key, key) for name, key in keys.items()}
 
     def encode(self) -> bytes:
         content = {"format": "scaletrain", "version": FORMAT_VERSION, **self.model_dump()}

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from scaletrain.checkpoint.disk import replacing
 from scaletrain.checkpoint.manifest import MANIFEST, Manifest, decode_manifest
 from scaletrain.checkpoint.reader import Checkpoint
-from scaletrain.checkpoint.store import Store, step_name, step_of
+from scaletrain.checkpoint.store import BEST, Store, step_name, step_of
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import differences, hide_password, to_json
 from scaletrain.config.schema import Config
@@ -24,7 +24,7 @@ from scaletrain.errors import ScaletrainError, UsageError, abridge, explained
 
 log = logging.getLogger("scaletrain")
 
-_RUN_FILES = ("config.json", "metrics.jsonl")
+_RUN_FILES = ("config.json", "metrics.jsonl", "starts.jsonl", BEST)
 _IDENTITY = ("task", "task_args", "seed", "batch_size", "optimizer", "optimizers", "weights", "resume_from")
 _CHUNK_BYTES = 2**23
 _SILENT_SECONDS = 120.0  # a mirror that moves no data for this long is not waited for
@@ -80,6 +80,9 @@ class Mirror:
             if not local:
                 self._refuse_another_run(manifest)
             if self._download(fs, root, manifest, store):
+                best = found.get(step_name(store.best().get("step", -1)))
+                if best and not (store.folder / step_name(best.step)).exists():
+                    self._download(fs, root, best, store)
                 return store.folder / step_name(manifest.step)
         if found and not local:
             raise DamagedError(
@@ -125,8 +128,8 @@ class Mirror:
             for file in (*(file.name for file in manifest.files), MANIFEST):
                 _fetch(fs, f"{root}/checkpoints/{name}/{file}", partial / file)
             Checkpoint(partial).verify()
-            if fs.exists(f"{root}/metrics.jsonl"):
-                _fetch(fs, f"{root}/metrics.jsonl", self._run / "metrics.jsonl")
+            for file in filter(lambda file: fs.exists(f"{root}/{file}"), _RUN_FILES[1:]):
+                _fetch(fs, f"{root}/{file}", self._run / file)
             store.commit(partial, manifest, displaced="damaged")
         except DamagedError as error:
             log.warning("%s in the mirror is damaged: %s.", name, error)
@@ -169,9 +172,9 @@ class Mirror:
         # Object stores can't rename a folder, so the manifest goes last and marks the copy as complete.
         self._publish(fs, checkpoint / MANIFEST, target)
         older = [m for m in found.values() if m and m.run_id == manifest.run_id and m.step < manifest.step]
-        keep = self._settings.keep
+        keep, best = self._settings.keep, Store(self._run).best().get("step")
         for old in sorted(older, key=lambda m: -m.step)[keep - 1 :] if keep else []:
-            if not (old.milestone or self._settings.is_milestone(old.step)):
+            if not (old.milestone or old.step == best or self._settings.is_milestone(old.step)):
                 _delete(fs, f"{root}/checkpoints/{step_name(old.step)}", old)
 
     def _publish(self, fs: Any, source: Path, folder: str) -> None:

@@ -88,11 +88,12 @@ class Saver:
                     self._before_commit()
                     receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
                     final = self._store.commit(partial, build_manifest(progress, receipts))
+                    self._store.nominate()
             except ScaletrainError as error:
                 self._store.remove(partial)
                 raise type(error)(f"{error} Earlier checkpoints are intact.") from error
             if self._mirror:
-                self._mirror.submit(final, progress.milestone)
+                self._mirror.submit(final, progress.milestone or self._store.best().get("step") == progress.step)
             self.prune()
             return final.name
 

@@ -1,12 +1,16 @@
 """A run's checkpoints/ folder. A checkpoint gets its name by a rename, so one that has a name is complete."""
 
+import json
 import logging
 import os
 import re
 import secrets
+import threading
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from scaletrain.checkpoint.disk import sync_folder, write_text
 from scaletrain.checkpoint.manifest import FILE_PATTERN, MANIFEST, Manifest
@@ -17,6 +21,7 @@ from scaletrain.errors import ScaletrainError, UsageError
 
 log = logging.getLogger("scaletrain")
 
+BEST = "best.json"
 _STEP = re.compile(r"step-(\d{8,})")
 _LEFTOVER = re.compile(r"\.(partial|pruned)-step-(\d{8,})-[0-9a-f]{8}")
 
@@ -33,6 +38,8 @@ class Store:
     def __init__(self, run: Path) -> None:
         self.folder = run / "checkpoints"
         self._spared: set[Path] = set()
+        self._nominee: dict[str, Any] = {}
+        self._lock = threading.Lock()
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
@@ -67,10 +74,25 @@ class Store:
     def spare(self, path: Path) -> None:
         self._spared.add(path)
 
+    def best(self) -> dict[str, Any]:
+        """The step, metric, mode and value of the best checkpoint, if the run names one."""
+        with suppress(OSError):
+            return parse_best((self.folder.parent / BEST).read_bytes())
+        return {}
+
+    def nominate(self, best: dict[str, Any] | None = None) -> None:
+        """Name a new best checkpoint as soon as it is complete. Until then, the last one keeps the title."""
+        with self._lock:
+            self._nominee = best or self._nominee
+            if self._nominee and (self.folder / step_name(self._nominee["step"])).is_dir():
+                write_text(self.folder.parent / BEST, json.dumps(self._nominee) + "\n")
+                self._nominee = {}
+
     def prune(self, settings: CheckpointConfig, busy: Collection[Path] = ()) -> None:
-        """Delete all but the newest `keep`, sparing milestones and anything that is not purely ours."""
+        """Delete all but the newest `keep`, sparing the best, milestones and anything that is not purely ours."""
+        best = self.folder / step_name(self.best().get("step", -1))
         for path in self.checkpoints()[settings.keep :] if settings.keep else []:
-            if path in busy or path in self._spared or settings.is_milestone(step_of(path.name) or 0):
+            if path in (best, *busy) or path in self._spared or settings.is_milestone(step_of(path.name) or 0):
                 continue
             try:
                 if self._disposable(path):
@@ -124,6 +146,21 @@ def find_checkpoints(path: Path) -> list[Path]:
     if found := Store(path).checkpoints() or (Store(path.parent).checkpoints() if path.name == "checkpoints" else []):
         return found
     raise UsageError(f"{str(path)!r} holds no checkpoint. Name a run's folder or one of its checkpoints.")
+
+
+def parse_best(raw: bytes) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, KeyError):
+        if type((best := json.loads(raw))["step"]) is int and best.keys() >= {"metric", "mode", "value"}:
+            return best
+    return {}
+
+
+def best_checkpoint(run: Path) -> Path:
+    if not (best := (store := Store(run)).best()):
+        raise UsageError(
+            f"{str(run)!r} is no run with a best checkpoint. Train with checkpoint.best or early_stopping."
+        )
+    return store.folder / step_name(best["step"])
 
 
 def open_newest(path: Path) -> Checkpoint:

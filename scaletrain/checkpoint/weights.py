@@ -28,7 +28,13 @@ class Loaded(NamedTuple):
 
 
 def load_weights(
-    module: nn.Module, path: str | os.PathLike[str], *, model: str | None = None, prefix: str = "", strict: bool = True
+    module: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    prefix: str = "",
+    strict: bool = True,
+    ema: bool = False,
 ) -> Loaded:
     """Copy the weights at `path` into `module`, one tensor at a time.
 
@@ -38,30 +44,33 @@ def load_weights(
         model: Which model of a run or export to take, where there are several.
         prefix: Take only this submodule of the source, such as "encoder".
         strict: False leaves out, and reports, names that are on one side only or differ in shape.
+        ema: Take a run's moving average of the weights.
     """
-    return load_into(module, Path(path).expanduser(), model, None, prefix, strict)
+    return load_into(module, Path(path).expanduser(), model, None, prefix, strict, ema)
 
 
 def load_into(
-    module: nn.Module, path: Path, model: str | None, namesake: str | None, prefix: str, strict: bool
+    module: nn.Module, path: Path, model: str | None, namesake: str | None, prefix: str, strict: bool, ema: bool
 ) -> Loaded:
     """As `load_weights`. Without `model`, a source's model called `namesake` is taken."""
     try:
-        source = _open(path, model, namesake, prefix)
+        source = _open(path, model, namesake, prefix, ema)
         targets = {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
         return _copy(_rename(source, prefix, set(targets), path), targets, path, strict)
     except DamagedError as error:
         raise damage_report(path, error) from None
 
 
-def _open(path: Path, model: str | None, namesake: str | None, prefix: str) -> Tensors:
+def _open(path: Path, model: str | None, namesake: str | None, prefix: str, ema: bool) -> Tensors:
     if not path.exists():
         raise UsageError(f"There are no weights at {str(path)!r}: it does not exist.")
     ours = path.name in (MANIFEST, "checkpoints") or step_of(path.name) is not None or (path / MANIFEST).is_file()
     if ours or Store(path).checkpoints():
         checkpoint = open_newest(path)
-        stored = checkpoint.manifest.models[_choose(list(checkpoint.manifest.models), model, namesake, path)]
-        return {name: partial(checkpoint.read, key) for name, key in stored.tensors.items()}
+        keys = checkpoint.manifest.weights(_choose(list(checkpoint.manifest.models), model, namesake, path), ema)
+        return {name: partial(checkpoint.read, key) for name, key in keys.items()}
+    if ema:
+        raise UsageError(f"{path} is no run or checkpoint, so `ema` doesn't apply.")
     exported = sorted({file.parent.name for end in ("safetensors*", "pt") for file in path.glob(f"*/model.{end}")})
     if exported and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
         return open_foreign(path / _choose(exported, model, namesake, path))

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from scaletrain.cli import doctor, export, inspect, submit, train
-from scaletrain.cli.failure import report
+from scaletrain.cli import doctor, eval, export, init, inspect, report, submit, train
+from scaletrain.cli.failure import explain
 from scaletrain.version import VERSION
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"scaletrain {VERSION}")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, submit, export, inspect, doctor):
+    for command in (init, train, submit, eval, report, export, inspect, doctor):
         summary = command.__doc__
         subparser = commands.add_parser(command.__name__.rpartition(".")[2], help=summary, description=summary)
         command.add_arguments(subparser)
@@ -24,6 +24,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except Exception as error:
-        return report(error)
+        return explain(error)
     except KeyboardInterrupt:
         return 130

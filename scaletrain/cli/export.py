@@ -12,16 +12,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["safetensors", "pt"], default="safetensors", type=str.lower)
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], type=str.lower, help="default: as stored")
     parser.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument("--best", action="store_true", help="the run's best checkpoint, instead of its newest")
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
     parser.add_argument("--optimizer", action="store_true", help="also write each optimizer as a torch state dict")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from scaletrain.checkpoint.export import export
-    from scaletrain.checkpoint.store import open_newest
+    from scaletrain.checkpoint.store import best_checkpoint, open_newest
     from scaletrain.cluster.device import DTYPES
     from scaletrain.reporting.console import human_bytes
 
-    checkpoint = open_newest(arguments.source)
+    checkpoint = open_newest(best_checkpoint(arguments.source) if arguments.best else arguments.source)
     files = export(
         checkpoint,
         arguments.out,
@@ -30,10 +32,13 @@ def run(arguments: argparse.Namespace) -> int:
         dtype=DTYPES.get(arguments.dtype),
         max_shard_bytes=arguments.max_shard_size,
         optimizers=arguments.optimizer,
+        ema=arguments.ema,
     )
     print(f"Exported step {checkpoint.manifest.step} from {checkpoint.path}:")
     for file in files:
         print(f"  {file}  {human_bytes(file.stat().st_size)}")
+    if not arguments.ema and checkpoint.manifest.config.get("ema"):
+        print("These are the trained weights. --ema takes their moving average.")
     return 0
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from scaletrain.errors import ScaletrainError
 
 
-def report(error: Exception) -> int:
+def explain(error: Exception) -> int:
     exit_code = getattr(error, "told", None) or (error.exit_code if isinstance(error, ScaletrainError) else 1)
     if hasattr(error, "told"):
         pass  # the ranks have settled among themselves who says it

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     from scaletrain.checkpoint.tensorfile import DamagedError
     from scaletrain.reporting.console import human_bytes
 
-    manifest, failed = None, False
+    manifest, failed, best = None, False, Store(arguments.source).best().get("step")
     for path in reversed(find_checkpoints(arguments.source)):
         try:
             checkpoint = Checkpoint(path)
@@ -30,12 +30,23 @@ def run(arguments: argparse.Namespace) -> int:
         manifest, layout = checkpoint.manifest, checkpoint.manifest.layout
         facts = [f"step {manifest.step}", human_bytes(manifest.nbytes)]
         facts += [f"{layout.backend} on {layout.ranks} rank(s), {layout.precision}", f"{manifest.saved_at[:19]} UTC"]
-        print("  ".join([path.name, *facts, *["milestone"] * manifest.milestone, *["verified"] * arguments.verify]))
+        print(
+            "  ".join(
+                [
+                    path.name,
+                    *facts,
+                    *["milestone"] * manifest.milestone,
+                    *["best"] * (manifest.step == best),
+                    *["verified"] * arguments.verify,
+                ]
+            )
+        )
     for path in Store(arguments.source).damaged():
         print(f"{path.name}  set aside")
     if manifest:
         data = manifest.data
-        print(f"\nAt step {manifest.step}: epoch {data.epoch + 1}, example {data.offset:,} of {data.size:,}")
+        whole = "a stream" if data.size is None else f"{data.size:,}"
+        print(f"\nAt step {manifest.step}: epoch {data.epoch + 1}, example {data.offset:,} of {whole}")
         for name, model in manifest.models.items():
             tensors = [manifest.tensors[key] for key in set(model.tensors.values())]
             size = human_bytes(sum(tensor.nbytes for tensor in tensors))

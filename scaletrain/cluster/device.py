@@ -1,11 +1,14 @@
 """What differs between a GPU and a CPU."""
 
+import math
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 from scaletrain.errors import UsageError
@@ -67,14 +70,38 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def affinity() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(max(1, min(len(affinity()), core_quota())))
 
 
-def default_workers(device: torch.device, ranks_here: int) -> int:
-    """Loader processes for one rank: up to four, from the cores that training itself leaves free."""
+def core_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> float:
+    """A container sees all of its machine's cores, whatever its limit."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
+
+
+def default_workers(device: torch.device, cores: float) -> int:
+    """Loader processes for a rank with so many `cores`: up to four, from those that training itself leaves free."""
     busy = 1 if device.type == "cuda" else torch.get_num_threads()
-    return max(0, min(4, usable_cores() // ranks_here - busy))
+    return max(0, min(4, int(cores) - busy))
+
+
+def free_memory(device: torch.device, ranks_here: int) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // ranks_here
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def peak_memory(device: torch.device) -> int | None:
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
 
 def _native_bf16(device: torch.device) -> bool:

@@ -24,9 +24,10 @@ _BEAT_SECONDS = 2.0
 
 class Lockstep:
     def __init__(self, world: World, advice: str) -> None:
-        self._world, self._advice = world, advice
+        self._world, self.advice = world, advice
         self._group = world.side_group("lockstep")
         self._next: dict[int, str] = {}  # from a point in a pass to the event that followed it
+        self.paused = False
         self._point = 0
         self._passed = 0
         self._closed = threading.Event()
@@ -42,11 +43,11 @@ class Lockstep:
 
     def reach(self, event: str, advice: str | None = None) -> None:
         """Return once it is safe to assume that every rank does `event` next."""
-        if self._world.size == 1:
+        if self._world.size == 1 or self.paused:
             return
         usual = self._next.get(self._point)
         if usual != event:
-            self._compare(event, advice or self._advice, others_may_not_ask=bool(usual))
+            self._compare(event, advice or self.advice, others_may_not_ask=bool(usual))
             self._next[self._point] = event if usual is None else _FORK
         self._point = hash((self._point, event))
         self._passed += 1

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
-from scaletrain.cluster.device import identity
+from scaletrain.cluster.device import affinity, core_quota, identity
 from scaletrain.cluster.joining import join
 from scaletrain.cluster.pulse import Pulse, Stopwatch
 from scaletrain.config.environment import launcher_flag, rank_variables
@@ -34,6 +34,7 @@ class Member(NamedTuple):
     pid: int
     started: float
     device: str
+    cores: frozenset[int]
 
 
 class World:
@@ -66,7 +67,7 @@ class World:
         self._control = self.side_group("control")
         self.host = socket.gethostname()
         self.members = self.gather(
-            Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device))
+            Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device), affinity())
         )
         self._check_devices()
         self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
@@ -86,6 +87,13 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def cores(self) -> float:
+        """This rank's share of them. SLURM may bind each rank to cores of its own, or leave all to share."""
+        here = [member.cores for member in self.members if member.host == self.host]
+        own = self.members[self.rank].cores
+        return min(sum(1 / sum(core in cores for cores in here) for core in own) + 1e-6, core_quota() / len(here))
 
     def require_process_group(self) -> None:
         """FSDP and DeepSpeed need a group even in a plain single process. This one opens no port."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from scaletrain.config.schema import bare_name
+from scaletrain.config.sections import bare_name
 from scaletrain.errors import UsageError
 
 UNSET: Any = object()

@@ -6,7 +6,7 @@ from pathlib import Path
 from scaletrain.config.adoption import UNSET, Draft
 from scaletrain.config.environment import accelerate_option, launcher_flag
 from scaletrain.config.jsonfile import read_json
-from scaletrain.config.schema import bare_name
+from scaletrain.config.sections import bare_name
 from scaletrain.errors import UsageError
 
 # FSDP1's strategies, in the order of their numbers: our backend, and whether blocks are resharded after their forward.

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -14,7 +15,8 @@ from scaletrain.config.deepspeed_json import adopt_deepspeed_file
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.launcher import adopt_launcher
-from scaletrain.config.schema import Config, OpenSection, Section
+from scaletrain.config.schema import Config, OpenSection
+from scaletrain.config.sections import Section
 from scaletrain.errors import UsageError, suggest
 
 T = TypeVar("T")
@@ -147,6 +149,7 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
     """Spell the keys of `value` as the schema type `kind` does, and refuse the ones that it lacks."""
     if len(path) > MAX_DEPTH:
         raise UsageError(f"{source}{path[0]} is nested deeper than {MAX_DEPTH} levels.")
+    kind = _required(kind)
     inner = get_args(kind)[-1] if get_origin(kind) in (dict, list) else Any
     if type(value) is list:
         return [_normalise(item, inner, source, (*path, str(i))) for i, item in enumerate(value)]
@@ -170,6 +173,11 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
     return result
 
 
+def _required(kind: Any) -> Any:
+    """The type that an optional one wraps."""
+    return get_args(kind)[0] if isinstance(kind, UnionType) and get_args(kind)[1:] == (NoneType,) else kind
+
+
 def _backend_keys(layer: dict[str, Any]) -> dict[str, Any]:
     return layer["backend"] if isinstance(layer.get("backend"), dict) else {}
 
@@ -186,8 +194,8 @@ def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge(base: Any, layer: Any, kind: Any) -> Any:
-    fields = getattr(kind, "model_fields", {})
-    if (shorthand := getattr(kind, "shorthand", None)) and isinstance(base, str):
+    fields = getattr(kind := _required(kind), "model_fields", {})
+    if (shorthand := getattr(kind, "shorthand", None)) and isinstance(base, str | float):
         base = {shorthand: base}
     if not (isinstance(base, dict) and isinstance(layer, dict)):
         return layer

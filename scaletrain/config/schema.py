@@ -1,24 +1,26 @@
-"""Every config key, with its type and default."""
+"""Every config key, with its type, default and meaning. docs/generate.py makes the manual's tables from this file."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    field_serializer,
-    field_validator,
-    model_validator,
+from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer, field_validator, model_validator
+
+from scaletrain.config.sections import (
+    Amount,
+    Fraction,
+    Names,
+    Natural,
+    PathText,
+    Positive,
+    Section,
+    choice,
+    listed,
+    path_text,
+    spelled,
 )
-
-from scaletrain.errors import suggest
 
 BackendName = Literal[
     "ddp", "ddp-zero1", "fsdp", "hsdp", "fsdp-offload", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"
@@ -45,76 +47,38 @@ SCHEDULE_KEYS = {
     "step": {"step_size", "gamma"},
     "multi-step": {"milestones", "gamma"},
     "warmup-stable-decay": {"decay_steps", "min_factor"},
+    "plateau": {"metric", "mode", "min_delta", "patience", "gamma", "min_factor"},
 }
 
 
-def whole_number(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+Tracker = Literal["wandb", "tensorboard", "csv"]
+Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
+Steps = Annotated[list[Natural], BeforeValidator(listed)]
 
 
 def is_due(count: int, every: int | None) -> bool:
     return every is not None and count % every == 0
 
 
-def _path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-
-
-def bare_name(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower())
-
-
-def _choice(value: Any, choices: tuple[str, ...]) -> Any:
-    """The choice that `value` spells, whatever its letter case and hyphens."""
-    if not isinstance(value, str):
-        return value
-    for choice in choices:
-        if bare_name(choice) == bare_name(value):
-            return choice
-    raise ValueError(f"{value!r} is unknown. {suggest(value, choices)}")
-
-
-Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
-PathText = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    shorthand: ClassVar[str | None] = None  # the key that a bare value stands for, as in "backend": "fsdp"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        bare = isinstance(value, str | os.PathLike) or callable(value)
-        return {cls.shorthand: value} if cls.shorthand and bare else value
-
-    def _only(self, allowed: set[str], owner: str) -> None:
-        for key, spec in type(self).model_fields.items():
-            if key not in allowed and getattr(self, key) != spec.default:
-                raise ValueError(f"{key!r} does not apply to {owner}. Remove it.")
-
-
 class BackendConfig(Section):
     shorthand = "name"
 
-    name: BackendName = "ddp"
-    bucket_mb: float | None = Field(default=None, gt=0)
+    name: Annotated[BackendName, spelled(*get_args(BackendName))] = "ddp"
+    """One of the [ten backends](backends.md)."""
+    deepspeed_config: Annotated[str | dict[str, Any], BeforeValidator(path_text)] | None = None
+    """A [DeepSpeed JSON file](existing-configs.md), or its content, in place of `name`."""
+    bucket_mb: Amount | None = None
+    """DDP and ZeRO: the size of a gradient bucket. Default: torch's on DDP, and by the model on ZeRO."""
     half_weights: bool | None = None
+    """FSDP and ZeRO: compute from [16-bit copies](backends.md#precision) of the weights. Default: by size."""
     reshard_after_forward: bool = True
+    """FSDP: `false` keeps blocks gathered until their backward, for less traffic and more memory."""
     group_size: Positive | None = None
+    """`hsdp`: ranks that share one copy. Default: a node, or half of a single node's even number from 4 up."""
     cpu_adam: bool = True
+    """ZeRO offload: `false` uses torch's Adam, and compiles nothing."""
     offload_parameters: bool = True
-    deepspeed_config: Annotated[str | dict[str, Any], BeforeValidator(_path)] | None = None
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _spell(cls, value: Any) -> Any:
-        return _choice(value, get_args(BackendName))
+    """`zero3-offload`: `false` offloads the optimizer alone."""
 
     @model_validator(mode="after")
     def _check(self) -> BackendConfig:
@@ -126,14 +90,31 @@ class ScheduleConfig(Section):
     shorthand = "type"
 
     type: str | Callable[[int, int], float] = "constant"
+    """See the table below."""
     warmup_steps: Natural = 0
-    warmup_shape: Literal["linear", "log"] = "linear"
-    warmup_from: float = Field(default=0.0, ge=0, le=1)
-    min_factor: float = Field(default=0.0, ge=0, le=1)
+    """With W of them, steps 1 to W use 1/W to 1 of the rate."""
+    warmup_shape: Annotated[Literal["linear", "log"], spelled("linear", "log")] = "linear"
+    """`log` rises as log(step) / log(W), as DeepSpeed's schedulers do."""
+    warmup_from: Fraction = 0.0
+    """The factor that warm-up rises from."""
+    min_factor: Fraction = 0.0
+    """The factor that the rate falls to."""
     step_size: Positive | None = None
-    milestones: Annotated[list[Natural], BeforeValidator(_listed)] | None = None
-    gamma: float = Field(default=0.1, gt=0)
+    """Steps between cuts."""
+    milestones: Steps | None = None
+    """The steps after which the rate is cut."""
+    gamma: Amount = 0.1
+    """The factor of each cut."""
     decay_steps: Positive | None = None
+    """The length of the final fall."""
+    metric: str = "val/loss"
+    """What `plateau` watches."""
+    mode: Direction = "min"
+    """Whether that metric should fall (`min`) or rise (`max`)."""
+    min_delta: Annotated[float, Field(ge=0)] = 0.0
+    """A smaller change is no improvement."""
+    patience: Natural = 10
+    """Evaluations without improvement that are let pass."""
 
     @field_validator("type", mode="before")
     @classmethod
@@ -142,7 +123,8 @@ class ScheduleConfig(Section):
             return value
         if not isinstance(value, str):
             raise ValueError(f"should be a schedule's name or 'file.py:function', not {value!r}.")
-        return "warmup-stable-decay" if value.lower() == "wsd" else _choice(value, tuple(SCHEDULE_KEYS))
+        aliases = {"wsd": "warmup-stable-decay", "reduce-on-plateau": "plateau"}
+        return aliases.get(name := choice(value, (*SCHEDULE_KEYS, *aliases)), name)
 
     @field_serializer("type")
     def _name(self, value: Any) -> str:
@@ -165,22 +147,29 @@ class OpenSection(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    lr: float | None = Field(default=None, ge=0)
+    lr: Annotated[float, Field(ge=0)] | None = None
+    """This and any key not listed here go to the constructor, with the class's own defaults."""
 
     def arguments(self) -> dict[str, Any]:
         return ({} if self.lr is None else {"lr": self.lr}) | (self.model_extra or {})
 
 
 class GroupConfig(OpenSection):
-    match: Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
+    match: Names
 
 
 class OptimizerConfig(OpenSection):
     type: str = "AdamW"
-    clip_norm: float | None = Field(default=None, gt=0)
+    """A `torch.optim` name or an import path. Adam and AdamW are fused unless `fused` or `foreach` is set."""
+    clip_norm: Amount | None = None
+    """The limit on this optimizer's gradient norm. The norm before clipping is always logged."""
     clip_norm_type: float | Literal["inf"] = 2.0
+    """Any number from 1 up, or `"inf"`. The ZeRO backends have only 2."""
     schedule: ScheduleConfig = ScheduleConfig()
+    """A type, or [an object](#schedule)."""
     groups: list[GroupConfig] = []
+    """`[{"match": ["*.bias", "*norm*"], "weight_decay": 0}]`, with shell patterns over the module's parameter names.
+    The first matching group wins, and a pattern that matches nothing is an error."""
 
     @field_validator("clip_norm_type", mode="before")
     @classmethod
@@ -199,17 +188,45 @@ class WeightsConfig(Section):
     model: str | None = None
     prefix: str = ""
     strict: bool = True
+    ema: bool = False
+
+
+class BestConfig(Section):
+    shorthand = "metric"
+
+    metric: str = "val/loss"
+    """A name that the evaluation records."""
+    mode: Direction = "min"
+    """Whether it should fall (`min`) or rise (`max`)."""
+
+
+class EarlyStoppingConfig(BestConfig):
+    patience: Positive = 5
+    """Stop after this many evaluations in a row without improvement."""
+    min_delta: Annotated[float, Field(ge=0)] = 0.0
+    """A smaller change is no improvement."""
 
 
 class CheckpointConfig(Section):
     every_steps: Positive | None = None
-    every_minutes: float | None = Field(default=30.0, gt=0)
+    """The last step is always saved."""
+    every_minutes: Amount | None = 30.0
+    """Save when this long has passed since the last save; `null` turns it off."""
     every_epochs: Positive | None = None
+    """Save at the end of these epochs."""
     keep: Positive | None = 3
-    milestones: Annotated[list[Positive], BeforeValidator(_listed)] = []
+    """How many of the newest to keep; `null` keeps all."""
+    milestones: Annotated[list[Positive], BeforeValidator(listed)] = []
+    """Steps that are saved and never pruned."""
     milestone_every_steps: Positive | None = None
+    """The same, at regular steps."""
+    best: BestConfig | None = None
+    """Keep [the best one](evaluation.md#early-stopping-and-the-best-checkpoint): a metric, or `metric` and `mode`.
+    Default: that of `early_stopping`."""
     background: bool = True
+    """`false` writes while training waits, and needs no host copy of the state."""
     mirror: PathText | None = None
+    """A folder or fsspec URL for a [second copy](checkpoints.md#mirror)."""
 
     def is_milestone(self, step: int) -> bool:
         return step in self.milestones or is_due(step, self.milestone_every_steps)
@@ -217,54 +234,126 @@ class CheckpointConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Positive | None = None
+    """The last step is always evaluated."""
+    every_epochs: Positive | None = None
+    """Evaluate at the end of these epochs."""
+    at_start: bool = False
+    """Evaluate before the first step, as step 0."""
+    batch_size: Positive | None = None
+    """Examples in one forward, on each rank. Default: `micro_batch_size`."""
+    max_examples: Positive | None = None
+    """Use only the first so many of each set. An endless stream needs this."""
+    whole_weights: bool | None = None
+    """Gather sharded models for a task's own `evaluate`, so that [ranks may differ](evaluation.md#generation).
+    Default: if they fit."""
+
+
+class EmaConfig(Section):
+    shorthand = "decay"
+
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The weight of the old average at each step."""
+    warmup: bool = False
+    """Use a decay of at most (1 + step) / (10 + step), so that the first weights fade quickly."""
+    optimizers: Names | None = None
+    """Whose parameters are averaged, such as `["g"]`. Default: all."""
+    evaluate: bool = True
+    """Evaluate the averaged weights instead of the trained ones."""
 
 
 class LogConfig(Section):
     every_steps: Positive = 10
+    """How often a row goes to `metrics.jsonl`. The last step always does."""
+    first_steps: Natural = 0
+    """Log this many steps one by one at first."""
+    trackers: Annotated[list[Annotated[Tracker, spelled(*get_args(Tracker))]], BeforeValidator(listed)] = []
+    """Any of `wandb`, `tensorboard` and `csv`; see [Tracking](tracking.md#trackers)."""
+    wandb: dict[str, Any] = {}
+    """Arguments of `wandb.init`, such as `project`, `entity`, `name` and `tags`."""
 
 
 class LoaderConfig(Section):
     workers: Natural | None = None
+    """Processes for each rank. Default: up to 4, from the cores that the rank has free. A stream uses one."""
     prefetch_steps: Positive = 2
+    """Batches that are loaded ahead."""
 
 
 class LossScaleConfig(Section):
-    initial: float = Field(default=2.0**16, gt=0)
+    initial: Amount = 2.0**16
+    """The scale to start from, under fp16."""
     dynamic: bool = True
+    """`false` keeps it there."""
     window: Positive = 2000
+    """This many good updates double it."""
     hysteresis: Positive = 1
-    minimum: float = Field(default=1.0, gt=0)
+    """From this many overflows on, each halves it."""
+    minimum: Amount = 1.0
+    """At this scale, an overflow counts towards `nonfinite_limit`."""
 
 
 class WatchdogConfig(Section):
-    seconds: float | None = Field(default=600.0, gt=0)
-    startup_seconds: float = Field(default=3600.0, gt=0)
-    save_seconds: float | None = Field(default=None, gt=0)
+    seconds: Amount | None = 600.0
+    """A rank that makes no progress for this long is [hanging](clusters.md#failures). The first step and an evaluation
+    get three times that. `null` turns it off, as a debugger needs."""
+    startup_seconds: Amount = 3600.0
+    """The limit for start-up, and for compiling at any time."""
+    save_seconds: Amount | None = None
+    """The limit for a save. Default: three times `seconds`."""
 
 
 class Config(Section):
     """A whole run's settings. docs/config.md describes each key."""
 
     task: str | None = None
+    """`file.py:Class` or `package.module:Class`. Not needed if `st.train` is given a task."""
     task_args: dict[str, Any] = {}
+    """Arguments of the task's constructor. Those annotated `int`, `float`, `bool` or `str` are checked."""
     output_dir: PathText
-    backend: BackendConfig = BackendConfig()
-    precision: Precision = "fp32"
-    activation_checkpointing: bool = False
-    compile: bool = False
-    blocks: Annotated[list[str], BeforeValidator(_listed)] | None = None
-    seed: Annotated[Natural, Field(lt=2**63)] = 0
+    """The run's folder. If it holds a checkpoint, the run resumes."""
     steps: Positive | None = None
+    """The budget, and the length of the schedule. Set this or `epochs`; a later layer's one replaces the other."""
     epochs: Positive | None = None
+    """The budget in passes over the data."""
     stop_at_step: Positive | None = None
-    max_minutes: float | None = Field(default=None, gt=0)
+    """Ends early with a checkpoint, and leaves the schedule alone."""
+    max_minutes: Amount | None = None
+    """The same, by the clock, for each start. It leaves room for the last step and the save."""
     batch_size: Positive
+    """Examples in a step, over all ranks."""
     micro_batch_size: Positive | None = None
+    """Examples in one forward. Accumulation follows from it, and nothing has to divide evenly. Default: the batch
+    divided by the ranks."""
+    validation_split: Amount | None = None
+    """Hold out this share of `train`, or from 1 up this many examples, as `val`. The seed picks them."""
+    backend: BackendConfig = BackendConfig()
+    """A name, or [an object](#backend)."""
+    precision: Annotated[Precision, spelled(*get_args(Precision))] = "fp32"
+    """`fp32`, `bf16`, `fp16`, or `auto`: bf16 where the device has it natively, else fp16 on a GPU, else fp32."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward. Turns a transformers model's `use_cache` off."""
+    compile: bool = False
+    """`torch.compile` each block, or the whole model if it has no blocks."""
+    channels_last: bool = False
+    """Give 4-D float inputs that memory format, and weights too where they are whole."""
+    blocks: Names | None = None
+    """The class names of the blocks, where the task names none."""
+    seed: Annotated[Natural, Field(lt=2**63)] = 0
+    """Initial weights, data order and all noise."""
     nonfinite_limit: Positive = 10
+    """This many non-finite gradients in a row stop the run; `1` stops at the first."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    """[Settings](#optimizer) for every optimizer."""
     optimizers: dict[str, OptimizerConfig] = {}
+    """Overrides by optimizer name: `{"d": {"lr": 4e-4}}`."""
+    ema: EmaConfig | None = None
+    """A moving average of the weights: a decay, or [an object](#ema)."""
+    early_stopping: EarlyStoppingConfig | None = None
+    """A metric, or [an object](#early_stopping)."""
     weights: dict[str, WeightsConfig] = {}
+    """[Starting weights](checkpoints.md#starting-from-weights) by model name."""
     resume_from: PathText | None = None
+    """A checkpoint or run to [resume from](checkpoints.md#resuming)."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -273,11 +362,6 @@ class Config(Section):
     watchdog: WatchdogConfig = WatchdogConfig()
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
-
-    @field_validator("precision", mode="before")
-    @classmethod
-    def _spell(cls, value: Any) -> Any:
-        return _choice(value, get_args(Precision))
 
     @model_validator(mode="before")
     @classmethod
@@ -298,6 +382,12 @@ class Config(Section):
     def _check(self) -> Config:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set exactly one of 'steps' and 'epochs'.")
+        if (split := self.validation_split or 0) > 1 and split % 1:
+            raise ValueError(f"validation_split should be a share below 1 or a whole number, not {split}.")
+        plateau = any(own.schedule.type == "plateau" for own in (self.optimizer, *self.optimizers.values()))
+        if (self.early_stopping or plateau) and not (self.eval.every_steps or self.eval.every_epochs):
+            what = "early_stopping" if self.early_stopping else "the schedule plateau"
+            raise ValueError(f"{what} needs regular evaluations. Set eval.every_steps or eval.every_epochs.")
         return self
 
     @field_serializer("optimizers")

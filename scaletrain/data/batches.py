@@ -37,6 +37,7 @@ class LocalBatch:
 
     whole: GlobalBatch
     micro_batches: list[MicroBatch]
+    place: Any = None  # where a stream stands after it
     waited: float = 0.0  # seconds that training stood still for it
 
 
@@ -64,9 +65,21 @@ def load_batches(
             planned.append(LocalBatch(batch, deal(batch, data, micro_batch_size, world.rank, world.size)))
             yield from planned[-1].micro_batches
 
+    contents = start_loader(_Loading(data), world, workers, prefetch, sampler=plan())
+    asked = time.perf_counter()
+    for first in contents:
+        local = planned.popleft()
+        loaded = [first, *islice(contents, len(local.micro_batches) - 1)]
+        if mistake := next((content for content in loaded if isinstance(content, UsageError)), None):
+            raise mistake
+        filled = [replace(micro, content=content) for micro, content in zip(local.micro_batches, loaded, strict=True)]
+        yield LocalBatch(local.whole, filled, waited=time.perf_counter() - asked)
+        asked = time.perf_counter()
+
+
+def start_loader(dataset: Any, world: World, workers: int, prefetch: int, **options: Any) -> Iterator[Any]:
     loader = DataLoader(
-        _Loading(data),
-        sampler=plan(),
+        dataset,
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
@@ -76,42 +89,48 @@ def load_batches(
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),
         worker_init_fn=obey_parent_only,
+        **options,
     )
     with held_back():
-        contents = iter(loader)
-    asked = time.perf_counter()
-    for first in contents:
-        local = planned.popleft()
-        loaded = [first, *islice(contents, len(local.micro_batches) - 1)]
-        if mistake := next((content for content in loaded if isinstance(content, UsageError)), None):
-            raise mistake
-        filled = [replace(micro, content=content) for micro, content in zip(local.micro_batches, loaded, strict=True)]
-        yield LocalBatch(local.whole, filled, time.perf_counter() - asked)
-        asked = time.perf_counter()
+        return iter(loader)
 
 
-def to_device(content: Any, device: torch.device) -> Any:
+def collated(data: Data, examples: list[Any], start: Position, first_index: int) -> Any:
+    seed_all(derive(start.seed, "collate", start.epoch, first_index))
+    if data.collate:
+        return data.collate(examples)
+    try:
+        return default_collate(examples)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"Examples can't be stacked into a batch: {error}. Pad or convert them in st.Data(..., collate=fn)."
+        ) from error
+
+
+def to_device(content: Any, device: torch.device, channels_last: bool = False) -> Any:
     """A copy of a micro-batch on `device`. What a loss function does to it never reaches the step's next update."""
     if isinstance(content, torch.Tensor):
-        return content.to(device, non_blocking=True, copy=True)
+        image = channels_last and content.ndim == 4 and content.is_floating_point()
+        layout = torch.channels_last if image else torch.preserve_format
+        return content.to(device, non_blocking=True, copy=True, memory_format=layout)
     if isinstance(content, dict | UserDict):
         mapping = copy(content)
         for key, value in content.items():
-            mapping[key] = to_device(value, device)
+            mapping[key] = to_device(value, device, channels_last)
         return mapping
     if type(content) in (list, tuple):
-        return type(content)(to_device(value, device) for value in content)
+        return type(content)(to_device(value, device, channels_last) for value in content)
     if is_dataclass(content) and not isinstance(content, type) and not hasattr(content, "to"):
         moved = copy(content)
         for field in fields(content):
-            object.__setattr__(moved, field.name, to_device(getattr(content, field.name), device))
+            object.__setattr__(moved, field.name, to_device(getattr(content, field.name), device, channels_last))
         return moved
     return send_to_device(content, device, non_blocking=True)
 
 
 class _Loading(Dataset[Any]):
     def __init__(self, data: Data) -> None:
-        self.dataset, self.collate = data.dataset, data.collate
+        self.data = data
 
     def __getitem__(self, micro: MicroBatch) -> Any:
         try:
@@ -123,16 +142,8 @@ class _Loading(Dataset[Any]):
         start, examples = micro.start, []
         for index in micro.indices:
             seed_all(derive(start.seed, "example", start.epoch, index))
-            examples.append(self.dataset[index])
-        seed_all(derive(start.seed, "collate", start.epoch, start.offset, micro.number))
-        if self.collate:
-            return self.collate(examples)
-        try:
-            return default_collate(examples)
-        except (RuntimeError, TypeError) as error:
-            raise UsageError(
-                f"Examples can't be stacked into a batch: {error}. Pad or convert them in st.Data(..., collate=fn)."
-            ) from error
+            examples.append(self.data.dataset[index])
+        return collated(self.data, examples, start, micro.indices[0])
 
 
 def _unchanged(content: Any) -> Any:

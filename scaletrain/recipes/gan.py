@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
-from torch.utils.data import TensorDataset
 
 import scaletrain as st
+from scaletrain.recipes.images import digits as sample_digits
 
 Batch = list[torch.Tensor]  # images and their digits
 
@@ -48,13 +48,7 @@ class DigitsGAN(st.Task):
         return {"g": st.Model(lambda: Generator(self.noise, self.width)), "d": st.Model(lambda: Critic(self.width))}
 
     def data(self) -> dict[str, st.Data]:
-        try:
-            from sklearn.datasets import load_digits
-        except ImportError:
-            raise st.UsageError("This recipe needs the `recipes` extra, or: pip install scikit-learn") from None
-        digits = load_digits()
-        images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
-        return {"train": st.Data(TensorDataset(images, torch.tensor(digits.target, dtype=torch.int64)))}
+        return {"train": st.Data(sample_digits())}
 
     def train_step(self, step: st.Step) -> None:
         step.update("g", self.generator_loss)

@@ -2,11 +2,13 @@
 
 import logging
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
+
+from scaletrain.reporting.pace import MEASURED
 
 log = logging.getLogger("scaletrain")
 
@@ -35,9 +37,10 @@ def console(speaks: bool) -> Iterator[None]:
 
 
 class Progress:
-    def __init__(self, first: int, total: int, speaks: bool) -> None:
-        self._total, self._since = total, (first, time.monotonic())
+    def __init__(self, first: int, total: int | None, speaks: bool) -> None:
+        self._total = total
         self._losses: dict[str, float | None] = {}
+        self._machine: list[str] = []
         shown = speaks and sys.stderr.isatty()
         self._bar = tqdm(initial=first, total=total, unit="step", dynamic_ncols=True) if shown else None
 
@@ -45,24 +48,45 @@ class Progress:
         if self._bar is not None:
             self._bar.update()
 
-    def show(self, step: int, metrics: Mapping[str, float | None]) -> None:
+    def show(self, step: int, metrics: Mapping[str, Any]) -> None:
         if self._bar is not None:
-            self._losses |= {name: value for name, value in metrics.items() if name.endswith("/loss")}
-            self._bar.set_postfix_str(_words(self._losses), refresh=False)
-            return
-        (then_step, then), now = self._since, time.monotonic()
-        self._since = step, now
-        pace = f"  {1000 * (now - then) / (step - then_step):.0f} ms/step" if step > then_step else ""
-        if metrics or pace:
-            log.info("step %d/%d  %s%s", step, self._total, _words(metrics), pace)
+            self._losses |= {name: value for name, value in metrics.items() if "/loss" in name}
+            self._machine = memory_words(metrics) or self._machine
+            losses = {name: value for name, value in self._losses.items() if name.endswith(("/loss", "_running"))}
+            self._bar.set_postfix_str("  ".join([*_words(losses), *self._machine]), refresh=False)
+        elif words := [*_words(metrics), *_pace_words(metrics), *memory_words(metrics)]:
+            log.info("step %d%s  %s", step, f"/{self._total}" if self._total else "", "  ".join(words))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
 
-def _words(metrics: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {'not finite' if value is None else f'{value:.4g}'}" for name, value in metrics.items())
+def _words(metrics: Mapping[str, float | None]) -> list[str]:
+    words = []
+    for name, value in metrics.items():
+        if not name.startswith((*MEASURED, "total/")) and not name.endswith("/loss_running"):
+            running = metrics.get(f"{name}_running")
+            shown = "not finite" if value is None else f"{value:.4g}"
+            words.append(f"{name} {shown}" + (f" (running {running:.4g})" if running is not None else ""))
+    return words
+
+
+def _pace_words(metrics: Mapping[str, Any]) -> list[str]:
+    if (seconds := metrics.get("speed/step_seconds")) is None:
+        return []
+    unit = "tokens" if "speed/tokens_per_second" in metrics else "examples"
+    waiting, left = metrics["time/data_wait_seconds"] / seconds, metrics.get("time/remaining_seconds")
+    words = [f"{1000 * seconds:.0f} ms/step" + f" ({waiting:.0%} waiting for data)" * (waiting >= 0.1)]
+    words.append(f"{metrics[f'speed/{unit}_per_second']:,.0f} {unit}/s")
+    return words + ([f"{tqdm.format_interval(left)} left"] if left else [])
+
+
+def memory_words(metrics: Mapping[str, Any], process: str = "process_rss") -> list[str]:
+    names = {"device_peak": "GPU", process: "RSS", "system_used": "RAM"}
+    return [
+        f"{label} {human_bytes(size)}" for name, label in names.items() if (size := metrics.get(f"memory/{name}_bytes"))
+    ]
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

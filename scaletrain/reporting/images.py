@@ -18,5 +18,4 @@ def write_grid(path: Path, images: torch.Tensor, columns: int | None) -> None:
     columns = columns or math.ceil(math.sqrt(len(tiles)))
     tiles = F.pad(tiles, (0, 0, 0, 0, 0, 0, 0, -len(tiles) % columns), value=0.5)
     grid = torch.cat([torch.cat(list(row), dim=2) for row in tiles.split(columns)], dim=1)
-    path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(grid.mul(255).round().byte().permute(1, 2, 0).numpy()).save(path)

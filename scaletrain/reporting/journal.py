@@ -9,9 +9,13 @@ from typing import Any
 
 from scaletrain.cluster.world import World
 from scaletrain.errors import explained
-from scaletrain.reporting.metrics import Means, reduce_means
+from scaletrain.reporting.metrics import Means, combine
+from scaletrain.reporting.pace import Pace, memory_in_use
 
 METRICS = "metrics.jsonl"
+
+
+_RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
 
 
 class Journal:
@@ -19,22 +23,57 @@ class Journal:
         self._path, self._world = folder / METRICS, world
         self._means: dict[str, Means] = {}
         self._facts: dict[str, float] = {}
+        # By optimizer, a weight and a weighted sum. Each rank keeps its own share of the sum, so that no step waits.
+        self._running: dict[str, tuple[float, float]] = {}
+        self.pace = Pace()
         self.last_row: dict[str, Any] = {}
 
     def note(self, optimizer: str, means: Means, facts: Mapping[str, float]) -> None:
         """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
         self._means[optimizer] = means
         self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
+        if math.isfinite(facts["grad_norm"]):
+            weight, total = self._running.get(optimizer, (0.0, 0.0))
+            self._running[optimizer] = _RUNNING_DECAY * weight + 1, _RUNNING_DECAY * total + means.total("loss")
 
     @property
     def unwritten(self) -> bool:
         return bool(self._means)
 
-    def write(self, step: int) -> dict[str, float | None]:
-        metrics = _storable(reduce_means(self._means, self._world) | self._facts)
+    def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
+        totals = {name: means.totals() for name, means in self._means.items()}
+        for name in totals.keys() & self._running.keys():
+            weight, total = self._running[name]
+            totals[name]["loss_running"] = weight / self._world.size, total
+        everyone = self._world.collect((totals, self.pace.read(steps_left) | memory_in_use(self._world.device)))
+
+        def row() -> dict[str, float]:
+            figures = [theirs for _, theirs in everyone]
+            worst = {key: max(own[key] for own in figures) for key in figures[0] if "memory/" in key or "wait" in key}
+            return combine([theirs for theirs, _ in everyone]) | self._facts | figures[0] | worst
+
+        metrics = _storable(self._world.on_main(row))
         self._means, self._facts = {}, {}
         self._put({"step": step, **metrics})
         return metrics
+
+    def state(self) -> dict[str, Any]:
+        """Every rank must call this. The shares of the running sums move to rank 0, as they do in a resume."""
+        sums = self._world.sum([total for _, total in self._running.values()]) if self._running else []
+        running = {
+            name: (weight, total) for (name, (weight, _)), total in zip(self._running.items(), sums, strict=True)
+        }
+        self._share(running)
+        return {"running": running, "totals": dict(self.pace.totals)}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._share(state.get("running", {}))
+        self.pace.totals |= state.get("totals", {})
+
+    def _share(self, running: Mapping[str, tuple[float, float]]) -> None:
+        self._running = {
+            name: (weight, total if self._world.is_main else 0.0) for name, (weight, total) in running.items()
+        }
 
     def amend(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
         """Add to the row of `step`."""

@@ -1,15 +1,17 @@
 """Weighted means over all ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from scaletrain.cluster.world import World
 
+Totals = dict[str, tuple[float, float]]  # by name: the sum of the weights, and that of the weighted values
+
 
 class Means:
-    """This rank's share of some weighted means. Values stay on the device until `reduce`."""
+    """This rank's share of some weighted means. Values stay on the device until they are asked for."""
 
     def __init__(self) -> None:
         self._terms: dict[str, list[tuple[torch.Tensor | float, float]]] = {}
@@ -18,21 +20,22 @@ class Means:
         for name, value in values.items():
             self._terms.setdefault(name, []).append((value, weight))
 
-    def totals(self) -> dict[str, tuple[float, float]]:
-        return {
-            name: (math.fsum(weight for _, weight in terms), sum(float(value) * weight for value, weight in terms))
-            for name, terms in self._terms.items()
-        }
+    def total(self, name: str) -> float:
+        return sum(float(value) * weight for value, weight in self._terms.get(name, ()))
+
+    def totals(self) -> Totals:
+        return {name: (math.fsum(w for _, w in terms), self.total(name)) for name, terms in self._terms.items()}
 
 
-def reduce_means(named: Mapping[str, Means], world: World) -> dict[str, float]:
+def combine(everyone: Sequence[Mapping[str, Totals]]) -> dict[str, float]:
     """The means over all ranks, as "<prefix>/<name>". Ranks may have logged different names."""
-    own = {f"{prefix}/{name}": pair for prefix, means in named.items() for name, pair in means.totals().items()}
+    pairs: dict[str, list[tuple[float, float]]] = {}
+    for prefix, totals in (item for theirs in everyone for item in theirs.items()):
+        for name, pair in totals.items():
+            pairs.setdefault(f"{prefix}/{name}", []).append(pair)
+    return {name: sum(total for _, total in own) / sum(weight for weight, _ in own) for name, own in pairs.items()}
+
+
+def reduce_means(own: Mapping[str, Totals], world: World) -> dict[str, float]:
     everyone = world.collect(own)
-
-    def combine() -> dict[str, float]:
-        names = dict.fromkeys(name for theirs in everyone for name in theirs)
-        pairs = {name: [theirs[name] for theirs in everyone if name in theirs] for name in names}
-        return {name: sum(total for _, total in p) / sum(weight for weight, _ in p) for name, p in pairs.items()}
-
-    return world.on_main(combine)
+    return world.on_main(lambda: combine(everyone))

@@ -13,15 +13,18 @@ from scaletrain.checkpoint.claim import claim
 from scaletrain.checkpoint.disk import write_text
 from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
-from scaletrain.checkpoint.store import Store
+from scaletrain.checkpoint.store import BEST, Store, step_name
 from scaletrain.checkpoint.writer import own_share
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
-from scaletrain.config.schema import Config, is_due
+from scaletrain.config.schema import Config
+from scaletrain.data.order import Position
 from scaletrain.errors import UsageError, explained
 from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to, sync_metrics
+from scaletrain.reporting.starts import record_start
+from scaletrain.training.monitors import Record
 from scaletrain.training.resume import find_candidates, newest_manifest, resume
 from scaletrain.training.run import Run
 from scaletrain.training.state import capture
@@ -62,6 +65,8 @@ class Checkpoints:
                 self._mirror.submit(checkpoint.path, checkpoint.manifest.milestone)  # in case the last copy failed
         capture(run, milestone=False)  # state that can't be saved should stop the run now, not hours in
         run.journal.last_row = self._world.on_main(lambda: self._rewrite_files(run, history))
+        if best := self._world.on_main(lambda: self._settle_best(run)):
+            run.monitors.records["best"] = best
         self._saved_at = time.monotonic()
 
     def after_step(self, run: Run, stopping: Stopping) -> str | None:
@@ -69,16 +74,16 @@ class Checkpoints:
         settings, last = self._settings, run.step == run.last_step
         overdue = time.monotonic() - self._saved_at >= 60 * (settings.every_minutes or math.inf)
         # Clocks and disks differ between ranks, so rank 0 decides for all.
-        stop, due, writing = self._world.flags_of_main(stopping.poll(self._saver.seconds), overdue, self._saver.writing)
-        due |= last or settings.is_milestone(run.step) or is_due(run.step, settings.every_steps)
-        due |= run.position.offset == 0 and is_due(run.position.epoch, settings.every_epochs)
+        flags = stopping.poll(self._saver.seconds), overdue, self._saver.writing, self._background_save_ahead(run)
+        stop, due, writing, ahead = self._world.flags_of_main(*flags)
+        due |= last or settings.is_milestone(run.step) or run.is_due(settings.every_steps, settings.every_epochs)
         if self._saver.pending and not writing:
             self._saver.wait()
         if stop and not last:
             return REASONS[stop]
         if due:
             self.save(run, background=settings.background and not last)
-        elif not self._saver.staging.reserved and self._background_save_ahead(run):
+        elif ahead and not self._saver.staging.reserved:
             self._saver.staging.reserve(own_share(capture(run, milestone=False)[0]))
         return None
 
@@ -87,6 +92,31 @@ class Checkpoints:
             with self._world.pulse.during("saving"):
                 self._saver.save(*capture(run, self._settings.is_milestone(run.step)), background=background)
             self._saved_at, self._saved_step = time.monotonic(), run.step
+
+    def keep_as_best(self, run: Run) -> None:
+        self.save(run, background=self._settings.background)
+        record = run.monitors.records["best"]
+        if self._world.is_main:
+            with explained(f"write to {self._folder}"):
+                self._store.nominate(record.title())
+            if self._mirror and (path := self._store.folder / step_name(run.step)).is_dir():
+                self._mirror.submit(path, milestone=True)
+
+    def _settle_best(self, run: Run) -> Record | None:
+        """best.json is written after a step's evaluation, so it may know more than the checkpoint of that step."""
+        record, named = run.monitors.records.get("best"), self._store.best()
+        if named.get("step", -1) > run.step or not self._candidates:
+            (self._folder / BEST).unlink(missing_ok=True)
+        elif record and (named.get("metric"), named.get("mode")) == (record.metric, record.mode):
+            record.improves({record.metric: named["value"]}, named["step"], 0.0)
+        if record and record.step is not None:
+            if not (self._store.folder / step_name(record.step)).is_dir():
+                log.warning(
+                    "The best checkpoint, of step %d, is not in this folder. The search starts anew.", record.step
+                )
+                return Record(record.metric, record.mode)
+            self._store.nominate(record.title())
+        return record
 
     def finish(self) -> Path:
         """Returns the newest checkpoint."""
@@ -100,7 +130,7 @@ class Checkpoints:
     def _background_save_ahead(self, run: Run) -> bool:
         settings = self._settings
         firsts = [settings.every_steps, settings.milestone_every_steps, *settings.milestones]
-        firsts.append(settings.every_epochs and settings.every_epochs * run.order.steps_left_in_epoch(0))
+        firsts.append(settings.every_epochs and run.feed.steps_until(settings.every_epochs, Position(0, 0, 0)))
         soon = settings.every_minutes and time.monotonic() - self._saved_at > 0.9 * 60 * settings.every_minutes
         return settings.background and bool(soon or any(step and step < run.last_step for step in firsts))
 
@@ -143,12 +173,15 @@ class Checkpoints:
         """Write config.json, and cut the metrics back to the step that the run starts from. Returns the last row."""
         metrics = self._folder / METRICS
         with explained(f"write to {self._folder}"):
-            rows = rows_up_to(history, run.step)
+            rows = rows_up_to(history, run.step) if self._candidates else []
             text = "".join(map(encode_row, rows))
             # Rows that a crash left ahead of the checkpoint are about to be written again. Others may not be.
             rewound = run.config.resume_from or not self._candidates
             if rewound and metrics.exists() and metrics.read_bytes() not in (b"", text.encode()):
                 shutil.copy(metrics, self._folder / f"superseded-{METRICS}")
             write_text(metrics, text)
+            if run.step < run.last_step:
+                layout = {"backend": run.config.backend.name, "ranks": run.world.size, "precision": run.precision}
+                record_start(self._folder, run.step, layout)
             write_text(self._folder / "config.json", json.dumps(to_json(run.config), indent=2) + "\n")
         return rows[-1] if rows else {}

@@ -17,6 +17,14 @@ def pretrained_files(module: Any) -> dict[Any, str]:
     return files
 
 
+def adapter_files(module: Any) -> dict[str, bytes]:
+    """For a peft model with one adapter, what makes an export write that adapter as peft does."""
+    if not any(kind.__name__ == "PeftModel" for kind in type(module).__mro__) or set(module.peft_config) != {"default"}:
+        return {}
+    settings = module.peft_config["default"].to_dict() | {"inference_mode": True}
+    return {"adapter_config.json": json.dumps(settings, indent=2, default=sorted).encode()}
+
+
 def turn_off_attention_cache(model: nn.Module) -> None:
     """A recomputed block would append to the cache a second time. `generate` has a switch of its own."""
     inner: Any

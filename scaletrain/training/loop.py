@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import is_due
+from scaletrain.errors import UsageError
 from scaletrain.reporting.console import Progress
+from scaletrain.reporting.trackers import Trackers
 from scaletrain.task import Task
 from scaletrain.training.checkpoints import Checkpoints
 from scaletrain.training.evaluation import evaluate
-from scaletrain.training.run import Run
-from scaletrain.training.summary import summary
+from scaletrain.training.run import UNKNOWN, Run
+from scaletrain.training.summary import closing_summary, summary
 from scaletrain.training.supervision import prepared_task, supervised
 
 log = logging.getLogger("scaletrain")
@@ -31,6 +33,7 @@ class Result:
     output_dir: Path
     checkpoint: Path
     interrupted: str | None  # what stopped it before its last step: a signal, the stop file or a time limit
+    stopped_early: bool  # by early_stopping
 
 
 def train(config: Source | Sequence[Source], task: Task | type[Task] | None = None) -> Result:
@@ -52,46 +55,84 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
         checkpoints.start(run)
         log.info(summary(run))
         first_step = run.step
-        reason = _loop(run, checkpoints, stopping)
+        reason = (loop := _Loop(run, checkpoints, stopping, cleanup)).go()
         checkpoint = checkpoints.finish()
-        ending = f"Stopped by {reason}" if reason else "Stopped" if run.step < run.total_steps else "Finished"
-        log.info("%s at step %d. Checkpoint: %s", ending, run.step, checkpoint)
+        log.info(closing_summary(run, reason, checkpoint))
+        with world.pulse.during("saving"):
+            loop.trackers.close()
         # No rank leaves before this, since a launcher ends all ranks when the first has gone.
         world.on_main(lambda: stopping.record(reason, progressed=run.step > first_step))
     if reason == "SIGINT":
         raise KeyboardInterrupt
-    return Result(run.step, run.journal.last_row, run.folder, checkpoint, reason)
+    return Result(run.step, run.journal.last_row, run.folder, checkpoint, reason, run.monitors.exhausted)
 
 
-def _loop(run: Run, checkpoints: Checkpoints, stopping: Stopping) -> str | None:
-    """Returns why it stopped early, if it did."""
-    with closing(Progress(run.step, run.total_steps, run.world.is_main)) as progress, closing(run.batches()) as batches:
-        if run.step and _owes_evaluation(run):
-            progress.show(run.step, run.journal.amend(run.step, evaluate(run)))
-        reason = REASONS[run.world.flags_of_main(stopping.poll(0.0))[0]] if run.step < run.last_step else None
-        run.world.pulse.enter("warming up")
-        for batch in () if reason else batches:
-            run.train_step(batch)
-            progress.advance()
-            evaluating = _evaluates_now(run)
-            if evaluating or run.step == run.last_step or is_due(run.step, run.config.log.every_steps):
-                progress.show(run.step, run.journal.write(run.step))
-            if reason := checkpoints.after_step(run, stopping):
-                break
-            if evaluating:  # after the save, so that a fault in it costs no training
-                progress.show(run.step, run.journal.amend(run.step, evaluate(run)))
-        if reason:
+class _Loop:
+    def __init__(self, run: Run, checkpoints: Checkpoints, stopping: Stopping, cleanup: ExitStack) -> None:
+        self.run, self.checkpoints, self.stopping = run, checkpoints, stopping
+        self.trackers = Trackers(run.config, run.folder, run.id, run.step, active=run.world.is_main)
+        cleanup.callback(self.trackers.close)
+        self.progress = Progress(run.step, None if run.total_steps == UNKNOWN else run.total_steps, run.world.is_main)
+
+    def go(self) -> str | None:
+        """Returns what interrupted the run, if anything did."""
+        run, settings = self.run, self.run.config.log
+        with closing(self.progress), closing(run.batches()) as batches:
+            reason = self.begin()
+            while not reason and run.step < run.last_step and not run.monitors.exhausted:
+                run.train_step(next(batches))
+                self.progress.advance()
+                evaluating = self.evaluates_now()
+                regular = run.step <= settings.first_steps or is_due(run.step, settings.every_steps)
+                if evaluating or regular or run.step == run.last_step:
+                    self.log()
+                reason = self.checkpoints.after_step(run, self.stopping)
+                if evaluating and not reason:  # after the save, so that a fault in it costs no training
+                    self.evaluate()
+                if run.journal.last_row.get("step") == run.step and not reason:
+                    self.trackers.send(run.journal.last_row)
             if run.journal.unwritten:
-                progress.show(run.step, run.journal.write(run.step))
-            checkpoints.save(run)
-        return reason
+                self.log()
+            self.checkpoints.save(run)
+            return reason
 
+    def begin(self) -> str | None:
+        run = self.run
+        # A checkpoint predates its step's evaluation, which may have been cut short or have changed the task's state.
+        recorded = any(name.partition("/")[0] in ("val", *run.feeds) for name in run.journal.last_row)
+        finished = run.step >= run.last_step and recorded and not run.monitors.records
+        if self.evaluates_now() and run.monitors.judged_step < run.step and not finished:
+            self.evaluate()
+        self.trackers.send(run.journal.last_row)
+        run.world.pulse.enter("warming up")
+        run.journal.pace.restart()
+        return REASONS[run.world.flags_of_main(self.stopping.poll(0.0))[0]] if run.step < run.last_step else None
 
-def _evaluates_now(run: Run) -> bool:
-    return run.evaluates and (run.step == run.last_step or is_due(run.step, run.config.eval.every_steps))
+    def evaluates_now(self) -> bool:
+        run = self.run
+        return run.evaluates and (
+            run.step == run.last_step or self.on_schedule() if run.step else run.config.eval.at_start
+        )
 
+    def on_schedule(self) -> bool:
+        return self.run.is_due(self.run.config.eval.every_steps, self.run.config.eval.every_epochs)
 
-def _owes_evaluation(run: Run) -> bool:
-    """A checkpoint predates its step's evaluation, which may have been cut short or have changed the task's state."""
-    recorded = any(name.partition("/")[0] not in ("step", *run.updaters) for name in run.journal.last_row)
-    return _evaluates_now(run) and (run.step < run.last_step or not recorded)
+    def log(self) -> None:
+        run = self.run
+        left = None if run.last_step == UNKNOWN else run.last_step - run.step
+        self.progress.show(run.step, run.journal.write(run.step, left))
+
+    def evaluate(self) -> None:
+        run = self.run
+        with run.journal.pace.aside():
+            metrics = evaluate(run)
+        self.progress.show(run.step, run.journal.amend(run.step, metrics))
+        # The evaluation at stop_at_step doesn't count, or stopping there would change the run.
+        if run.monitors.records and (self.on_schedule() or run.step == run.total_steps):
+            try:
+                best = run.monitors.judge(run.step, metrics, regular=self.on_schedule())
+            except UsageError:  # a misspelt metric shows only now, and on every rank alike
+                self.checkpoints.save(run)
+                raise
+            if best:
+                self.checkpoints.keep_as_best(run)

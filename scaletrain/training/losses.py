@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from scaletrain.data.batches import MicroBatch, to_device
+from scaletrain.data.batches import MicroBatch
 from scaletrain.errors import UsageError
 from scaletrain.task import Context, CountFunction, LossFunction, describe
 
@@ -19,8 +19,8 @@ class Cache(UserDict[str, Any]):
         super().__setitem__(key, tree_map_only(torch.Tensor, torch.Tensor.detach, value))
 
 
-def call_loss(function: LossFunction, micro: MicroBatch, ctx: Context) -> torch.Tensor:
-    loss = function(to_device(micro.content, ctx.device), ctx)
+def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
+    loss = function(batch, ctx)
     if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.is_floating_point()):
         found = f"a {loss.dtype} tensor" if isinstance(loss, torch.Tensor) and loss.numel() == 1 else describe(loss)
         raise UsageError(

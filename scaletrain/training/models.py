@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import nn
@@ -21,7 +22,7 @@ from scaletrain.config.schema import Config, WeightsConfig
 from scaletrain.errors import UsageError, suggest
 from scaletrain.task import Model, Task, describe
 from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks, named_classes
-from scaletrain.training.huggingface import pretrained_files, turn_off_attention_cache
+from scaletrain.training.huggingface import adapter_files, pretrained_files, turn_off_attention_cache
 from scaletrain.training.parts import divide
 
 log = logging.getLogger("scaletrain")
@@ -53,6 +54,7 @@ class Models:
         self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
         self.sizes = {name: _count(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
+        self.files = {name: _files(name, self.specs[name], module) for name, module in self.trained.items()}
         self._check()
         _warn_of_strays(task, self.modules.values())
 
@@ -72,6 +74,8 @@ class Models:
             for tensor in tensors:
                 if id(tensor) not in owned:
                     tensor.data = tensor.data.to(world.device)
+                if self._config.channels_last and tensor.ndim == 4:  # sharding engines flatten theirs again
+                    tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
             blocks = self.blocks[name]
             for unit in blocks or [module] if self._config.compile else ():
                 compile_in_place(unit)
@@ -134,6 +138,17 @@ def _specs(task: Task) -> dict[str, Model]:
     return {name: spec if isinstance(spec, Model) else Model(spec) for name, spec in given.items()}
 
 
+def _files(name: str, spec: Model, module: nn.Module) -> dict[str, torch.Tensor]:
+    files = adapter_files(module) | dict(spec.files or {})
+    for file, content in files.items():
+        _check_name(file, f"file of the model {name!r}")
+        if not isinstance(content, bytes) or file.startswith(("model.", "model-", "optimizer")):
+            raise UsageError(
+                f"files of the model {name!r}: {file!r} should hold bytes, and not be named as weights are."
+            )
+    return {file: torch.from_numpy(np.frombuffer(content, np.uint8).copy()) for file, content in files.items()}
+
+
 def _warn_of_strays(task: Task, modules: Iterable[nn.Module]) -> None:
     known = {id(parameter) for module in modules for parameter in module.parameters()}
     for attribute, value in vars(task).items():
@@ -181,7 +196,7 @@ def _load(name: str, module: nn.Module, weights: Any) -> None:
         source = WeightsConfig.model_validate(dict(weights) if isinstance(weights, Mapping) else weights)
     except ValidationError as error:
         raise UsageError(explain(error, f"weights.{name}")) from None
-    load_into(module, Path(source.path).expanduser(), source.model, name, source.prefix, source.strict)
+    load_into(module, Path(source.path).expanduser(), source.model, name, source.prefix, source.strict, source.ema)
     log.info("Loaded the weights of %s from %s.", name, source.path)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from scaletrain.backends import OptimizerPlan, Part, check_support
 from scaletrain.config.loading import by_name
-from scaletrain.config.schema import Config, OptimizerConfig
+from scaletrain.config.schema import Config, OptimizerConfig, ScheduleConfig
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.importing import import_object, keywords
 from scaletrain.task import Task, overrides
@@ -30,6 +30,7 @@ class OptimizerSpec:
     plan: OptimizerPlan
     traits: Traits
     schedule: Schedule
+    schedule_config: ScheduleConfig
     clip_norm: float | None
 
 
@@ -87,7 +88,7 @@ def _plan(
     traits = probe(part.name, create, [change for _, change in groups], device)
     norm_type = float(settings.clip_norm_type)
     plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
-    return OptimizerSpec(plan, traits, build_schedule(settings.schedule), settings.clip_norm)
+    return OptimizerSpec(plan, traits, build_schedule(settings.schedule), settings.schedule, settings.clip_norm)
 
 
 def _merged_arguments(kind: Any, shared: OptimizerConfig, own: OptimizerConfig, where: str) -> dict[str, Any]:

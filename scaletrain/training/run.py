@@ -1,31 +1,40 @@
 """Everything that a run is made of, put together in the order that finds mistakes soonest."""
 
 import logging
-import secrets
-from collections.abc import Callable, Generator, Iterable
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from scaletrain.backends import Backend
 from scaletrain.cluster.device import DTYPES, default_workers, resolve_precision
 from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
-from scaletrain.config.schema import Config
-from scaletrain.data.batches import LocalBatch, load_batches
-from scaletrain.data.order import GlobalBatch, Order, Position
+from scaletrain.config.schema import Config, is_due
+from scaletrain.data.batches import LocalBatch, MicroBatch, to_device
+from scaletrain.data.feed import Batches, Feed, IndexedFeed, Loading
+from scaletrain.data.order import Position
+from scaletrain.data.sets import checked_sets, is_stream
+from scaletrain.data.streams import StreamFeed
+from scaletrain.errors import UsageError
 from scaletrain.reporting.journal import Journal
 from scaletrain.seeds import seed_all
-from scaletrain.task import Task, overrides
+from scaletrain.task import Data, Task, overrides
 from scaletrain.training.agreement import require_same, require_same_weights
 from scaletrain.training.buffers import Buffers
+from scaletrain.training.ema import Ema
 from scaletrain.training.models import Models
+from scaletrain.training.monitors import Monitors
 from scaletrain.training.optimizers import plan_optimizers
+from scaletrain.training.schedules import NEEDS_TOTAL
 from scaletrain.training.step import Step
-from scaletrain.training.tasks import build_data
 from scaletrain.training.updater import Updater
 
 log = logging.getLogger("scaletrain")
+
+UNKNOWN = sys.maxsize  # the number of steps in a stream's epochs, until they end
+NEEDS = 'evaluation takes an evaluate(ev) method, or a loss() and a "val" set.'
 
 
 class Run:
@@ -36,15 +45,13 @@ class Run:
         self.dtype = DTYPES[self.precision]
         self.micro_batch_size = min(config.micro_batch_size or -(-config.batch_size // world.size), config.batch_size)
         workers = config.loader.workers
-        self.workers = default_workers(world.device, world.local_size) if workers is None else workers
+        self.workers = default_workers(world.device, world.cores) if workers is None else workers
 
         # A new seed on resume must not redraw a random split, or a frozen model's random weights.
         self.first_seed = config.seed if resumed_seed is None else resumed_seed
         seed_all(self.first_seed, world.device)
-        self.data = build_data(task, config.batch_size)
-        sizes = {f"the size of the set {name!r}": len(data.dataset) for name, data in self.data.items()}
-        require_same(sizes, world, "Every rank needs the whole dataset; scaletrain deals it out.")
-        self.order = self.order_of("train", self.data["train"].drop_last)
+        self.feeds = self._feeds(checked_sets(task.data(), config, self.first_seed))
+        self.feed = self.feeds["train"]
         self.evaluates = self._can_evaluate()
 
         seed_all(self.first_seed, world.device)
@@ -59,16 +66,20 @@ class Run:
             name: Updater(name, engine, specs[name], config.loss_scale if self.precision == "fp16" else None)
             for name, engine in self.backend.engines.items()
         }
+        self.ema = Ema(config.ema, self.backend.engines) if config.ema else None
+        self.monitors = Monitors(config, self.updaters)
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
         self._stragglers = Stragglers(world)
         self.journal = Journal(self.folder, world)
-        self.id = world.on_main(lambda: secrets.token_hex(8))
-        self.move_to(0, Position(0, 0, config.seed))
+        self.id = world.token
+        self.move_to(0, Position(0, 0, config.seed), getattr(self.feed, "first_place", None))
+        self._check_plans()
 
-    def move_to(self, step: int, position: Position) -> None:
-        self.step, self.position = step, position
+    def move_to(self, step: int, position: Position, place: Any) -> None:
+        self.step, self.position, self.place = step, position, place
         self.world.pulse.step = step
-        self.total_steps = self.config.steps or step + self.order.steps_until(self.config.epochs or 0, position)
+        left = None if self.config.steps else self.feed.steps_until(self.config.epochs or 0, position)
+        self.total_steps = self.config.steps or (UNKNOWN if left is None else step + left)
         self.last_step = min(self.total_steps, self.config.stop_at_step or self.total_steps)
 
     @property
@@ -76,31 +87,59 @@ class Run:
         """How many micro-batches a rank runs for a full batch."""
         return -(-self.config.batch_size // (self.micro_batch_size * self.world.size))
 
-    def batches(self) -> Generator[LocalBatch, None, None]:
-        return self.load("train", islice(self.order.batches(self.position), max(0, self.last_step - self.step)))
+    def is_due(self, every_steps: int | None, every_epochs: int | None) -> bool:
+        return is_due(self.step, every_steps) or (
+            not self.position.offset and is_due(self.position.epoch, every_epochs)
+        )
+
+    def batches(self) -> Batches:
+        return self.feed.batches(self.position, self.place, max(0, self.last_step - self.step))
+
+    def on_device(self, micro: MicroBatch) -> Any:
+        return to_device(micro.content, self.world.device, self.config.channels_last)
 
     def train_step(self, batch: LocalBatch) -> None:
-        self.task.train_step(Step(self, batch))
+        self.task.train_step(step := Step(self, batch))
         self.buffers.sync()
-        self.step, self.position = self.step + 1, batch.whole.end
-        self.world.pulse.step = self.step
+        if self.ema:
+            self.ema.update(step._stepped, self.step)
+        self.move_to(self.step + 1, batch.whole.end, batch.place)
         self.world.pulse.enter("training")
+        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited)
         self._stragglers.after_step(batch.waited)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
             require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)
 
-    def order_of(self, name: str, drop_last: bool) -> Order:
-        data = self.data[name]
-        return Order(len(data.dataset), self.config.batch_size, bool(data.shuffle), drop_last, self.config.seed)
-
-    def load(self, name: str, batches: Iterable[GlobalBatch]) -> Generator[LocalBatch, None, None]:
-        prefetch = self.rounds * self.config.loader.prefetch_steps
-        return load_batches(self.data[name], batches, self.micro_batch_size, self.world, self.workers, prefetch)
+    def _feeds(self, sets: dict[str, Data]) -> dict[str, Feed]:
+        config = self.config
+        sizes = {name: None if is_stream(data.dataset) else len(data.dataset) for name, data in sets.items()}
+        facts = {f"the size of the set {name!r}": size for name, size in sizes.items()}
+        require_same(facts, self.world, "Every rank needs the whole dataset; scaletrain deals it out.")
+        loading = Loading(
+            self.world,
+            config.seed,
+            config.batch_size,
+            self.micro_batch_size,
+            self.workers,
+            config.loader.prefetch_steps,
+        )
+        return {name: (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading) for name, data in sets.items()}
 
     def _can_evaluate(self) -> bool:
-        if overrides(self.task, "evaluate") or ("val" in self.data and overrides(self.task, "loss")):
+        if overrides(self.task, "evaluate") or (len(self.feeds) > 1 and overrides(self.task, "loss")):
             return True
-        if "val" in self.data or self.config.eval.every_steps:
-            log.warning('Nothing will be evaluated: that takes an evaluate(ev) method, or a loss() and a "val" set.')
+        settings = self.config.eval
+        if len(self.feeds) > 1 or settings.every_steps or settings.every_epochs or settings.at_start:
+            log.warning("Nothing will be evaluated: %s", NEEDS)
         return False
+
+    def _check_plans(self) -> None:
+        if self.monitors.records and not self.evaluates:
+            raise UsageError(f"The config watches {next(iter(self.monitors.records.values())).metric}, but {NEEDS}")
+        for name, updater in self.updaters.items():
+            if self.total_steps == UNKNOWN and (kind := updater.spec.schedule_config.type) in NEEDS_TOTAL:
+                raise UsageError(
+                    f"The schedule {kind} of {name} needs the run's length, which a stream's epochs don't give. "
+                    "Set `steps` instead of `epochs`."
+                )

@@ -8,6 +8,7 @@ from scaletrain.errors import UsageError
 from scaletrain.importing import import_object
 
 Schedule = Callable[[int, int], float]  # from the completed steps and the run's total steps to a factor
+NEEDS_TOTAL = ("linear", "cosine", "warmup-stable-decay")
 
 
 def build_schedule(config: ScheduleConfig) -> Schedule:
@@ -61,4 +62,5 @@ _SHAPES: dict[str, Callable[[ScheduleConfig, int, int], float]] = {
     "step": lambda c, step, total: c.gamma ** (step // (c.step_size or 1)),
     "multi-step": lambda c, step, total: c.gamma ** sum(step >= milestone for milestone in c.milestones or ()),
     "warmup-stable-decay": _stable_decay,
+    "plateau": lambda c, step, total: 1.0,  # its cuts come from the evaluations
 }

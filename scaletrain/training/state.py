@@ -1,6 +1,7 @@
 """A run's whole state as pieces and JSON, out to a checkpoint and back in."""
 
-from dataclasses import replace
+import logging
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -22,6 +23,7 @@ from scaletrain.checkpoint.values import decode_value, encode_value
 from scaletrain.checkpoint.writer import Counters
 from scaletrain.config.loading import to_json
 from scaletrain.data.order import Position
+from scaletrain.data.stream_reader import Place
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import VALUE, Piece, tensor_key
 from scaletrain.training.buffers import persistent_buffers
@@ -29,15 +31,26 @@ from scaletrain.training.run import Run
 from scaletrain.training.updater import Updater
 from scaletrain.version import libraries
 
+log = logging.getLogger("scaletrain")
+
 
 def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]:
+    """Every rank must call this."""
     pieces, models = _values(run)
+    pieces += run.ema.pieces() if run.ema else []
     counters: Counters = {}
     for updater in run.updaters.values():
         pieces += _slots(updater, counters)
     loose: dict[str, torch.Tensor] = {}
     extra = {name: module.get_extra_state() for name, module in _with_extra_state(run).items()}
+    for name, files in run.models.files.items():
+        models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
+    loop = {"monitors": run.monitors.state(), "journal": run.journal.state()}
+    places = None if run.place is None else [[run.place.read, run.place.state]]
+    if run.feed.per_rank:
+        places = [place for (place,) in run.world.collect(places or [])]
+    places = encode_value(places, "The stream's state_dict()", loose)
     progress = Progress(
         run_id=run.id,
         step=run.step,
@@ -52,19 +65,20 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
         ),
         libraries=libraries(),
         config=to_json(run.config),
-        data=StoredData(size=run.order.size, epoch=position.epoch, offset=position.offset, seed=position.seed),
+        data=StoredData(size=run.feed.size, places=places, **asdict(position)),
         models=models,
         optimizers={name: _describe(updater, loose) for name, updater in run.updaters.items()},
         task_state=encode_value(run.task.state_dict(), "state_dict()", loose),
         module_state=encode_value(extra, "get_extra_state()", loose),
+        loop_state=encode_value(loop, "the loop's state", loose),
     )
     if run.world.is_main:
         pieces += [Piece(key, VALUE, 0, tensor, tuple(tensor.shape)) for key, tensor in loose.items()]
     return pieces, counters, progress
 
 
-def check_fit(run: Run, checkpoint: Checkpoint) -> None:
-    """Refuse a checkpoint of another model, dataset or optimizer, and say how they differ."""
+def check_fit(run: Run, checkpoint: Checkpoint, training: bool = True) -> None:
+    """Refuse a checkpoint of another model or, for `training`, dataset or optimizer, and say how they differ."""
     manifest = checkpoint.manifest
     stored = {key: tuple(manifest.tensors[key].shape) for m in manifest.models.values() for key in m.tensors.values()}
     present = {piece.name: piece.shape for piece in _values(run)[0]}
@@ -76,24 +90,24 @@ def check_fit(run: Run, checkpoint: Checkpoint) -> None:
         faults.append(f"new in the model: {abridge(added)}")
     if removed := [key for key in stored if key not in present and key not in unset]:
         faults.append(f"gone from the model: {abridge(removed)}")
-    if manifest.data.size != run.order.size:
-        faults.append(f"the training dataset's size changed: {manifest.data.size} -> {run.order.size} examples")
-    faults += _optimizer_faults(run, manifest)
-    if faults:
+    if faults and not training:
+        raise UsageError(f"{checkpoint.path} doesn't fit the task's models: {'; '.join(faults)}.")
+    if training and (faults := faults + _data_faults(run, manifest) + _optimizer_faults(run, manifest)):
         raise UsageError(
             f"Can't resume from {checkpoint.path}: {'; '.join(faults)}. Undo the change, or start a new run in "
             "another output_dir, with `weights` pointing at this one to keep what it learned."
         )
 
 
-def read_tensors(run: Run, checkpoint: Checkpoint) -> Any:
+def read_tensors(run: Run, checkpoint: Checkpoint, training: bool = True) -> Any:
     """Fill this rank's pieces, and return the decoded Python state. Nothing here talks to other ranks."""
     manifest = checkpoint.manifest
     for key, (module, attribute) in _unset_buffers(run).items():
         if stored := manifest.tensors.get(key):
             module._buffers[attribute] = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=run.world.device)
     pieces, slots = _values(run)[0], manifest.slots()
-    for updater in run.updaters.values():
+    pieces += [piece for piece in (run.ema.pieces() if run.ema else ()) if piece.key in manifest.tensors]
+    for updater in run.updaters.values() if training else ():
         for value in updater.engine.stateful():
             counters, device = updater.spec.traits.counters, value.view.device
             own = {
@@ -115,6 +129,8 @@ def read_tensors(run: Run, checkpoint: Checkpoint) -> Any:
     return {
         "task": decode_value(manifest.task_state, checkpoint.read),
         "modules": decode_value(manifest.module_state, checkpoint.read),
+        "loop": decode_value(manifest.loop_state, checkpoint.read) or {},
+        "places": decode_value(manifest.data.places, checkpoint.read),
         "groups": {name: decode_value(groups, checkpoint.read) for name, groups in settings.items()},
     }
 
@@ -134,7 +150,16 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
         if name in state["modules"]:
             module.set_extra_state(state["modules"][name])
     run.task.load_state_dict(state["task"])
-    run.move_to(manifest.step, Position(manifest.data.epoch, manifest.data.offset, manifest.data.seed))
+    if run.ema and (new := {piece.name for piece in run.ema.pieces() if piece.key not in manifest.tensors}):
+        log.warning("The checkpoint has no EMA of %s, so that starts from its weights.", abridge(sorted(new), 2))
+        run.ema.restart(new)
+    run.monitors.load(state["loop"].get("monitors", {}))
+    run.journal.load(state["loop"].get("journal", {}))
+    place = run.place
+    if places := state["places"]:
+        fits = len(places) == (run.world.size if run.feed.per_rank else 1)  # or else an epoch is about to begin
+        place = Place(*places[run.world.rank % len(places)]) if fits else place
+    run.move_to(manifest.step, Position(manifest.data.epoch, manifest.data.offset, manifest.data.seed), place)
 
 
 def _values(run: Run) -> tuple[list[Piece], dict[str, StoredModel]]:
@@ -190,6 +215,21 @@ def _describe(updater: Updater, loose: dict[str, torch.Tensor]) -> StoredOptimiz
         skips_in_a_row=updater.skips_in_a_row,
         overflows=updater.overflows,
     )
+
+
+def _data_faults(run: Run, manifest: Manifest) -> list[str]:
+    stored, feed = manifest.data, run.feed
+    if stored.size != feed.size:
+        return [
+            f"the training dataset's size changed: {stored.size or 'a stream'} -> {feed.size or 'a stream'} examples"
+        ]
+    streams = run.world.size if feed.per_rank else 1
+    if isinstance(stored.places, list) and len(stored.places) != streams and stored.offset:
+        return [
+            f"it stands in the middle of {len(stored.places)} stream(s), and now there are {streams}. Where each rank "
+            "has a stream of its own, the number of ranks can change only at the end of an epoch"
+        ]
+    return []
 
 
 def _optimizer_faults(run: Run, manifest: Manifest) -> list[str]:

@@ -32,6 +32,8 @@ class Step:
         self.optimizers: list[str] = list(run.updaters)
         self._run, self._batch = run, batch
         self._updates = 0
+        self._tokens: float | None = None  # the first count that the task gave
+        self._stepped: set[str] = set()
         self._caches = [Cache() for _ in batch.micro_batches]
         self._counted: list[tuple[CountFunction | None, list[float], float]] = []
         self._seed("between")
@@ -45,7 +47,9 @@ class Step:
             count: Takes `batch` and returns what that mean is over. The default is the task's `count`.
         """
         run, names = self._run, self._checked(name)
-        counts, total = self._counts(count or (run.task.count if overrides(run.task, "count") else None))
+        counts, total = self._counts(count := count or (run.task.count if overrides(run.task, "count") else None))
+        if count and self._tokens is None:
+            self._tokens = total
         if total:
             self._optimize(names, fn, [own / total for own in counts])
         else:
@@ -81,7 +85,9 @@ class Step:
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
             run.before_optimizer_step()
             norms, stepped = finish_update(updaters, self.index, run.config.nonfinite_limit)
-        if not stepped:
+        if stepped:
+            self._stepped.update(norms)
+        else:
             run.buffers.undo_update()
         for updater in updaters:
             facts = {"lr": rates[updater.name], "grad_norm": norms.get(updater.name, 0.0)}
@@ -93,7 +99,7 @@ class Step:
         self._seed(micro.number)
         run.world.pulse.beat()
         with autocast(run.world.device, run.dtype), run.world.stopwatch.running():
-            loss = call_loss(fn, micro, ctx)
+            loss = call_loss(fn, run.on_device(micro), ctx)
         if share:
             means.add({**ctx._logged, "loss": loss.detach()}, share)
         if not loss.requires_grad:  # a constant; this rank still has to join the backward

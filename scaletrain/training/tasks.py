@@ -3,17 +3,16 @@
 import inspect
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, get_type_hints
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
-from torch.utils.data import DataLoader, IterableDataset
 
 from scaletrain.config.loading import explain
-from scaletrain.config.schema import Config, whole_number
+from scaletrain.config.schema import Config
+from scaletrain.config.sections import whole_number
 from scaletrain.errors import UsageError, suggest
 from scaletrain.importing import import_object, keywords
-from scaletrain.task import Data, Task, describe, overrides
+from scaletrain.task import Task, describe, overrides
 
 log = logging.getLogger("scaletrain")
 
@@ -74,26 +73,3 @@ def task_arguments(kind: type[Task], given: Mapping[str, Any]) -> dict[str, Any]
         if parameter.default is parameter.empty and name not in arguments:
             raise UsageError(f"task_args.{name}: {kind.__name__} requires this key.")
     return arguments
-
-
-def build_data(task: Task, batch_size: int) -> dict[str, Data]:
-    given = task.data()
-    if not isinstance(given, Mapping) or "train" not in given:
-        found = f"the sets {list(given)}" if isinstance(given, Mapping) else describe(given)
-        raise UsageError(f'data() should return a dict with a set named "train", but it returned {found}.')
-    sets = {}
-    for name, data in given.items():
-        data = data if isinstance(data, Data) else Data(data)
-        dataset = data.dataset
-        if isinstance(dataset, DataLoader):
-            raise UsageError(f"The set {name!r} is a DataLoader. Pass its dataset; scaletrain makes the batches.")
-        if isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        ):
-            raise UsageError(f"The set {name!r} is {describe(dataset)}, but a dataset needs len() and indexing.")
-        if not len(dataset):
-            raise UsageError(f"The dataset {name!r} is empty. Check its path and filters.")
-        sets[name] = replace(data, shuffle=name == "train") if data.shuffle is None else data
-    if sets["train"].drop_last and (size := len(sets["train"].dataset)) < batch_size:
-        raise UsageError(f"drop_last leaves no batch: there are {size} examples, and batch_size is {batch_size}.")
-    return sets

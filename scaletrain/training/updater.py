@@ -26,10 +26,11 @@ class Updater:
         self.updates_at_this_scale = 0
         self.overflows = 0  # since the scale last grew
         self.skips_in_a_row = 0
+        self.plateau_factor = 1.0
 
     def set_rates(self, step: int, total_steps: int) -> float:
         """Returns the first group's rate."""
-        factor = self.spec.schedule(step, total_steps)
+        factor = self.spec.schedule(step, total_steps) * self.plateau_factor
         for group, base in zip(self.engine.optimizer.param_groups, self.base_rates, strict=True):
             group["lr"] = base * factor
         return self.base_rates[0] * factor

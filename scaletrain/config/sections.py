@@ -1,0 +1,63 @@
+"""What the config's sections are made of."""
+
+import os
+import re
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from scaletrain.errors import suggest
+
+
+def whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def path_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+
+
+def bare_name(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def choice(value: Any, choices: tuple[str, ...]) -> Any:
+    """The choice that `value` spells, whatever its letter case and hyphens."""
+    if not isinstance(value, str):
+        return value
+    for known in choices:
+        if bare_name(known) == bare_name(value):
+            return known
+    raise ValueError(f"{value!r} is unknown. {suggest(value, choices)}")
+
+
+def spelled(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choice(value, choices))
+
+
+Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
+Amount = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Names = Annotated[list[str], Field(min_length=1), BeforeValidator(listed)]
+PathText = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(path_text)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    shorthand: ClassVar[str | None] = None  # the key that a bare value stands for, as in "backend": "fsdp"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        bare = isinstance(value, str | os.PathLike) or type(value) in (int, float) or callable(value)
+        return {cls.shorthand: value} if cls.shorthand and bare else value
+
+    def _only(self, allowed: set[str], owner: str) -> None:
+        for key, spec in type(self).model_fields.items():
+            if key not in allowed and getattr(self, key) != spec.default:
+                raise ValueError(f"{key!r} does not apply to {owner}. Remove it.")

@@ -1,0 +1,78 @@
+"""A set as a supply of batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from scaletrain.cluster.world import World
+from scaletrain.data.batches import LocalBatch, load_batches
+from scaletrain.data.order import GlobalBatch, Order, Position
+from scaletrain.task import Data
+
+Batches = Generator[LocalBatch, None, None]
+
+
+@dataclass(frozen=True)
+class Loading:
+    world: World
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+    workers: int
+    prefetch_steps: int
+
+
+class Feed(ABC):
+    size: int | None  # None for a stream
+    per_rank = False
+
+    def __init__(self, name: str, data: Data, loading: Loading) -> None:
+        self.name, self.data, self.loading = name, data, loading
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def steps_until(self, epochs: int, position: Position) -> int | None:
+        """None where that shows only at the end."""
+
+    @abstractmethod
+    def batches(self, position: Position, place: Any, steps: int) -> Batches:
+        """For training: `steps` batches, from `position` and, in a stream, from `place`."""
+
+    @abstractmethod
+    def once(self, micro_batch_size: int, most: int | None) -> Batches:
+        """For evaluation: each example once, or the first `most`."""
+
+
+class IndexedFeed(Feed):
+    def __init__(self, name: str, data: Data, loading: Loading) -> None:
+        super().__init__(name, data, loading)
+        self.size = len(data.dataset)
+        self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
+
+    def describe(self) -> str:
+        return f"{self.size:,} examples, {self._order.steps_left_in_epoch(0):,} steps per epoch"
+
+    def steps_until(self, epochs: int, position: Position) -> int:
+        return self._order.steps_until(epochs, position)
+
+    def batches(self, position: Position, place: Any, steps: int) -> Batches:
+        own = self.loading
+        rounds = -(-own.batch_size // (own.micro_batch_size * own.world.size))
+        batches = islice(self._order.batches(position), steps)
+        return load_batches(
+            self.data, batches, own.micro_batch_size, own.world, own.workers, rounds * own.prefetch_steps
+        )
+
+    def once(self, micro_batch_size: int, most: int | None) -> Batches:
+        own, start = self.loading, Position(0, 0, self.loading.seed)
+        everything = replace(self._order, batch_size=min(self._order.size, most or self._order.size), drop_last=False)
+        indices = next(everything.batches(start)).indices
+        if self.data.length:  # all at once, so that the micro-batches don't depend on the number of ranks
+            indices.sort(key=self.data.length, reverse=True)
+        stride = micro_batch_size * own.world.size
+        batches = (GlobalBatch(indices[at : at + stride], start, start) for at in range(0, len(indices), stride))
+        return load_batches(self.data, batches, micro_batch_size, own.world, own.workers, own.prefetch_steps)

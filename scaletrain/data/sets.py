@@ -1,0 +1,107 @@
+"""Checks the sets that a task returns, and holds out a validation set."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from scaletrain.config.schema import Config
+from scaletrain.data.order import Order, Position
+from scaletrain.errors import UsageError
+from scaletrain.seeds import derive
+from scaletrain.task import Data, describe
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
+
+
+def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:
+    if not isinstance(given, Mapping) or "train" not in given:
+        found = f"the sets {list(given)}" if isinstance(given, Mapping) else describe(given)
+        raise UsageError(f'data() should return a dict with a set named "train", but it returned {found}.')
+    sets = {name: _checked(name, data if isinstance(data, Data) else Data(data)) for name, data in given.items()}
+    if config.validation_split:
+        sets |= _split(sets, config.validation_split, seed)
+    train = sets["train"]
+    if train.drop_last and not is_stream(train.dataset) and (size := len(train.dataset)) < config.batch_size:
+        raise UsageError(
+            f"drop_last leaves no batch: there are {size} examples, and batch_size is {config.batch_size}."
+        )
+    return sets
+
+
+def _checked(name: str, data: Data) -> Data:
+    dataset = data.dataset
+    if isinstance(dataset, DataLoader):
+        raise UsageError(f"The set {name!r} is a DataLoader. Pass its dataset; scaletrain makes the batches.")
+    if data.collate is None and _lacks_a_format(dataset):
+        data = replace(data, dataset=dataset.with_format("torch"))  # torch would collate its lists column by column
+    if not is_stream(dataset):
+        if not len(dataset):
+            raise UsageError(f"The dataset {name!r} is empty. Check its path and filters.")
+        if data.per_rank:
+            raise UsageError(f"per_rank is for streams. Give every rank the whole of the set {name!r}.")
+        return replace(data, shuffle=name == "train") if data.shuffle is None else data
+    if not isinstance(dataset, Iterable):
+        raise UsageError(
+            f"The set {name!r} is {describe(dataset)}, but a dataset needs len() and indexing, or __iter__."
+        )
+    if isinstance(dataset, Iterator) and not isinstance(dataset, IterableDataset):
+        raise UsageError(
+            f"The set {name!r} can be read only once. Move that generator into an IterableDataset's __iter__."
+        )
+    if data.shuffle or data.length:
+        what = "shuffle" if data.shuffle else "length"
+        raise UsageError(f"The set {name!r} is a stream, which is read in its own order, so `{what}` can't apply.")
+    return data
+
+
+def _lacks_a_format(dataset: Any) -> bool:
+    if not type(dataset).__module__.startswith("datasets.") or isinstance(dataset, Mapping):
+        return False
+    formatting = getattr(dataset, "_formatting", None)  # a stream's
+    return not (getattr(formatting, "format_type", None) or getattr(dataset, "_format_type", None))
+
+
+def _split(sets: dict[str, Data], amount: float, seed: int) -> dict[str, Data]:
+    train = sets["train"]
+    if "val" in sets or is_stream(train.dataset):
+        cause = 'data() already has a set "val"' if "val" in sets else "a stream can't be split"
+        raise UsageError(f"validation_split is set, but {cause}. Remove it.")
+    size = len(train.dataset)
+    count = int(amount) if amount >= 1 else max(1, round(amount * size))
+    if count >= size:
+        raise UsageError(f"validation_split holds out {count} of {size} examples, which leaves none. Lower it.")
+    key = derive(seed, "split")
+    held = np.sort(next(Order(size, count, True, False, key).batches(Position(0, 0, key))).indices)
+    parts = {"train": _Part(train, held, False), "val": _Part(train, held, True)}
+    return {
+        name: replace(
+            train, dataset=part, length=part.length if train.length else None, shuffle=train.shuffle and name == "train"
+        )
+        for name, part in parts.items()
+    }
+
+
+class _Part:
+    """The examples at `held`, or all the others. It keeps no table of the others, which may be very many."""
+
+    def __init__(self, whole: Data, held: np.ndarray, inside: bool) -> None:
+        self._whole, self._held, self._inside = whole, held, inside
+        self._others_before = held - np.arange(len(held))
+
+    def __len__(self) -> int:
+        return len(self._held) if self._inside else len(self._whole.dataset) - len(self._held)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._whole.dataset[self._original(index)]
+
+    def length(self, index: int) -> float:
+        assert self._whole.length is not None
+        return self._whole.length(self._original(index))
+
+    def _original(self, index: int) -> int:
+        return int(self._held[index] if self._inside else index + self._others_before.searchsorted(index, "right"))

@@ -1,0 +1,51 @@
+"""Line charts as SVG. They hold numbers alone: names go around them, as HTML."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+_MOST_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class Line:
+    steps: Sequence[float]
+    values: Sequence[float]
+    colour: str
+    faint: bool = False
+
+
+def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: str | None) -> bytes:
+    """A mark is a step, a colour, and whether it is drawn solid."""
+    figure = Figure(figsize=(4.6, 2.6))
+    figure.subplots_adjust(left=0.17, right=0.97, top=0.95, bottom=0.17)
+    axes = figure.subplots()
+    for line in lines:
+        steps, values = _thinned(np.array(line.steps), np.array(line.values, float))
+        marker = "o" if len(steps) < 30 and not line.faint else None
+        axes.plot(steps, values, color=line.colour, alpha=0.3 if line.faint else 1, lw=1.3, marker=marker, ms=3)
+    for step, colour, solid in marks:
+        axes.axvline(step, color=colour, linestyle="-" if solid else ":", lw=1, alpha=0.7)
+    if unit is not None:
+        axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+        axes.yaxis.set_major_formatter(EngFormatter(unit))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set_xlabel("step", fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    figure.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None})
+    return out.getvalue()
+
+
+def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest point of each stretch, so that no spike is lost."""
+    if len(steps) <= _MOST_POINTS:
+        return steps, values
+    stretches = np.array_split(np.arange(len(steps)), _MOST_POINTS // 2)
+    kept = np.unique([own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)])
+    return steps[kept], values[kept]
