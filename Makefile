@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/.recipes
 	$(BIN)/python launch/demo.py
 
-test: lint
+test: lint .venv/.model
 	$(BIN)/pytest
 
 quick: .venv/.dev
@@ -20,6 +20,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests themselves stay offline.
+.venv/.model: .venv/.dev
+	$(BIN)/hf download distilbert/distilgpt2 config.json generation_config.json model.safetensors tokenizer.json \
+		tokenizer_config.json vocab.json merges.txt && touch $@ || echo "distilgpt2 can't be downloaded"
 
 soak: .venv/.dev
 	$(BIN)/python tests/soak.py --kills 100

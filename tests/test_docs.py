@@ -1,6 +1,7 @@
 """The manual's examples run."""
 
 import re
+import runpy
 
 import pytest
 
@@ -8,11 +9,17 @@ from harness import ROOT, examples_in
 from scaletrain.config.loading import load_config
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tasks.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("tasks", "evaluation", "streams", "migrating"))]
+)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples_in(page, "python"), {"__name__": "__main__"})
     assert list(tmp_path.glob("runs/*/checkpoints/step-*"))
+
+
+def test_the_config_reference_is_up_to_date():
+    assert runpy.run_path(ROOT / "docs/generate.py")["generated"]() == (ROOT / "docs/config.md").read_text()
 
 
 def test_the_example_config_loads(tmp_path):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import scaletrain as st
-from harness import checkpoints, distance, newest, rows, weights
+from harness import checkpoints, distance, newest, rows, weights, whole_rows
 from toy import train
 
 
@@ -105,7 +105,7 @@ def test_a_sweep_cannot_take_over_a_mirror_but_a_new_machine_can(tmp_path):
     train(tmp_path / "first", steps=3, checkpoint=mirrored)
     with pytest.raises(st.UsageError, match=r"holds another run.*optimizer.lr: 0.05 -> 0.5"):
         train(tmp_path / "second", optimizer={"lr": 0.5}, checkpoint=mirrored)
-    assert train(tmp_path / "elsewhere", steps=3, checkpoint=mirrored).metrics == rows(tmp_path / "first")[-1]
+    assert train(tmp_path / "elsewhere", steps=3, checkpoint=mirrored).metrics == whole_rows(tmp_path / "first")[-1]
 
 
 def test_a_stale_folder_catches_up_from_the_mirror(tmp_path, capsys):

@@ -13,7 +13,7 @@ from torch import nn
 
 import jobs
 import scaletrain as st
-from harness import checkpoints, distance, rows, train_job, weights
+from harness import checkpoints, distance, rows, train_job, weights, whole_rows
 from ranks import BACKENDS
 from toy import PerExample, Toy, examples, network, train, variant
 
@@ -25,6 +25,8 @@ def test_a_first_run(tmp_path, capsys):
     assert logged[-1].keys() == {
         "step",
         "net/loss",
+        "net/loss_running",
+        "total/examples",
         "net/accuracy",
         "net/lr",
         "net/grad_norm",
@@ -32,7 +34,9 @@ def test_a_first_run(tmp_path, capsys):
         "val/accuracy",
     }
     assert logged[-1]["val/loss"] < 0.7
-    assert result == st.Result(25, logged[-1], tmp_path, tmp_path / "checkpoints/step-00000025")
+    assert result == st.Result(
+        25, whole_rows(tmp_path)[-1], tmp_path, tmp_path / "checkpoints/step-00000025", None, False
+    )
     assert json.loads((tmp_path / "config.json").read_text())["backend"]["name"] == "ddp"
     for fact in (
         "ddp on 1 rank(s)",

@@ -1,6 +1,8 @@
 """Reads one epoch of a stream a batch at a time, in a loader worker or in the rank itself."""
 
+import logging
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 
+log = logging.getLogger("scaletrain")
+
 
 @dataclass(frozen=True)
 class Place:
@@ -23,6 +27,7 @@ class Place:
 
     read: int = 0
     state: Any = None  # the stream's own state_dict(). Without one, the examples so far are read again.
+    fingerprint: int = 0  # of the last example
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,6 @@ class Chunk:
     size: int
     after: Place
     last: bool
-    fingerprint: int
 
 
 def keeps_state(stream: Any) -> bool:
@@ -76,6 +80,8 @@ class Reader(IterableDataset[Any]):
     cut: Callable[[list[Any], int], Any]  # from a chunk's examples, and how many came before, to micro-batches
 
     def __iter__(self) -> Iterator[Any]:
+        # Streams split and reseed themselves by worker. This one reads all, and must read as the rank itself would.
+        torch.utils.data._utils.worker._worker_info = None
         try:
             yield from self._chunks()
         except UsageError as error:
@@ -86,10 +92,11 @@ class Reader(IterableDataset[Any]):
         chunk = list(islice(examples, self.size))
         while self._counts(chunk):
             # The state is taken before the look ahead, which shows whether this chunk ends the epoch.
-            state, following = self._state(), list(islice(examples, self.size))
+            state, seen = self._state(), fingerprint(chunk[-1])
+            following = list(islice(examples, self.size))
             last = not self._counts(following)
-            after = Place(read + len(chunk), self._state() if last else state)
-            yield Chunk(len(chunk), after, last, fingerprint(chunk[-1])), self.cut(chunk, read)
+            after = Place(read + len(chunk), self._state() if last else state, seen)
+            yield Chunk(len(chunk), after, last), self.cut(chunk, read)
             chunk, read = following, after.read
 
     def _counts(self, chunk: list[Any]) -> bool:
@@ -98,10 +105,17 @@ class Reader(IterableDataset[Any]):
     def _examples(self) -> Iterator[Any]:
         if self.first_state is None or self.place.state is None:
             examples = self._from(self.first_state, 0)
-            if (replayed := sum(1 for _ in islice(examples, self.place.read))) < self.place.read:
+            replayed, last = max(deque(enumerate(islice(examples, self.place.read), 1), 1), default=(0, None))
+            if replayed < self.place.read:
                 raise UsageError(
                     f"The stream {self.name!r} ends after {replayed} examples, but the checkpoint was saved after "
                     f"{self.place.read}. Restore the data, or start a new run with `weights` pointing at this one."
+                )
+            if replayed and fingerprint(last) != self.place.fingerprint:
+                log.warning(
+                    "The stream %r gives other examples than before the save, so this resume is not exact. "
+                    "Seed it, or give it state_dict and load_state_dict.",
+                    self.name,
                 )
             yield from examples
             return

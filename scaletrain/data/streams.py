@@ -79,7 +79,7 @@ class StreamFeed(Feed):
             asked = time.perf_counter()
             chunk, loaded = _next_chunk(chunks, place)
             waited, place = time.perf_counter() - asked, chunk.after
-            everyone = world.gather((chunk.size, chunk.last, chunk.fingerprint))
+            everyone = world.gather((chunk.size, chunk.last, chunk.after.fingerprint))
             if not self.per_rank and len(set(everyone)) > 1:
                 raise UsageError(
                     f"The stream {self.name!r} differs between ranks after {at.offset} examples. Seed it the same "
@@ -129,7 +129,7 @@ class StreamFeed(Feed):
         reader = Reader(self.name, self.data, start, place, self._first_state, 0, 1, False, 1, _nothing)
         # In a forked worker, so that the stream itself stays untouched.
         chunk, _ = _next_chunk(start_loader(reader, self._world, int(sys.platform == "linux"), 1), place)
-        return len(set(self._world.gather((chunk.size, chunk.fingerprint)))) > 1
+        return len(set(self._world.gather((chunk.size, chunk.after.fingerprint)))) > 1
 
     def _empty(self, epoch: int) -> UsageError:
         fix = "Its __iter__ must start afresh each time." if epoch else "Check its path and filters."
@@ -137,7 +137,7 @@ class StreamFeed(Feed):
 
 
 def _next_chunk(chunks: Iterator[Any], place: Place) -> tuple[Chunk, list[Any]]:
-    found: Any = next(chunks, (Chunk(0, place, True, 0), []))
+    found: Any = next(chunks, (Chunk(0, place, True), []))
     if isinstance(found, UsageError):
         raise found
     return found

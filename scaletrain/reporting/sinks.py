@@ -113,8 +113,8 @@ class CsvTracker(GeneralTracker):
     requires_logging_directory = True
 
     def __init__(self, path: Path) -> None:
-        super().__init__()
         self.tracker = path
+        super().__init__()
         self._columns: list[str] = []
 
     def log(self, values: dict[str, Any], step: int | None = None) -> None:
