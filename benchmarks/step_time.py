@@ -1,122 +1,88 @@
-"""Step time of scaletrain beside a hand-tuned raw DDP loop, in turns, on the same GPT and the same batches."""
+"""Step time of scaletrain beside its peers, in turns, on the same models and batches."""
 
 import argparse
+import gc
 import logging
-import shutil
-import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Subset
-
-import scaletrain as st
 from common import hardware, spread, start_ranks
-from scaletrain.cluster.device import DTYPES, default_workers, synchronize
+from frameworks import accelerate_loop, hf_trainer, lightning_trainer
+from loops import raw_ddp, raw_fsdp, raw_gan, raw_zero, through_scaletrain
 from scaletrain.cluster.world import World
-from scaletrain.recipes.gpt import GPT
+from scaletrain.reporting.console import table
+from work import Gan, Text, Work
 
-WARM_UP = 5  # steps that are not timed
-
-
-class Work(GPT):
-    """The GPT recipe over a fixed list of windows, with a clock."""
-
-    def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
-        super().__init__(options.text, options.layers, options.heads, options.width, options.context)
-        self.steps, self.batch, self.device = WARM_UP + options.steps + 1, options.batch, device
-        self.marks: list[float] = []
-
-    def data(self) -> dict[str, st.Data]:
-        windows = super().data()["train"].dataset
-        chosen = torch.randint(len(windows), (self.steps * self.batch,), generator=torch.Generator().manual_seed(0))
-        return {"train": st.Data(Subset(windows, chosen.tolist()), shuffle=False)}
-
-    def train_step(self, step: st.Step) -> None:
-        self.tick(step.index)
-        super().train_step(step)
-
-    def tick(self, step: int) -> None:
-        if step in (WARM_UP, self.steps - 1):
-            synchronize(self.device)
-            self.marks.append(time.perf_counter())
-
-    def milliseconds(self) -> float:
-        return 1000 * (self.marks[1] - self.marks[0]) / (self.steps - 1 - WARM_UP)
+FRAMEWORKS = {"Accelerate": accelerate_loop, "HF Trainer": hf_trainer, "Lightning": lightning_trainer}
+RAW = {"ddp": raw_ddp, "fsdp": raw_fsdp, "zero2": partial(raw_zero, 2), "zero3": partial(raw_zero, 3)}
+Contest = tuple[Work, Callable[..., None], dict[str, Callable[..., None]]]  # the work, our loop, and its peers
 
 
-def raw_ddp(work: Work, options: argparse.Namespace, world: World) -> float:
-    """Fused AdamW, no_sync, bucket views, pinned prefetching, and no host sync at all. Returns the last loss."""
-    device, micro, cuda = world.device, options.micro, world.device.type == "cuda"
-    torch.manual_seed(0)
-    model = DistributedDataParallel(work.build().to(device), gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
-    dataset, rounds = work.data()["train"].dataset, options.batch // (micro * world.size)
-    own = [range(start, start + micro) for start in range(world.rank * micro, len(dataset), world.size * micro)]
-    workers = default_workers(device, world.cores)
-    batches = iter(DataLoader(dataset, batch_sampler=own, num_workers=workers, pin_memory=cuda))
-    for step in range(work.steps):
-        work.tick(step)
-        total = torch.zeros((), device=device)
-        for turn in range(rounds):
-            batch = next(batches).to(device, non_blocking=True)
-            model.require_backward_grad_sync = turn == rounds - 1
-            with torch.autocast(device.type, DTYPES[options.precision], enabled=options.precision != "fp32"):
-                loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()) / rounds
-            loss.backward()
-            total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    dist.all_reduce(total)
-    return total.item() / world.size
+def contests(options: argparse.Namespace, world: World) -> dict[str, Contest]:
+    frameworks, ddp = FRAMEWORKS if options.frameworks else {}, partial(through_scaletrain, "ddp")
+    grouped = {"HF Trainer, grouped": partial(hf_trainer, grouped=True)} if options.frameworks else {}
+    budget = {"micro_batch_size": None, "micro_batch_tokens": options.tokens} if options.tokens else {}
+    fixed = Text(options, world, ragged=False)
+    found: dict[str, Contest] = {
+        name: (fixed, partial(through_scaletrain, name), {f"raw {name}": raw} | (frameworks if name == "ddp" else {}))
+        for name, raw in RAW.items()
+    }
+    found["ragged"] = (
+        Text(options, world, ragged=True),
+        partial(ddp, **budget),
+        {"raw ddp": raw_ddp} | frameworks | grouped,
+    )
+    found["gan"] = Gan(options, world), ddp, {"raw ddp": raw_gan}
+    return {name: found[name] for name in options.work.split(",")}
 
 
-def through_scaletrain(work: Work, options: argparse.Namespace, world: World, backend: str) -> float:
-    folder = world.on_main(tempfile.mkdtemp)
-    config = {"output_dir": folder, "backend": backend, "precision": options.precision, "steps": work.steps}
-    config |= {"batch_size": options.batch, "micro_batch_size": options.micro}
-    loss = st.train(config | {"optimizer": {"lr": options.lr, "clip_norm": 1.0}}, work).metrics["gpt/loss"]
-    world.on_main(lambda: shutil.rmtree(folder))
-    return loss
+def compare(title: str, contest: Contest, options: argparse.Namespace) -> bool:
+    """Returns whether all loops learned alike."""
+    work, ours, peers = contest
+    loops, losses = {"scaletrain": ours} | peers, {}
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    for turn in range(options.turns):
+        for name in list(loops)[:: -1 if turn % 2 else 1]:
+            work.restart()
+            gc.collect()
+            loops[name](work)
+            milliseconds, losses[name] = work.result()
+            times[name].append(milliseconds)
+    rows = [(title, "ms per step", "scaletrain's speed over it", "last loss")]
+    for name in loops:
+        speeds = [theirs / own for theirs, own in zip(times[name], times["scaletrain"], strict=True)]
+        rows.append((f"  {name}", spread(times[name], 1), spread(speeds) * (name in peers), f"{losses[name]:.4f}"))
+    if work.world.is_main:
+        print(table(rows), flush=True)
+    # On ragged text the peers average the micro-batches' means, which is a slightly different gradient.
+    tolerance = 0.02 if title == "ragged" or options.precision != "fp32" else 1e-3
+    return all(
+        abs(loss / losses["scaletrain"] - 1) < (0.1 if "grouped" in name else tolerance)
+        for name, loss in losses.items()
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"ranks": 2, "turns": 7, "steps": 40, "batch": 32, "micro": 4}
-    for name, default in (sizes | {"layers": 4, "heads": 4, "width": 128, "context": 64}).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    sizes = {"ranks": 2, "turns": 5, "steps": 20, "batch": 32, "micro": 4, "tokens": 0}
+    for name, default in (sizes | {"layers": 4, "heads": 4, "width": 128, "context": 64, "vocabulary": 256}).items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--backends", default="ddp", help="separated by commas")
-    parser.add_argument("--text")
+    parser.add_argument("--work", default="ddp,fsdp,zero2,zero3,ragged,gan", help="default: %(default)s")
+    parser.add_argument("--frameworks", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--text", help="default: Python's reference text")
     options = parser.parse_args()
     if options.batch % (options.micro * options.ranks):
-        parser.error("the raw loop needs --batch to be a multiple of --micro times --ranks")
+        parser.error("the peers need --batch to be a multiple of --micro times --ranks")
     start_ranks(options.ranks)
-    logging.getLogger("scaletrain").setLevel(logging.WARNING)
+    logging.getLogger("scaletrain").setLevel(logging.ERROR)
     world = World()
     world.require_process_group()
-
-    names = ["raw DDP", *options.backends.split(",")]
-    times: dict[str, list[float]] = {name: [] for name in names}
-    losses = {}
-    for turn in range(options.turns):
-        for name in names[:: -1 if turn % 2 else 1]:
-            work = Work(options, world.device)
-            raw = name == names[0]
-            losses[name] = raw_ddp(work, options, world) if raw else through_scaletrain(work, options, world, name)
-            times[name].append(work.milliseconds())
     if world.is_main:
         print(f"{hardware(world.device, world.size)}, {options.precision}; median and range of {options.turns} turns")
-        print(f"{'':15}{'ms per step':28}{'speed against raw DDP':24}last loss")
-        for name in names:
-            speeds = [raw / own for raw, own in zip(times[names[0]], times[name], strict=True)]
-            print(f"{name:15}{spread(times[name], 1):28}{spread(speeds):24}{losses[name]:.5f}")
-    tolerance = 1e-3 if options.precision == "fp32" else 2e-2
-    assert all(abs(loss - losses[names[0]]) < tolerance for loss in losses.values()), "the loops didn't learn alike"
+    alike = [compare(title, contest, options) for title, contest in contests(options, world).items()]
+    assert all(alike), "the loops didn't learn alike"
 
 
 if __name__ == "__main__":

@@ -28,6 +28,9 @@ class Model:
         frozen: No optimizer, eval mode, not checkpointed. Gradients still flow to its inputs.
         shard: False keeps the parameters whole on every backend.
         weights: A file, folder or earlier run to start from, or a dict with the arguments of `load_weights`.
+            With `meta`, also a function from a name in the state dict to its tensor, or to None.
+        meta: Build the parameters without memory, and fill each rank's pieces from `weights` or `init` afterwards.
+        init: Called with each submodule, children first, to fill what `weights` leaves out. It implies `meta`.
         files: Files by name, such as a tokenizer's, that checkpoints keep and an export puts beside the weights.
     """
 
@@ -37,7 +40,9 @@ class Model:
     parts: Mapping[str, Sequence[str]] | None = None
     frozen: bool = False
     shard: bool = True
-    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    weights: str | os.PathLike[str] | Mapping[str, Any] | Callable[[str], torch.Tensor | None] | None = None
+    meta: bool = False
+    init: Callable[[nn.Module], object] | None = None
     files: Mapping[str, bytes] | None = None
 
 
@@ -103,6 +108,10 @@ class Task:
 
     def count(self, batch: Any) -> float | None:
         """What the loss is a mean over, such as tokens. None means examples. `batch` is still on the CPU."""
+        return None
+
+    def flops(self, batch: Any) -> float | None:
+        """The floating-point operations of a whole step on this micro-batch, for `speed/mfu`. It is on the CPU."""
         return None
 
     def train_step(self, step: Step) -> None:

@@ -1,7 +1,9 @@
 """Evaluation, what follows from it, and the moving average."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -238,3 +240,27 @@ def test_channels_last_changes_no_result(ranks, tmp_path):
     for stop, backend in enumerate(["ddp", "ddp-zero1", "fsdp", "ddp", "zero2", "zero3"], 1):
         assert all(ranks(2).run(in_channels_last, tmp_path, backend, stop))
     assert distance(weights(tmp_path), jobs.plain_loop(Convolution())[0]) < 1e-5
+
+
+class Signalled(Toy):
+    def loss(self, batch, ctx):
+        if ctx.step == 2 and not ctx.models["net"].training and dist.get_rank() == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().loss(batch, ctx)
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+def test_a_signal_cuts_an_evaluation_short_and_the_next_start_makes_up_for_it(ranks, tmp_path, backend):
+    settings = {"backend": backend, "ema": 0.5, "eval": {"every_steps": 2}}
+    result = ranks(2).run(train, tmp_path / "run", Signalled, **settings)[1]
+    assert (result.step, result.interrupted, "val/loss" in result.metrics) == (2, "SIGTERM", False)
+    for name in ("run", "whole"):
+        ranks(2).run(train, tmp_path / name, **settings)
+    assert rows(tmp_path / "run") == [pytest.approx(row, rel=1e-9) for row in rows(tmp_path / "whole")]
+
+
+def test_the_best_step_may_be_the_one_resumed_from_another_run(tmp_path):
+    settings = {"eval": {"every_steps": 1}, "checkpoint": {"best": "val/loss", "keep": 1}}
+    train(tmp_path / "first", Scored, steps=5, **settings)
+    train(tmp_path / "second", Scored, steps=8, resume_from=tmp_path / "first", **settings)
+    assert checkpoints(tmp_path / "second") == ["step-00000005", "step-00000008"]

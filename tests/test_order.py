@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as strategy
 
 import scaletrain as st
-from scaletrain.data.batches import deal
+from scaletrain.data.dealing import deal
 from scaletrain.data.order import GlobalBatch, Order, Position
 
 START = Position(0, 0, 0)

@@ -90,6 +90,15 @@ def test_images_as_people_have_them(tmp_path, photos):
         sets["train"][0]
 
 
+def test_sets_under_their_usual_names(tmp_path, photos):
+    for name in ("Training", "validation"):
+        (tmp_path / "sets" / name).mkdir(parents=True)
+        for kind in ("cat", "dog"):
+            (tmp_path / "sets" / name / kind).symlink_to(photos / kind)
+    sets, classes = labelled_sets(tmp_path / "sets", 8)
+    assert classes == ["cat", "dog"] and {name: len(own) for name, own in sets.items()} == {"train": 4, "val": 4}
+
+
 def test_idx_files(tmp_path):
     images = bytes([0, 0, 8, 3, 0, 0, 0, 2, 0, 0, 0, 4, 0, 0, 0, 4, *range(32)])
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
@@ -153,9 +162,15 @@ def test_the_language_model_generates_when_sharded_and_exports_for_transformers(
 
     task = CausalLM(**language["task_args"], lora_rank=8 * ("lora" in name))
     st.load_weights(ours := task.build().eval(), result.checkpoint)
+    original = AutoModelForCausalLM.from_pretrained(language["task_args"]["model"])
     tokens = tokenizer("1 and one:", return_tensors="pt")["input_ids"]
     torch.testing.assert_close(model(tokens).logits, ours(tokens).logits)
-    assert not torch.allclose(task.build().eval()(tokens).logits, ours(tokens).logits, atol=1e-3)
+    assert not torch.allclose(original(tokens).logits, ours(tokens).logits, atol=1e-3)
+    ranks(2).run(
+        recipe, name, tmp_path / "untrained", language, {"backend": "zero3", "steps": 1, "optimizer": {"lr": 0.0}}
+    )
+    st.load_weights(ours, tmp_path / "untrained")
+    torch.testing.assert_close(ours(tokens).logits, original(tokens).logits)
     batch = task.collate([task.data()["train"].dataset[0]])
     assert tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == " 1</s>"  # the prompt is masked
 

@@ -2,11 +2,12 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 import jobs
 import scaletrain as st
@@ -122,7 +123,7 @@ class Joined(Toy):
     def data(self):
         groups = [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11], [12, 13], [14]]
         batches = [[examples(15)[index] for index in group] for group in groups]
-        train = st.Data(batches, shuffle=False, collate=lambda one: torch.utils.data.default_collate(one[0]))
+        train = st.Data(batches, shuffle=False, collate=lambda one: default_collate(one[0]))
         return {"train": train, "val": examples(15)}
 
 
@@ -193,3 +194,40 @@ def test_hugging_face_datasets_resume_exactly(tmp_path, kind, capsys):
         train(tmp_path / "parts", parts, steps=7, stop_at_step=stop, loader={"workers": int(stop == 3)})
     assert parts.seen == whole.seen and sorted(whole.seen[:20]) == sorted(whole.seen[20:40]) == list(range(20))
     assert ("its state_dict" in capsys.readouterr().out) == (kind == "stream")
+
+
+class Rewinding(Stateful):
+    def set_epoch(self, epoch):
+        self.position = 0
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.position = 0
+
+
+def test_set_epoch_and_an_evaluation_leave_the_place_alone(tmp_path):
+    task = Recording(lambda: dict.fromkeys(("train", "val"), Rewinding(examples(28))))
+    for stop in (2, 6):
+        train(tmp_path, task, stop_at_step=stop, eval={"every_steps": 1})
+    assert task.seen == [*range(28), *range(16)]
+
+
+def test_a_larger_batch_starts_no_epoch_past_the_budget(tmp_path):
+    task = Recording(lambda: {"train": st.Data(Plain(examples(14)), drop_last=True)})
+    train(tmp_path, task, steps=None, epochs=1, batch_size=4, stop_at_step=2)
+    assert train(tmp_path, task, steps=None, epochs=1).step == 2 and task.seen == list(range(8))
+
+
+class Wrapped(Toy):
+    """Examples that are objects, in streams that rewind when they end."""
+
+    def data(self):
+        own = [SimpleNamespace(**example) for example in examples(16)[:4] if dist.get_rank() == 0]
+        own = own or [SimpleNamespace(**example) for example in examples(16)[4:]]
+        return {"train": st.Data(Rewinding(own), collate=lambda some: default_collate(list(map(vars, some))))}
+
+
+def test_a_stream_that_has_ended_stays_ended_after_a_resume(ranks, tmp_path):
+    for stop in (3, 50):
+        result = ranks(2).run(train, tmp_path, Wrapped, steps=None, epochs=1, batch_size=4, stop_at_step=stop)[0]
+    assert result.metrics["total/examples"] == 16

@@ -1,6 +1,6 @@
 """The only code that knows which backend runs. The rest of the package sees `Backend` and `Engine`."""
 
-from scaletrain.backends.backend import Backend, check_support
+from scaletrain.backends.backend import Backend, check_support, shards_frozen
 from scaletrain.backends.base import Engine, OptimizerPlan, Part
 
-__all__ = ["Backend", "Engine", "OptimizerPlan", "Part", "check_support"]
+__all__ = ["Backend", "Engine", "OptimizerPlan", "Part", "check_support", "shards_frozen"]

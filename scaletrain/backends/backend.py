@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,11 +40,16 @@ def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> Non
         raise UsageError(f"clip_norm_type {shown}: {config.name} has only the 2-norm. Use that, or ddp or fsdp.")
 
 
+def shards_frozen(config: BackendConfig, world: World) -> bool:
+    return config.name.startswith(("fsdp", "hsdp", "zero3")) and (world.size > 1 or config.name.endswith("offload"))
+
+
 class Backend:
     def __init__(
         self,
         config: BackendConfig,
         parts: Sequence[Part],
+        frozen: Sequence[Part],
         plans: Mapping[str, OptimizerPlan],
         world: World,
         dtype: torch.dtype,
@@ -57,6 +63,8 @@ class Backend:
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, self._lockstep, cleanup)
         self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
+        self.frozen = {part.name: _frozen_engine(part, setting) for part in frozen}
+        self._all = [*self.engines.values(), *self.frozen.values()]
 
     @contextmanager
     def updating(self, names: Sequence[str]) -> Iterator[None]:
@@ -104,7 +112,7 @@ class Backend:
 
         def gathered() -> None:
             with ExitStack() as stack:
-                for engine in self.engines.values():
+                for engine in self._all:
                     stack.enter_context(engine.whole())
                 self._lockstep.paused = True
                 call()
@@ -119,7 +127,7 @@ class Backend:
         self._finish_pass(())
 
     def gathered_bytes(self) -> int:
-        return sum(engine.gathered_bytes() for engine in self.engines.values())
+        return sum(engine.gathered_bytes() for engine in self._all)
 
     def start_pass(self) -> None:
         """Inside `infer`, marks the start of a micro-batch."""
@@ -129,13 +137,15 @@ class Backend:
         self._lockstep.reach("is done with its micro-batch")
 
     def _nested(self, call: Callable[[], Any], names: Sequence[str]) -> Callable[[], Any]:
-        for name, engine in self.engines.items():
-            call = partial(engine.forward, call, name in names)
+        active = [self.engines[name] for name in names]
+        for engine in self._all:
+            call = partial(engine.forward, call, engine in active)
         return call
 
     def _finish_pass(self, names: Sequence[str]) -> None:
-        for name, engine in self.engines.items():
-            engine.after_pass(name in names)
+        active = [self.engines[name] for name in names]
+        for engine in self._all:
+            engine.after_pass(engine in active)
 
 
 def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -146,6 +156,19 @@ def _family(config: BackendConfig, part: Part) -> str:
     if config.name.startswith("zero"):
         return "zero"
     return "fsdp" if part.shard and not config.name.startswith("ddp") else "ddp"
+
+
+def _frozen_engine(part: Part, setting: Setting) -> Engine:
+    """FSDP, beside ZeRO-3 too: without an optimizer there is nothing that DeepSpeed would add."""
+    from scaletrain.backends.fsdp import FsdpEngine
+
+    config = setting.config
+    offload = config.name.endswith("offload") and config.offload_parameters
+    name = "hsdp" if config.name == "hsdp" else "fsdp-offload" if offload else "fsdp"
+    nothing = OptimizerPlan("", [], lambda groups: None, True, True, 2.0)  # type: ignore[arg-type, return-value]
+    return FsdpEngine(
+        part, nothing, replace(setting, config=config.model_copy(update={"name": name, "half_weights": False}))
+    )
 
 
 def _engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int) -> Engine:

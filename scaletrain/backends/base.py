@@ -35,6 +35,7 @@ class Part:
     homes: dict[str, tuple[nn.Module, str]]
     loose: list[str]  # parameters that were named on their own, outside `modules`
     shard: bool
+    hollow: bool  # its parameters have no values yet, and take no memory until they are written to
     needs_fp32: bool  # it has layers that mix their weights with fp32 buffers
 
     def parameters(self) -> dict[str, Any]:

@@ -92,12 +92,15 @@ class ZeroEngine(Engine):
         if "LOCAL_RANK" not in os.environ or world.device.type == "cuda":  # DeepSpeed takes it for the device's number
             setting.cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
         world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
-        self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=self._config())
+        config = self._config()
+        if stage == 3 and part.hollow:
+            self._partition_first(deepspeed, config)
+        self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
         setting.cleanup.callback(self._engine.destroy)
         self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
         self._find_pieces(originals)
         self._watch_modules()
-        self.check_unwritten()
+        super().check_unwritten()  # notes the versions
 
         self.optimizer = plan.create(plan.groups_over(self._local_tensors()))
         if offload and setting.config.cpu_adam:
@@ -154,6 +157,21 @@ class ZeroEngine(Engine):
             if name != "pin_memory" or pins_memory(self.world.device):
                 reduce(lambda section, inner: section.get(inner, {}), path, config)[name] = value
         return config
+
+    def _partition_first(self, deepspeed: Any, config: dict[str, Any]) -> None:
+        """One parameter at a time. `initialize` would move and broadcast the whole model before it partitions any."""
+        dtype = self.setting.dtype if self.half_weights else torch.float32
+        for parameter in self.parameters.values() if self.half_weights else ():
+            parameter.data = torch.empty_like(parameter, dtype=dtype)
+        offloaded = "offload_param" in config["zero_optimization"]
+        deepspeed.init_distributed()
+        deepspeed.zero.Init(
+            module=self._shell,
+            config_dict_or_path=config,
+            dtype=dtype,
+            remote_device="cpu" if offloaded else None,
+            pin_memory=offloaded and pins_memory(self.world.device),
+        )
 
     def _install_hooks(self) -> None:
         """Before DeepSpeed installs its own, so that ours run first."""

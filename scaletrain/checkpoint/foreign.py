@@ -59,7 +59,13 @@ def _open_safetensors(path: Path) -> Tensors:
         file = safe_open(str(path), "pt")
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{path} is not a readable safetensors file ({error}). Was it copied whole?") from None
-    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    return {name: partial(_mapped, path, name) for name in file.keys()}  # noqa: SIM118
+
+
+def _mapped(path: Path, name: str) -> torch.Tensor:
+    """Opened for each tensor, since every page that was read stays in memory for as long as the file is mapped."""
+    with safe_open(str(path), "pt") as file:
+        return file.get_tensor(name)
 
 
 def _open_index(path: Path) -> Tensors:

@@ -1,5 +1,6 @@
 """A second copy of a run on any fsspec filesystem, kept by rank 0. Its failures warn and never stop training."""
 
+import json
 import logging
 import os
 import posixpath
@@ -16,7 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from scaletrain.checkpoint.disk import replacing
 from scaletrain.checkpoint.manifest import MANIFEST, Manifest, decode_manifest
 from scaletrain.checkpoint.reader import Checkpoint
-from scaletrain.checkpoint.store import BEST, Store, step_name, step_of
+from scaletrain.checkpoint.store import BEST, Store, parse_best, step_name, step_of
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import differences, hide_password, to_json
 from scaletrain.config.schema import Config
@@ -160,19 +161,25 @@ class Mirror:
         if there and there.run_id != manifest.run_id:
             raise FileExistsError("it holds that step of another run, which is never overwritten")
         fs.makedirs(target, exist_ok=True)
-        if all(other is None or other.run_id == manifest.run_id for other in found.values()):
-            for name in filter(lambda name: (self._run / name).exists(), _RUN_FILES):
+        if alone := all(other is None or other.run_id == manifest.run_id for other in found.values()):
+            for name in filter(lambda name: name != BEST and (self._run / name).exists(), _RUN_FILES):
                 self._publish(fs, self._run / name, root)
-        if there == manifest:
-            return
-        if checkpoint.name in found:
-            fs.rm_file(f"{target}/{MANIFEST}")
-        for file in manifest.files:
-            self._send(fs, checkpoint / file.name, f"{target}/{file.name}")
-        # Object stores can't rename a folder, so the manifest goes last and marks the copy as complete.
-        self._publish(fs, checkpoint / MANIFEST, target)
+        if there != manifest:
+            if checkpoint.name in found:
+                fs.rm_file(f"{target}/{MANIFEST}")
+            for file in manifest.files:
+                self._send(fs, checkpoint / file.name, f"{target}/{file.name}")
+            # Object stores can't rename a folder, so the manifest goes last and marks the copy as complete.
+            self._publish(fs, checkpoint / MANIFEST, target)
+        # The mirror's best stays until the run's newer one has arrived.
+        named = Store(self._run).best()
+        if alone and named and (named["step"] == manifest.step or found.get(step_name(named["step"]))):
+            fs.pipe_file(f"{root}/.{BEST}.partial", json.dumps(named).encode())
+            fs.mv(f"{root}/.{BEST}.partial", f"{root}/{BEST}")
+            fs.invalidate_cache()
         older = [m for m in found.values() if m and m.run_id == manifest.run_id and m.step < manifest.step]
-        keep, best = self._settings.keep, Store(self._run).best().get("step")
+        keep = self._settings.keep
+        best = parse_best(fs.cat_file(f"{root}/{BEST}")).get("step") if fs.exists(f"{root}/{BEST}") else None
         for old in sorted(older, key=lambda m: -m.step)[keep - 1 :] if keep else []:
             if not (old.milestone or old.step == best or self._settings.is_milestone(old.step)):
                 _delete(fs, f"{root}/checkpoints/{step_name(old.step)}", old)

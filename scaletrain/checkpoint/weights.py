@@ -19,6 +19,7 @@ from scaletrain.errors import UsageError, abridge, suggest
 
 log = logging.getLogger("scaletrain")
 
+Put = Callable[[torch.Tensor, torch.Tensor], None]
 _WRAPPED = re.compile(r"^(?:module\.|_orig_mod\.)")
 
 
@@ -50,13 +51,23 @@ def load_weights(
 
 
 def load_into(
-    module: nn.Module, path: Path, model: str | None, namesake: str | None, prefix: str, strict: bool, ema: bool
+    module: nn.Module,
+    path: Path,
+    model: str | None,
+    namesake: str | None,
+    prefix: str,
+    strict: bool,
+    ema: bool,
+    put: Put | None = None,
 ) -> Loaded:
-    """As `load_weights`. Without `model`, a source's model called `namesake` is taken."""
+    """As `load_weights`. Without `model`, a source's model called `namesake` is taken.
+
+    `put(target, values)` replaces the copy into each of the module's tensors.
+    """
     try:
         source = _open(path, model, namesake, prefix, ema)
         targets = {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
-        return _copy(_rename(source, prefix, set(targets), path), targets, path, strict)
+        return _copy(_rename(source, prefix, set(targets), path), targets, path, strict, put or _put)
     except DamagedError as error:
         raise damage_report(path, error) from None
 
@@ -111,7 +122,7 @@ def _rename(source: Tensors, prefix: str, targets: set[str], path: Path) -> Tens
     return renamed
 
 
-def _copy(source: Tensors, targets: dict[str, torch.Tensor], path: Path, strict: bool) -> Loaded:
+def _copy(source: Tensors, targets: dict[str, torch.Tensor], path: Path, strict: bool, put: Put) -> Loaded:
     def unfilled(filled: Iterable[str]) -> list[str]:
         # A tied weight needs one of its names only, and torch itself does without BatchNorm's counter.
         done = {id(targets[name]) for name in filled}
@@ -125,7 +136,7 @@ def _copy(source: Tensors, targets: dict[str, torch.Tensor], path: Path, strict:
     for name in matched:
         tensor, target = source[name](), targets[name]
         if tensor.shape == target.shape:
-            target.detach().copy_(tensor)
+            put(target, tensor)
         else:
             misshapen[name] = f"{name} {tuple(tensor.shape)} for {tuple(target.shape)}"
             if strict or len(misshapen) == len(matched):
@@ -135,6 +146,10 @@ def _copy(source: Tensors, targets: dict[str, torch.Tensor], path: Path, strict:
         absent = [name for name in missing if name not in misshapen]
         log.warning("Loaded %s in part: %s.", path, _report(absent, unexpected, list(misshapen.values())))
     return Loaded(missing, [*unexpected, *misshapen])
+
+
+def _put(target: torch.Tensor, values: torch.Tensor) -> None:
+    target.detach().copy_(values)
 
 
 def _report(missing: list[str], unexpected: list[str], misshapen: list[str]) -> str:

@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 from scaletrain.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H[12]00": 989, "A100": 312, "V100-SXM2": 125, r"\bT4\b": 65}
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
@@ -63,6 +66,28 @@ def copy_aside(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], device: torch
             stack.callback(stream.synchronize)
         for target, source in pairs:
             target.copy_(source, non_blocking=True)
+
+
+def upload(tensor: torch.Tensor, device: torch.device, layout: torch.memory_format) -> torch.Tensor:
+    """A copy on `device`. On a GPU it has a stream of its own, and so runs beside the last micro-batch's backward."""
+    if device.type != "cuda" or tensor.is_cuda:
+        return tensor.to(device, copy=True, memory_format=layout)
+    with torch.cuda.stream(side := _upload_stream(device)):
+        copy = tensor.to(device, non_blocking=True)
+    (main := torch.cuda.current_stream(device)).wait_stream(side)
+    copy.record_stream(main)
+    return copy.to(memory_format=layout)
+
+
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The maker's figure for dense 16-bit matrix products."""
+    name = device_name(device) if dtype != torch.float32 else ""
+    return next((1e12 * tera for mark, tera in _PEAK_TFLOPS.items() if re.search(mark, name)), None)
 
 
 def synchronize(device: torch.device) -> None:

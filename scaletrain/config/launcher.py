@@ -90,7 +90,7 @@ def _adopt_fsdp(draft: Draft) -> None:
         cause = _says("fsdp_reshard_after_forward", "false") if reshards else origin
         draft.claim("backend.reshard_after_forward", False, cause)
     if launcher_flag("FSDP_ACTIVATION_CHECKPOINTING"):
-        draft.claim("activation_checkpointing", True, _says("fsdp_activation_checkpointing", "true"))
+        draft.claim("activation_checkpointing", True, _says("fsdp_activation_checkpointing", "true"), bool)
     if classes := _setting("FSDP_TRANSFORMER_CLS_TO_WRAP"):
         names = [name.strip() for name in classes.split(",")]
         draft.claim("blocks", names, _says("fsdp_transformer_layer_cls_to_wrap", classes))

@@ -324,14 +324,17 @@ class Config(Section):
     micro_batch_size: Positive | None = None
     """Examples in one forward. Accumulation follows from it, and nothing has to divide evenly. Default: the batch
     divided by the ranks."""
+    micro_batch_tokens: Positive | None = None
+    """With `Data(length=...)`: the most that a micro-batch's examples times its longest may come to.
+    `micro_batch_size` then defaults to the whole batch."""
     validation_split: Amount | None = None
     """Hold out this share of `train`, or from 1 up this many examples, as `val`. The seed picks them."""
     backend: BackendConfig = BackendConfig()
     """A name, or [an object](#backend)."""
     precision: Annotated[Precision, spelled(*get_args(Precision))] = "fp32"
     """`fp32`, `bf16`, `fp16`, or `auto`: bf16 where the device has it natively, else fp16 on a GPU, else fp32."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward. Turns a transformers model's `use_cache` off."""
+    activation_checkpointing: bool | Positive = False
+    """Recompute each block in the backward, or with a number k, every k-th. Turns a transformers model's `use_cache` off."""
     compile: bool = False
     """`torch.compile` each block, or the whole model if it has no blocks."""
     channels_last: bool = False
@@ -354,6 +357,10 @@ class Config(Section):
     """[Starting weights](checkpoints.md#starting-from-weights) by model name."""
     resume_from: PathText | None = None
     """A checkpoint or run to [resume from](checkpoints.md#resuming)."""
+    profile: Annotated[list[Positive], BeforeValidator(listed)] = []
+    """Steps to [profile](performance.md#profiling), such as `[20, 21]`."""
+    peak_tflops: Amount | None = None
+    """One device's peak, for `speed/mfu`. Default: known for common data-centre GPUs under bf16 and fp16."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
@@ -362,6 +369,13 @@ class Config(Section):
     watchdog: WatchdogConfig = WatchdogConfig()
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _switch_or_stride(cls, value: Any) -> Any:
+        if not isinstance(value, int | float) or (not isinstance(value, bool) and (value < 1 or value % 1)):
+            raise ValueError(f"should be true, false or a whole number from 1 up, not {value!r}.")
+        return value
 
     @model_validator(mode="before")
     @classmethod

@@ -18,7 +18,7 @@ def path_text(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+    return [value] if type(value) in (str, int) else list(value) if isinstance(value, tuple) else value
 
 
 def bare_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Cuts global batches into micro-batches, deals them to the ranks and loads this rank's."""
+"""Loads this rank's micro-batches, and moves them to its device."""
 
 import sys
 import time
@@ -13,22 +13,14 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from scaletrain.cluster.device import pins_memory
+from scaletrain.cluster.device import pins_memory, upload
 from scaletrain.cluster.signals import held_back, obey_parent_only
 from scaletrain.cluster.world import World
+from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    number: int  # its place in the global batch, the same on any number of ranks
-    indices: list[int]
-    start: Position
-    filler: bool  # a copy of another rank's micro-batch, run with no weight to keep this rank in the collectives
-    content: Any = None
 
 
 @dataclass(frozen=True)
@@ -41,28 +33,21 @@ class LocalBatch:
     waited: float = 0.0  # seconds that training stood still for it
 
 
-def deal(batch: GlobalBatch, data: Data, micro_batch_size: int, rank: int, ranks: int) -> list[MicroBatch]:
-    indices = sorted(batch.indices, key=data.length, reverse=True) if data.length else batch.indices
-    count = -(-len(indices) // micro_batch_size)
-    dealt = []
-    for first in range(0, count, ranks):
-        # The filler repeats a real micro-batch of its round, so it takes a path through the model that is valid.
-        filler = first + rank >= count
-        number = first if filler else first + rank
-        own = indices[number * micro_batch_size : (number + 1) * micro_batch_size]
-        dealt.append(MicroBatch(number, own, batch.start, filler))
-    return dealt
-
-
 def load_batches(
-    data: Data, batches: Iterable[GlobalBatch], micro_batch_size: int, world: World, workers: int, prefetch: int
+    data: Data,
+    batches: Iterable[GlobalBatch],
+    micro_batch_size: int,
+    world: World,
+    workers: int,
+    prefetch: int,
+    budget: int | None = None,
 ) -> Generator[LocalBatch, None, None]:
     """This rank's share of each of `batches`, with `prefetch` micro-batches loaded ahead by `workers` processes."""
     planned: deque[LocalBatch] = deque()
 
     def plan() -> Iterator[MicroBatch]:
         for batch in batches:
-            planned.append(LocalBatch(batch, deal(batch, data, micro_batch_size, world.rank, world.size)))
+            planned.append(LocalBatch(batch, deal(batch, data, micro_batch_size, world.rank, world.size, budget)))
             yield from planned[-1].micro_batches
 
     contents = start_loader(_Loading(data), world, workers, prefetch, sampler=plan())
@@ -112,7 +97,7 @@ def to_device(content: Any, device: torch.device, channels_last: bool = False) -
     if isinstance(content, torch.Tensor):
         image = channels_last and content.ndim == 4 and content.is_floating_point()
         layout = torch.channels_last if image else torch.preserve_format
-        return content.to(device, non_blocking=True, copy=True, memory_format=layout)
+        return upload(content, device, layout)
     if isinstance(content, dict | UserDict):
         mapping = copy(content)
         for key, value in content.items():

@@ -21,7 +21,9 @@ class Loading:
     batch_size: int
     micro_batch_size: int
     workers: int
+    stream_workers: int
     prefetch_steps: int
+    micro_batch_tokens: int | None
 
 
 class Feed(ABC):
@@ -54,7 +56,8 @@ class IndexedFeed(Feed):
         self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
 
     def describe(self) -> str:
-        return f"{self.size:,} examples, {self._order.steps_left_in_epoch(0):,} steps per epoch"
+        steps, workers = self._order.steps_left_in_epoch(0), self.loading.workers
+        return f"{self.size:,} examples, {steps:,} steps per epoch, {workers} loader workers per rank"
 
     def steps_until(self, epochs: int, position: Position) -> int:
         return self._order.steps_until(epochs, position)
@@ -64,7 +67,13 @@ class IndexedFeed(Feed):
         rounds = -(-own.batch_size // (own.micro_batch_size * own.world.size))
         batches = islice(self._order.batches(position), steps)
         return load_batches(
-            self.data, batches, own.micro_batch_size, own.world, own.workers, rounds * own.prefetch_steps
+            self.data,
+            batches,
+            own.micro_batch_size,
+            own.world,
+            own.workers,
+            rounds * own.prefetch_steps,
+            own.micro_batch_tokens,
         )
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
@@ -75,4 +84,6 @@ class IndexedFeed(Feed):
             indices.sort(key=self.data.length, reverse=True)
         stride = micro_batch_size * own.world.size
         batches = (GlobalBatch(indices[at : at + stride], start, start) for at in range(0, len(indices), stride))
-        return load_batches(self.data, batches, micro_batch_size, own.world, own.workers, own.prefetch_steps)
+        return load_batches(
+            self.data, batches, micro_batch_size, own.world, own.workers, own.prefetch_steps, own.micro_batch_tokens
+        )

@@ -23,6 +23,8 @@ def split_rows(results: Any, size: int) -> list[Any]:
     if isinstance(results, Mapping):
         columns = {key: split_rows(column, size) for key, column in results.items()}
         return [_Columns({key: rows[index] for key, rows in columns.items()}) for index in range(size)]
+    if isinstance(results, tuple) and all(isinstance(item, str | bytes) for item in results):
+        results = list(results)  # torch collates a column of text to a tuple
     if isinstance(results, tuple):
         return [_Fields(row) for row in zip(*(split_rows(column, size) for column in results), strict=True)]
     rowed = isinstance(results, list) or (isinstance(results, torch.Tensor | np.ndarray) and results.ndim)

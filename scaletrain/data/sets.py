@@ -60,7 +60,7 @@ def _checked(name: str, data: Data) -> Data:
 
 
 def _lacks_a_format(dataset: Any) -> bool:
-    if not type(dataset).__module__.startswith("datasets.") or isinstance(dataset, Mapping):
+    if not type(dataset).__module__.startswith("datasets.") or not hasattr(dataset, "with_format"):
         return False
     formatting = getattr(dataset, "_formatting", None)  # a stream's
     return not (getattr(formatting, "format_type", None) or getattr(dataset, "_format_type", None))

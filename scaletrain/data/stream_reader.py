@@ -5,8 +5,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import count, islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class Place:
     read: int = 0
     state: Any = None  # the stream's own state_dict(). Without one, the examples so far are read again.
     fingerprint: int = 0  # of the last example
+    ended: bool = False  # while other ranks' streams go on
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Chunk:
 
     size: int
     after: Place
-    last: bool
+    legible: bool  # whether its fingerprint says anything
 
 
 def keeps_state(stream: Any) -> bool:
@@ -51,19 +53,28 @@ def keeps_state(stream: Any) -> bool:
     return True
 
 
-def fingerprint(value: Any, total: int = 0) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            total = fingerprint(item, total)
-        return total
+def fingerprint(example: Any) -> int | None:
+    """None if nothing in the example can be read."""
+    total = None
+    for raw in _contents(example, depth=6):
+        total = zlib.crc32(raw, total or 0)
+    return total
+
+
+def _contents(value: Any, depth: int) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return zlib.crc32(value.tobytes(), total)
-    plain = isinstance(value, str | bytes | int | float | np.generic)
-    return zlib.crc32(ascii(value if plain else type(value).__name__).encode(), total)
+        value = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    if isinstance(value, str | bytes | int | float | np.generic | PurePath):
+        yield ascii(value).encode()
+    elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):  # arrays and images
+        yield value.tobytes()
+    elif depth:
+        if is_dataclass(value):
+            value = [getattr(value, field.name) for field in fields(value)]
+        elif not isinstance(value, Mapping | list | tuple | np.ndarray):
+            value = {name: item for name, item in getattr(value, "__dict__", {}).items() if not callable(item)}
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _contents(item, depth - 1)
 
 
 @dataclass
@@ -88,6 +99,8 @@ class Reader(IterableDataset[Any]):
             yield error  # raised in a worker, it would get a traceback pasted into its message
 
     def _chunks(self) -> Iterator[tuple[Chunk, Any]]:
+        if self.place.ended:
+            return
         examples, read = islice(self._examples(), self.most), self.place.read
         chunk = list(islice(examples, self.size))
         while self._counts(chunk):
@@ -95,8 +108,8 @@ class Reader(IterableDataset[Any]):
             state, seen = self._state(), fingerprint(chunk[-1])
             following = list(islice(examples, self.size))
             last = not self._counts(following)
-            after = Place(read + len(chunk), self._state() if last else state, seen)
-            yield Chunk(len(chunk), after, last), self.cut(chunk, read)
+            after = Place(read + len(chunk), self._state() if last else state, seen or 0, last)
+            yield Chunk(len(chunk), after, seen is not None), self.cut(chunk, read)
             chunk, read = following, after.read
 
     def _counts(self, chunk: list[Any]) -> bool:
@@ -111,7 +124,7 @@ class Reader(IterableDataset[Any]):
                     f"The stream {self.name!r} ends after {replayed} examples, but the checkpoint was saved after "
                     f"{self.place.read}. Restore the data, or start a new run with `weights` pointing at this one."
                 )
-            if replayed and fingerprint(last) != self.place.fingerprint:
+            if replayed and (fingerprint(last) or 0) != self.place.fingerprint:
                 log.warning(
                     "The stream %r gives other examples than before the save, so this resume is not exact. "
                     "Seed it, or give it state_dict and load_state_dict.",
@@ -128,10 +141,10 @@ class Reader(IterableDataset[Any]):
 
     def _from(self, state: Any, read: int) -> Iterator[Any]:
         stream, start = self.data.dataset, self.start
-        if state is not None:
-            stream.load_state_dict(deepcopy(state))
-        if hasattr(stream, "set_epoch"):
-            stream.set_epoch(start.epoch)
+        calls = [lambda: stream.load_state_dict(deepcopy(state))] * (state is not None)
+        calls += [lambda: stream.set_epoch(start.epoch)] * hasattr(stream, "set_epoch")
+        for call in reversed(calls) if read else calls:  # set_epoch may rewind, which is right only at an epoch's start
+            call()
         seed_all(derive(start.seed, "stream", start.epoch, self.salt))
         iterator = iter(stream)
         for index in count(read):

@@ -9,7 +9,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from scaletrain.data.batches import LocalBatch, MicroBatch, collated, deal, start_loader
+from scaletrain.data.batches import LocalBatch, collated, start_loader
+from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.feed import Batches, Feed, Loading
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.data.stream_reader import Chunk, Place, Reader, keeps_state
@@ -39,7 +40,8 @@ class StreamFeed(Feed):
 
     def describe(self) -> str:
         kind = "a stream for each rank" if self.per_rank else "one stream"
-        return f"{kind}, resumed by {'replay' if self._first_state is None else 'its state_dict'}"
+        resumed = "replay" if self._first_state is None else "its state_dict"
+        return f"{kind}, resumed by {resumed}, {self.loading.stream_workers} loader worker per rank"
 
     def steps_until(self, epochs: int, position: Position) -> int | None:
         return 0 if position.epoch >= epochs else None
@@ -48,7 +50,9 @@ class StreamFeed(Feed):
         own = self.loading
         while steps > 0:
             position = position if position.offset else replace(position, seed=own.seed)
-            epoch = self._epoch(position, place, own.batch_size, own.micro_batch_size, self.data.drop_last, None)
+            epoch = self._epoch(
+                position, place, own.batch_size, own.micro_batch_size, self.data.drop_last, None, own.stream_workers
+            )
             ended, empty = False, True
             for batch in islice(epoch, steps):
                 steps, position, place = steps - 1, batch.whole.end, batch.place
@@ -61,15 +65,18 @@ class StreamFeed(Feed):
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
         start, size = Position(0, 0, self.loading.seed), micro_batch_size * self._world.size
-        empty = True
-        for batch in self._epoch(start, self.first_place, size, micro_batch_size, False, most):
+        # Training may be in the middle of this very object, whose state a worker leaves alone.
+        empty, workers = True, self.loading.stream_workers or int(self._first_state is not None)
+        for batch in self._epoch(start, self.first_place, size, micro_batch_size, False, most, workers):
             empty = False
             yield batch
         if empty:
             raise self._empty(0)
 
-    def _epoch(self, at: Position, place: Place, size: int, micro: int, drop_last: bool, most: int | None) -> Batches:
-        world, workers = self._world, min(1, self.loading.workers)
+    def _epoch(
+        self, at: Position, place: Place, size: int, micro: int, drop_last: bool, most: int | None, workers: int
+    ) -> Batches:
+        world = self._world
         if self.per_rank:
             size, most = self._share(size), None if most is None else self._share(most)
         cut = partial(self._cut, at, micro)
@@ -79,7 +86,7 @@ class StreamFeed(Feed):
             asked = time.perf_counter()
             chunk, loaded = _next_chunk(chunks, place)
             waited, place = time.perf_counter() - asked, chunk.after
-            everyone = world.gather((chunk.size, chunk.last, chunk.after.fingerprint))
+            everyone = world.gather((chunk.size, chunk.after.ended, chunk.after.fingerprint))
             if not self.per_rank and len(set(everyone)) > 1:
                 raise UsageError(
                     f"The stream {self.name!r} differs between ranks after {at.offset} examples. Seed it the same "
@@ -129,7 +136,13 @@ class StreamFeed(Feed):
         reader = Reader(self.name, self.data, start, place, self._first_state, 0, 1, False, 1, _nothing)
         # In a forked worker, so that the stream itself stays untouched.
         chunk, _ = _next_chunk(start_loader(reader, self._world, int(sys.platform == "linux"), 1), place)
-        return len(set(self._world.gather((chunk.size, chunk.after.fingerprint)))) > 1
+        everyone = self._world.gather((chunk.size, chunk.after.fingerprint, chunk.legible))
+        if not all(legible for _, _, legible in everyone):
+            raise UsageError(
+                f"The examples of the stream {self.name!r} can't be compared between ranks. Say whether each rank has "
+                "its own part: st.Data(..., per_rank=True), or per_rank=False."
+            )
+        return len(set(everyone)) > 1
 
     def _empty(self, epoch: int) -> UsageError:
         fix = "Its __iter__ must start afresh each time." if epoch else "Check its path and filters."
@@ -137,7 +150,7 @@ class StreamFeed(Feed):
 
 
 def _next_chunk(chunks: Iterator[Any], place: Place) -> tuple[Chunk, list[Any]]:
-    found: Any = next(chunks, (Chunk(0, place, True), []))
+    found: Any = next(chunks, (Chunk(0, replace(place, ended=True), True), []))
     if isinstance(found, UsageError):
         raise found
     return found

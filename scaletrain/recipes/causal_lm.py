@@ -14,6 +14,8 @@ from scaletrain.recipes.texts import read_documents
 
 try:
     from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from scaletrain.recipes.pretrained import Pretrained
 except ImportError:
     raise st.UsageError("This recipe needs the `recipes` extra, or: pip install transformers") from None
 
@@ -38,12 +40,13 @@ class CausalLM(st.Task):
         self.name, self.max_length, self.lora_rank, self.sample_prompt = model, max_length, lora_rank, sample_prompt
         self.documents = read_documents(data)
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(model)
+            self.pretrained, self.tokenizer = Pretrained(model), AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise st.UsageError(f"task_args.model: can't open {model!r}: {str(error).splitlines()[0]}") from None
 
     def build(self) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(self.name)
+        model = self.pretrained.blank() if self.pretrained.complete else AutoModelForCausalLM.from_pretrained(self.name)
+        model.name_or_path = model.config.name_or_path = self.name  # an adapter's export points there
         if self.max_length > (limit := getattr(model.config, "max_position_embeddings", self.max_length)):
             raise st.UsageError(f"task_args.max_length is {self.max_length}, but {self.name} takes {limit} at most.")
         if not self.lora_rank:
@@ -56,7 +59,14 @@ class CausalLM(st.Task):
         with tempfile.TemporaryDirectory() as folder:  # so that the export holds the tokenizer too
             self.tokenizer.save_pretrained(folder)
             files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+        if self.pretrained.complete:
+            return {"lm": st.Model(self.build, weights=self.pretrained, init=self.init_lora, files=files)}
+        log.warning("%s can't be read tensor by tensor, so every rank loads it whole.", self.name)
         return {"lm": st.Model(self.build, files=files)}
+
+    def init_lora(self, module: Any) -> None:
+        if hasattr(module, "reset_lora_parameters"):
+            module.reset_lora_parameters("default", True)
 
     def data(self) -> dict[str, st.Data]:
         prompts = self.tokenizer([prompt for prompt, _ in self.documents], verbose=False)["input_ids"]
@@ -85,6 +95,9 @@ class CausalLM(st.Task):
 
     def count(self, batch: Batch) -> int:
         return int((batch["labels"] != IGNORED).sum())
+
+    def flops(self, batch: Batch) -> float:
+        return (4 if self.lora_rank else 6) * self.pretrained.size * batch["tokens"].numel()
 
     def loss(self, batch: Batch, ctx: st.Context) -> torch.Tensor:
         tokens = batch["tokens"]

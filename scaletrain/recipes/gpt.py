@@ -77,6 +77,7 @@ class GPT(st.Task):
         if text is not None and not Path(text).is_file():
             raise st.UsageError(f"task_args.text: there is no file {text!r}.")
         self.text, self.context = text, context
+        self.flops_per_token = 6 * width * (12 * layers * width + 256) + 12 * layers * width * context
         self.build = lambda: Transformer(layers, heads, width, context, dropout)
 
     def models(self) -> dict[str, st.Model]:
@@ -93,6 +94,9 @@ class GPT(st.Task):
             "train": st.Data(Windows(text[:cut], self.context, stride=1)),
             "val": st.Data(Windows(text[cut:], self.context, stride=self.context)),
         }
+
+    def flops(self, batch: torch.Tensor) -> float:
+        return batch[:, 1:].numel() * self.flops_per_token
 
     def loss(self, batch: torch.Tensor, ctx: st.Context) -> torch.Tensor:
         logits = ctx.models["gpt"](batch[:, :-1])

@@ -3,6 +3,7 @@
 import gzip
 import logging
 import math
+import os
 import zlib
 from pathlib import Path
 
@@ -16,13 +17,16 @@ import scaletrain as st
 log = logging.getLogger("scaletrain")
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+_SETS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SETS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def image_files(folder: str | Path) -> list[Path]:
     """The images in and below `folder`. Hidden files and others' files, such as Thumbs.db, are passed over."""
     if not (root := Path(folder).expanduser()).is_dir():
         raise st.UsageError(f"There is no folder {str(folder)!r}.")
-    files = [path for path in sorted(root.rglob("*")) if path.is_file() and not _hidden(path.relative_to(root))]
+    found = (Path(parent, name) for parent, _, names in os.walk(root, followlinks=True) for name in names)
+    files = sorted(path for path in found if not _hidden(path.relative_to(root)))
     if not (images := [path for path in files if path.suffix.lower() in SUFFIXES]):
         raise st.UsageError(f"{root} holds no image. The known kinds are {', '.join(sorted(SUFFIXES))}.")
     if strays := sorted(set(files) - set(images)):
@@ -136,10 +140,18 @@ def labelled_sets(folder: str | None, size: int) -> tuple[dict[str, TensorDatase
     root = Path(folder).expanduser()
     if sets := _idx_sets(root):
         return {**sets}, [str(number) for number in range(1 + int(max(own.tensors[1].max() for own in sets.values())))]
-    train = Labelled(root / "train" if (root / "train").is_dir() else root, size)
-    others = [name for name in ("val", "valid", "test") if (root / "train").is_dir() and (root / name).is_dir()]
-    held_out = {name.replace("valid", "val"): Labelled(root / name, size, train.classes) for name in others}
-    return {"train": train, **held_out}, train.classes
+    folders = [path for path in sorted(root.glob("*")) if path.is_dir() and not _hidden(Path(path.name))]
+    splits = {_SETS[path.name.lower()]: path for path in folders if path.name.lower() in _SETS}
+    # A class may be called "train" too, but it holds images, where a set holds folders.
+    if "train" not in splits or not any(path.is_dir() for path in splits["train"].iterdir()):
+        return {"train": (train := Labelled(root, size))}, train.classes
+    for other in set(folders) - set(splits.values()):
+        log.warning("%s is left out: the sets are called train, val and test.", other)
+    train = Labelled(splits.pop("train"), size)
+    return {
+        "train": train,
+        **{name: Labelled(path, size, train.classes) for name, path in splits.items()},
+    }, train.classes
 
 
 def _idx_sets(root: Path) -> dict[str, TensorDataset]:

@@ -17,6 +17,8 @@ def read_documents(file: str | None) -> list[Document]:
         text, is_json = "\n\n".join(topics[name] for name in sorted(topics)), False
     else:
         text, is_json = _decoded(Path(file).expanduser()), Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    if is_json and text.lstrip().startswith("["):
+        raise st.UsageError(f"{file}, line 1: a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
     if is_json:  # not splitlines, which would also cut at characters that JSON allows inside a string
         documents = [_parsed(line, f"{file}, line {at}") for at, line in enumerate(text.split("\n"), 1) if line.strip()]
     else:

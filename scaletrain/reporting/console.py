@@ -79,6 +79,7 @@ def _pace_words(metrics: Mapping[str, Any]) -> list[str]:
     waiting, left = metrics["time/data_wait_seconds"] / seconds, metrics.get("time/remaining_seconds")
     words = [f"{1000 * seconds:.0f} ms/step" + f" ({waiting:.0%} waiting for data)" * (waiting >= 0.1)]
     words.append(f"{metrics[f'speed/{unit}_per_second']:,.0f} {unit}/s")
+    words += [f"MFU {metrics['speed/mfu']:.1%}"] if "speed/mfu" in metrics else []
     return words + ([f"{tqdm.format_interval(left)} left"] if left else [])
 
 

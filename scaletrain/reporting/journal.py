@@ -10,7 +10,7 @@ from typing import Any
 from scaletrain.cluster.world import World
 from scaletrain.errors import explained
 from scaletrain.reporting.metrics import Means, combine
-from scaletrain.reporting.pace import Pace, memory_in_use
+from scaletrain.reporting.pace import FLOPS, Pace, memory_in_use
 
 METRICS = "metrics.jsonl"
 
@@ -19,8 +19,8 @@ _RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the l
 
 
 class Journal:
-    def __init__(self, folder: Path, world: World) -> None:
-        self._path, self._world = folder / METRICS, world
+    def __init__(self, folder: Path, world: World, peak_flops: float | None) -> None:
+        self._path, self._world, self._peak_flops = folder / METRICS, world, peak_flops
         self._means: dict[str, Means] = {}
         self._facts: dict[str, float] = {}
         # By optimizer, a weight and a weighted sum. Each rank keeps its own share of the sum, so that no step waits.
@@ -50,7 +50,12 @@ class Journal:
         def row() -> dict[str, float]:
             figures = [theirs for _, theirs in everyone]
             worst = {key: max(own[key] for own in figures) for key in figures[0] if "memory/" in key or "wait" in key}
-            return combine([theirs for theirs, _ in everyone]) | self._facts | figures[0] | worst
+            metrics = combine([theirs for theirs, _ in everyone]) | self._facts | figures[0] | worst
+            if flops := sum(own.get(FLOPS, 0) for own in figures):
+                metrics |= {FLOPS: flops} | (
+                    {"speed/mfu": flops / len(figures) / self._peak_flops} if self._peak_flops else {}
+                )
+            return metrics
 
         metrics = _storable(self._world.on_main(row))
         self._means, self._facts = {}, {}

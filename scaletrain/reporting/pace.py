@@ -12,6 +12,7 @@ import torch
 from scaletrain.cluster.device import peak_memory
 
 MEASURED = ("speed/", "time/", "memory/")  # metrics that describe the machine rather than the training
+FLOPS = "speed/flops_per_second"  # one rank's here, and all ranks' in a row
 
 
 class Pace:
@@ -21,15 +22,15 @@ class Pace:
 
     def restart(self) -> None:
         self._before = dict(self.totals)
-        self._steps, self._waited, self._aside = 0, 0.0, 0.0
+        self._steps, self._waited, self._aside, self._flops = 0, 0.0, 0.0, 0.0
         self._since = self._last = time.perf_counter()
 
-    def add(self, examples: int, tokens: float | None, waited: float) -> None:
+    def add(self, examples: int, tokens: float | None, waited: float, own_flops: float) -> None:
         now = time.perf_counter()
         self._steps, self._waited = self._steps + 1, self._waited + waited
         self.totals["total/examples"] += examples
         self.totals["time/total_seconds"] += now - self._last
-        self._last = now
+        self._last, self._flops = now, self._flops + own_flops
         if tokens is not None:
             self.totals["total/tokens"] = self.totals.get("total/tokens", 0) + tokens
 
@@ -47,6 +48,8 @@ class Pace:
         for unit in ("examples", "tokens"):
             if (key := f"total/{unit}") in self.totals:
                 figures[f"speed/{unit}_per_second"] = (self.totals[key] - self._before.get(key, 0)) / seconds
+        if self._flops:
+            figures[FLOPS] = self._flops / seconds
         if steps_left is not None:
             figures["time/remaining_seconds"] = steps_left * seconds / steps
         self.restart()

@@ -69,6 +69,10 @@ class Checkpoints:
             run.monitors.records["best"] = best
         self._saved_at = time.monotonic()
 
+    @property
+    def save_seconds(self) -> float:
+        return self._saver.seconds
+
     def after_step(self, run: Run, stopping: Stopping) -> str | None:
         """Save if that is due. Returns why the run must stop here, if it must."""
         settings, last = self._settings, run.step == run.last_step
@@ -94,6 +98,8 @@ class Checkpoints:
             self._saved_at, self._saved_step = time.monotonic(), run.step
 
     def keep_as_best(self, run: Run) -> None:
+        if not self._saver.pending and self._saver.latest and self._saver.latest.parent != self._store.folder:
+            self._saved_step = None  # that checkpoint is another run's
         self.save(run, background=self._settings.background)
         record = run.monitors.records["best"]
         if self._world.is_main:

@@ -14,7 +14,8 @@ import torch
 
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.cluster.device import autocast, free_memory
-from scaletrain.data.batches import MicroBatch
+from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.feed import Batches
 from scaletrain.data.rows import join_rows, split_rows
 from scaletrain.errors import UsageError, explained, suggest
 from scaletrain.reporting.images import write_grid
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from scaletrain.training.run import Run
 
 log = logging.getLogger("scaletrain")
+
+
+class Interrupted(BaseException):
+    """The run has to stop, and can't wait for its evaluation. A task's `except Exception` lets this pass."""
 
 
 class Evaluation:
@@ -106,7 +111,7 @@ class Evaluation:
             raise UsageError(f"evaluate names {data!r}, but data() has no such set. {suggest(data, run.feeds)}")
         batches = run.feeds[data].once(settings.batch_size or run.micro_batch_size, settings.max_examples)
         with autocast(self.device, torch.float32), closing(batches):
-            for micro in (micro for batch in batches for micro in batch.micro_batches):
+            for micro in self._until_interrupted(batches):
                 self._seed(data, micro.indices[0])
                 run.world.pulse.beat()
                 run.backend.start_pass()
@@ -115,19 +120,34 @@ class Evaluation:
                 run.backend.end_pass()
         self._seed("between")
 
+    def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
+        for batch in batches:
+            if reason := self._run.interruption():
+                raise Interrupted(reason)
+            yield from batch.micro_batches
+
     def _seed(self, *place: int | str) -> None:
         # Not a function of the step, so that samples from different steps show the same noise.
         seed_all(derive(self._run.config.seed, "evaluation", *place), self.device)
 
 
 def evaluate(run: Run) -> dict[str, float]:
-    evaluation = Evaluation(run)
+    evaluation, interruptions = Evaluation(run), []
+
+    def call() -> None:
+        try:
+            run.task.evaluate(evaluation)
+        except Interrupted as interruption:  # raised once the engines and the weights are as they were
+            interruptions.append(interruption)
+
     with run.world.pulse.during("evaluating"), ExitStack() as stack:
         if run.ema and run.config.ema and run.config.ema.evaluate:
             run.before_optimizer_step()
             stack.enter_context(run.ema.in_place_of_the_weights())
         with _eval_mode(run), autocast(run.world.device, run.dtype):
-            run.backend.infer(lambda: run.task.evaluate(evaluation), _gathers_weights(run))
+            run.backend.infer(call, _gathers_weights(run))
+    if interruptions:
+        raise interruptions[0]
     return run.world.on_main(lambda: evaluation._metrics)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import is_due
+from scaletrain.data.feed import Batches
 from scaletrain.errors import UsageError
 from scaletrain.reporting.console import Progress
+from scaletrain.reporting.profiling import phase, profiled
 from scaletrain.reporting.trackers import Trackers
 from scaletrain.task import Task
 from scaletrain.training.checkpoints import Checkpoints
-from scaletrain.training.evaluation import evaluate
+from scaletrain.training.evaluation import Interrupted, evaluate
 from scaletrain.training.run import UNKNOWN, Run
 from scaletrain.training.summary import closing_summary, summary
 from scaletrain.training.supervision import prepared_task, supervised
@@ -70,6 +72,7 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
 class _Loop:
     def __init__(self, run: Run, checkpoints: Checkpoints, stopping: Stopping, cleanup: ExitStack) -> None:
         self.run, self.checkpoints, self.stopping = run, checkpoints, stopping
+        run.interruption = self.interruption
         self.trackers = Trackers(run.config, run.folder, run.id, run.step, active=run.world.is_main)
         cleanup.callback(self.trackers.close)
         self.progress = Progress(run.step, None if run.total_steps == UNKNOWN else run.total_steps, run.world.is_main)
@@ -80,15 +83,15 @@ class _Loop:
         with closing(self.progress), closing(run.batches()) as batches:
             reason = self.begin()
             while not reason and run.step < run.last_step and not run.monitors.exhausted:
-                run.train_step(next(batches))
-                self.progress.advance()
+                if not self.step(batches):
+                    break
                 evaluating = self.evaluates_now()
                 regular = run.step <= settings.first_steps or is_due(run.step, settings.every_steps)
                 if evaluating or regular or run.step == run.last_step:
                     self.log()
                 reason = self.checkpoints.after_step(run, self.stopping)
-                if evaluating and not reason:  # after the save, so that a fault in it costs no training
-                    self.evaluate()
+                if evaluating and not reason:  # after any save, which a fault in it then can't prevent
+                    reason = self.evaluate()
                 if run.journal.last_row.get("step") == run.step and not reason:
                     self.trackers.send(run.journal.last_row)
             if run.journal.unwritten:
@@ -101,12 +104,33 @@ class _Loop:
         # A checkpoint predates its step's evaluation, which may have been cut short or have changed the task's state.
         recorded = any(name.partition("/")[0] in ("val", *run.feeds) for name in run.journal.last_row)
         finished = run.step >= run.last_step and recorded and not run.monitors.records
-        if self.evaluates_now() and run.monitors.judged_step < run.step and not finished:
-            self.evaluate()
+        if (
+            self.evaluates_now()
+            and run.monitors.judged_step < run.step
+            and not finished
+            and (reason := self.evaluate())
+        ):
+            return reason
         self.trackers.send(run.journal.last_row)
         run.world.pulse.enter("warming up")
         run.journal.pace.restart()
-        return REASONS[run.world.flags_of_main(self.stopping.poll(0.0))[0]] if run.step < run.last_step else None
+        return self.interruption() if run.step < run.last_step else None
+
+    def interruption(self) -> str | None:
+        return REASONS[self.run.world.flags_of_main(self.stopping.poll(self.checkpoints.save_seconds))[0]]
+
+    def step(self, batches: Batches) -> bool:
+        run = self.run
+        chosen = run.world.is_main and run.step + 1 in run.config.profile
+        with profiled(run.folder / "profile", run.step + 1, run.world.device) if chosen else nullcontext():
+            with phase("data"):
+                batch = next(batches)
+            if batch.whole.start.epoch >= (run.config.epochs or UNKNOWN):  # a stream's rest was too short for a batch
+                run.move_to(run.step, batch.whole.start, run.place)
+                return False
+            run.train_step(batch)
+        self.progress.advance()
+        return True
 
     def evaluates_now(self) -> bool:
         run = self.run
@@ -122,10 +146,14 @@ class _Loop:
         left = None if run.last_step == UNKNOWN else run.last_step - run.step
         self.progress.show(run.step, run.journal.write(run.step, left))
 
-    def evaluate(self) -> None:
+    def evaluate(self) -> str | None:
+        """Returns what cut it short, if anything did. The next start then makes up for it."""
         run = self.run
-        with run.journal.pace.aside():
-            metrics = evaluate(run)
+        try:
+            with run.journal.pace.aside():
+                metrics = evaluate(run)
+        except Interrupted as interruption:
+            return str(interruption)
         self.progress.show(run.step, run.journal.amend(run.step, metrics))
         # The evaluation at stop_at_step doesn't count, or stopping there would change the run.
         if run.monitors.records and (self.on_schedule() or run.step == run.total_steps):
@@ -136,3 +164,4 @@ class _Loop:
                 raise
             if best:
                 self.checkpoints.keep_as_best(run)
+        return None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from scaletrain.data.batches import MicroBatch
+from scaletrain.data.dealing import MicroBatch
 from scaletrain.errors import UsageError
 from scaletrain.task import Context, CountFunction, LossFunction, describe
 

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,23 @@ from pydantic import ValidationError
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from scaletrain.backends import Part
+from scaletrain.backends import Backend, Part
 from scaletrain.checkpoint.manifest import NAME_PATTERN
-from scaletrain.checkpoint.weights import load_into
+from scaletrain.checkpoint.weights import Put, load_into
 from scaletrain.cluster.world import World
 from scaletrain.config.loading import by_name, explain
 from scaletrain.config.schema import Config, WeightsConfig
 from scaletrain.errors import UsageError, suggest
+from scaletrain.pieces import Piece
 from scaletrain.task import Model, Task, describe
 from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks, named_classes
+from scaletrain.training.hollow import Hollow, meta_parameters
 from scaletrain.training.huggingface import adapter_files, pretrained_files, turn_off_attention_cache
-from scaletrain.training.parts import divide
+from scaletrain.training.parts import divide, whole_part
 
 log = logging.getLogger("scaletrain")
+
+_LARGE = 16_000_000  # parameters; a smaller frozen model would save too little to pay for its traffic
 
 
 class ModelsByName(dict[str, Any]):
@@ -43,14 +48,24 @@ class Models:
         self.modules = ModelsByName()
         self.blocks: dict[str, list[nn.Module]] = {}
         self.parts: list[Part] = []
+        self._hollow: dict[str, Hollow] = {}
+        self._to_fill: dict[str, Any] = {}  # the hollow models' weights
         for name, spec in self.specs.items():
             module = self.modules[name] = _build(name, spec, dtype)
-            # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
-            if (weights := sources.get(name, spec.weights)) is not None and (spec.frozen or not resuming):
-                _load(name, module, weights)
             self.blocks[name] = find_blocks(name, module, named_classes(name, module, spec.blocks, config.blocks))
+            weights = sources.get(name, spec.weights)
+            if any(tensor.is_meta for tensor in chain(module.parameters(), module.buffers())):
+                self._hollow[name] = Hollow(name, module, self.blocks[name])
+                if weights is None and spec.init is None and (spec.frozen or not resuming):
+                    self._hollow[name].finish(None, 0)  # says that nothing would fill it
+            # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
+            if spec.frozen or not resuming:
+                if name in self._hollow:
+                    self._to_fill[name] = weights
+                elif weights is not None:
+                    _load(name, module, weights)
             if not spec.frozen:
-                self.parts += divide(name, spec, module, self.blocks[name])
+                self.parts += divide(name, spec, module, self.blocks[name], name in self._hollow)
         self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
         self.sizes = {name: _count(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
@@ -65,13 +80,46 @@ class Models:
             for key, tensor in chain(module.named_parameters(), module.named_buffers())
         }
 
-    def prepare(self, world: World) -> None:
+    def frozen_parts(self, wanted: bool) -> list[Part]:
+        """The frozen models that are worth sharding, if the backend shards at all."""
+        return [
+            whole_part(name, self.modules[name], self.blocks[name], name in self._hollow)
+            for name, spec in self.specs.items()
+            if wanted
+            and spec.frozen
+            and spec.shard
+            and self.blocks[name]
+            and (name in self._hollow or self.sizes[name][0] >= _LARGE)
+        ]
+
+    def fill(self, backend: Backend, world: World, seed: int) -> None:
+        """Give the hollow models their values, now that they are sharded."""
+        engines = [*backend.engines.values(), *backend.frozen.values()]
+        held = {key: piece for engine in engines for key, piece in engine.values.items()}
+        for name, weights in self._to_fill.items():
+            hollow, module = self._hollow[name], self.modules[name]
+            tensors = {f"{name}/{key}": t for key, t in chain(module.named_parameters(), module.named_buffers())}
+            hollow.begin(
+                {key: held.get(key) or Piece.whole(key, t, world.rank, world.size) for key, t in tensors.items()}
+            )
+            if callable(weights):
+                hollow.take_from(weights)
+            elif weights is not None:
+                _load(name, hollow.stencil, weights, hollow.put)
+            hollow.finish(self.specs[name].init, seed)
+        for engine in engines if self._to_fill else ():
+            engine.refresh()
+        self._hollow.clear()
+
+    def prepare(self, world: World, frozen: Sequence[Part]) -> None:
         """Do everything that must precede the backend's wrapping."""
-        owned = {id(p) for part in self.parts for p in part.parameters().values()}
+        owned = {id(p) for part in (*self.parts, *frozen) for p in part.parameters().values()}
         for name, module in self.modules.items():
-            tensors = list(chain(module.parameters(), module.buffers()))
-            world.broadcast(tensors)  # a builder may draw from a generator that we don't seed
-            for tensor in tensors:
+            tensors = dict(chain(module.named_parameters(), module.named_buffers()))
+            empty = self._hollow[name].keys if name in self._hollow else set()
+            # A builder may draw from a generator that we don't seed.
+            world.broadcast([tensor for key, tensor in tensors.items() if key not in empty])
+            for tensor in tensors.values():
                 if id(tensor) not in owned:
                     tensor.data = tensor.data.to(world.device)
                 if self._config.channels_last and tensor.ndim == 4:  # sharding engines flatten theirs again
@@ -81,7 +129,7 @@ class Models:
                 compile_in_place(unit)
             if self._config.activation_checkpointing:
                 turn_off_attention_cache(module)
-                for block in blocks:
+                for block in blocks[:: int(self._config.activation_checkpointing)]:
                     checkpoint_in_place(block, world.device)
         self._fixed = [
             (f"{name}/{key}", *_home(module, key))
@@ -163,16 +211,19 @@ def _check_name(name: Any, kind: str) -> None:
 
 
 def _build(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
-    module = spec.build() if callable(spec.build) and not isinstance(spec.build, nn.Module) else spec.build
+    with meta_parameters() if spec.meta or spec.init else nullcontext():
+        module = spec.build() if callable(spec.build) and not isinstance(spec.build, nn.Module) else spec.build
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model {name!r} should be an nn.Module, but it is {describe(module)}.")
     if hasattr(module, "_orig_mod") or isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"The model {name!r} is already wrapped. Return the plain module, and use the config's keys.")
+    if (spec.meta or spec.init) and not any(parameter.is_meta for parameter in module.parameters()):
+        raise UsageError(f"The model {name!r} already has values, so `meta` and `init` can't apply. Pass its builder.")
     if spec.frozen and spec.parts:
         raise UsageError(f"The model {name!r} is frozen, so it can't have parts.")
     for key, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise UsageError(f"{name}/{key} has no values yet. Initialise lazy and meta parameters in the builder.")
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name}/{key} has no shape yet. Initialise lazy parameters in the builder.")
         if type(parameter.data) is not torch.Tensor or hasattr(parameter, "ds_id"):
             raise UsageError(f"The model {name!r} is already sharded. Pass a function that builds a new one.")
     if spec.frozen:
@@ -191,12 +242,14 @@ def _build(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
     return module
 
 
-def _load(name: str, module: nn.Module, weights: Any) -> None:
+def _load(name: str, module: nn.Module, weights: Any, put: Put | None = None) -> None:
+    if callable(weights):
+        raise UsageError(f"weights of the model {name!r} is a function, which needs st.Model(..., meta=True).")
     try:
         source = WeightsConfig.model_validate(dict(weights) if isinstance(weights, Mapping) else weights)
     except ValidationError as error:
         raise UsageError(explain(error, f"weights.{name}")) from None
-    load_into(module, Path(source.path).expanduser(), source.model, name, source.prefix, source.strict, source.ema)
+    load_into(module, Path(source.path).expanduser(), source.model, name, source.prefix, source.strict, source.ema, put)
     log.info("Loaded the weights of %s from %s.", name, source.path)
 
 

@@ -11,11 +11,11 @@ from scaletrain.task import Model
 from scaletrain.training.buffers import spectral_vectors
 
 
-def divide(name: str, spec: Model, module: nn.Module, blocks: Sequence[nn.Module]) -> list[Part]:
+def divide(name: str, spec: Model, module: nn.Module, blocks: Sequence[nn.Module], hollow: bool) -> list[Part]:
     if spec.parts is not None and not (isinstance(spec.parts, Mapping) and spec.parts):
         raise UsageError(f'parts of the model {name!r} should look like {{"ae": ["encoder"], "disc": ["critic"]}}.')
     wanted = spec.parts or {name: [""]}
-    parts = [_part(owner, paths, name, module, blocks, spec.shard) for owner, paths in wanted.items()]
+    parts = [_part(owner, paths, name, module, blocks, spec.shard, hollow) for owner, paths in wanted.items()]
     owners: dict[str, str] = {}
     for part in parts:
         if not any(parameter.requires_grad for parameter in part.parameters().values()):
@@ -29,8 +29,18 @@ def divide(name: str, spec: Model, module: nn.Module, blocks: Sequence[nn.Module
     return parts
 
 
+def whole_part(name: str, module: nn.Module, blocks: Sequence[nn.Module], hollow: bool) -> Part:
+    return _part(name, [""], name, module, blocks, True, hollow)
+
+
 def _part(
-    owner: str, paths: Sequence[str], name: str, model: nn.Module, blocks: Sequence[nn.Module], shard: bool
+    owner: str,
+    paths: Sequence[str],
+    name: str,
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    shard: bool,
+    hollow: bool,
 ) -> Part:
     submodules = dict(model.named_modules(remove_duplicate=False))
     aliases = dict(model.named_parameters(remove_duplicate=False))
@@ -60,6 +70,7 @@ def _part(
         homes=homes,
         loose=loose,
         shard=shard,
+        hollow=hollow,
         needs_fp32=any(spectral_vectors(module) or isinstance(module, _NormBase) for module in members),
     )
 

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from scaletrain.backends import Backend
-from scaletrain.cluster.device import DTYPES, default_workers, resolve_precision
+from scaletrain.backends import Backend, shards_frozen
+from scaletrain.cluster.device import DTYPES, default_workers, peak_flops, resolve_precision
 from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config, is_due
-from scaletrain.data.batches import LocalBatch, MicroBatch, to_device
+from scaletrain.data.batches import LocalBatch, to_device
+from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.feed import Batches, Feed, IndexedFeed, Loading
 from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, is_stream
@@ -43,7 +44,8 @@ class Run:
         self.folder = Path(config.output_dir).expanduser()
         self.precision = resolve_precision(config.precision, world.device)
         self.dtype = DTYPES[self.precision]
-        self.micro_batch_size = min(config.micro_batch_size or -(-config.batch_size // world.size), config.batch_size)
+        share = config.batch_size if config.micro_batch_tokens else -(-config.batch_size // world.size)
+        self.micro_batch_size = min(config.micro_batch_size or share, config.batch_size)
         workers = config.loader.workers
         self.workers = default_workers(world.device, world.cores) if workers is None else workers
 
@@ -52,15 +54,19 @@ class Run:
         seed_all(self.first_seed, world.device)
         self.feeds = self._feeds(checked_sets(task.data(), config, self.first_seed))
         self.feed = self.feeds["train"]
+        if config.micro_batch_tokens and not self.feed.data.length:
+            raise UsageError("micro_batch_tokens needs the examples' sizes. Give them: st.Data(..., length=fn).")
         self.evaluates = self._can_evaluate()
 
         seed_all(self.first_seed, world.device)
         self.models = Models(task, config, self.dtype, resuming=resumed_seed is not None)
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models.parts, world.device)
-        self.models.prepare(world)
+        frozen = self.models.frozen_parts(shards_frozen(config.backend, world))
+        self.models.prepare(world, frozen)
         plans = {name: spec.plan for name, spec in specs.items()}
-        self.backend = Backend(config.backend, self.models.parts, plans, world, self.dtype, cleanup)
+        self.backend = Backend(config.backend, self.models.parts, frozen, plans, world, self.dtype, cleanup)
+        self.models.fill(self.backend, world, self.first_seed)
         self.buffers = Buffers(self.models.trained.values(), world)
         self.updaters = {
             name: Updater(name, engine, specs[name], config.loss_scale if self.precision == "fp16" else None)
@@ -69,8 +75,13 @@ class Run:
         self.ema = Ema(config.ema, self.backend.engines) if config.ema else None
         self.monitors = Monitors(config, self.updaters)
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
+        self.interruption: Callable[[], str | None] = lambda: None  # asked on all ranks between an evaluation's batches
         self._stragglers = Stragglers(world)
-        self.journal = Journal(self.folder, world)
+        self.journal = Journal(
+            self.folder,
+            world,
+            1e12 * config.peak_tflops if config.peak_tflops else peak_flops(world.device, self.dtype),
+        )
         self.id = world.token
         self.move_to(0, Position(0, 0, config.seed), getattr(self.feed, "first_place", None))
         self._check_plans()
@@ -105,7 +116,8 @@ class Run:
             self.ema.update(step._stepped, self.step)
         self.move_to(self.step + 1, batch.whole.end, batch.place)
         self.world.pulse.enter("training")
-        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited)
+        flops = [self.task.flops(micro.content) for micro in batch.micro_batches if not micro.filler]
+        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, sum(filter(None, flops)))
         self._stragglers.after_step(batch.waited)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
@@ -122,7 +134,9 @@ class Run:
             config.batch_size,
             self.micro_batch_size,
             self.workers,
+            int(config.loader.workers != 0),  # not by the free cores, or the order could depend on the machine
             config.loader.prefetch_steps,
+            config.micro_batch_tokens,
         )
         return {name: (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading) for name, data in sets.items()}
 

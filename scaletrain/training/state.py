@@ -47,7 +47,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
         models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
     loop = {"monitors": run.monitors.state(), "journal": run.journal.state()}
-    places = None if run.place is None else [[run.place.read, run.place.state, run.place.fingerprint]]
+    places = None if run.place is None else [list(vars(run.place).values())]
     if run.feed.per_rank:
         places = [place for (place,) in run.world.collect(places or [])]
     places = encode_value(places, "The stream's state_dict()", loose)

@@ -13,6 +13,7 @@ from scaletrain.cluster.device import autocast
 from scaletrain.data.batches import LocalBatch
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics import Means
+from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Context, CountFunction, LossFunction, overrides
 from scaletrain.training.losses import Cache, call_count, call_loss
@@ -81,10 +82,12 @@ class Step:
                 if slot:
                     run.buffers.next_micro_batch()
                 compute = partial(self._weighted_loss, fn, slot, share, scale, means)
-                run.backend.accumulate(names, compute, live=share > 0, last=slot == len(shares) - 1)
+                with phase("micro-batch"):
+                    run.backend.accumulate(names, compute, live=share > 0, last=slot == len(shares) - 1)
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
             run.before_optimizer_step()
-            norms, stepped = finish_update(updaters, self.index, run.config.nonfinite_limit)
+            with phase("optimizer"):
+                norms, stepped = finish_update(updaters, self.index, run.config.nonfinite_limit)
         if stepped:
             self._stepped.update(norms)
         else:
@@ -98,7 +101,7 @@ class Step:
         ctx = Context(run.models.modules, self.index, run.world.device, self._caches[slot])
         self._seed(micro.number)
         run.world.pulse.beat()
-        with autocast(run.world.device, run.dtype), run.world.stopwatch.running():
+        with autocast(run.world.device, run.dtype), run.world.stopwatch.running(), phase("forward"):
             loss = call_loss(fn, run.on_device(micro), ctx)
         if share:
             means.add({**ctx._logged, "loss": loss.detach()}, share)

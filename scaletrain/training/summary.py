@@ -12,12 +12,16 @@ from scaletrain.training.run import UNKNOWN, Run
 def summary(run: Run) -> str:
     config, world = run.config, run.world
     options = [run.precision + " (auto)" * (config.precision == "auto")]
-    options += ["activation checkpointing"] * config.activation_checkpointing + ["compiled"] * config.compile
+    options += ["activation checkpointing"] * bool(config.activation_checkpointing) + ["compiled"] * config.compile
     rows = [
         ("backend", f"{config.backend.name} on {world.size} rank(s), {device_name(world.device)}, {', '.join(options)}")
     ]
     for name, (size, trainable) in run.models.sizes.items():
-        state = "frozen" if name not in run.models.trained else f"{trainable:,} trainable"
+        state = (
+            "frozen" + " and sharded" * (name in run.backend.frozen)
+            if name not in run.models.trained
+            else f"{trainable:,} trainable"
+        )
         rows.append((f"model {name}", f"{size:,} parameters, {state}, {len(run.models.blocks[name])} blocks"))
     for name, updater in run.updaters.items():
         engine = updater.engine.title + f", {run.precision} working weights" * updater.engine.half_weights
@@ -27,12 +31,14 @@ def summary(run: Run) -> str:
         )
     room = run.micro_batch_size * world.size * run.rounds
     product = f"{run.micro_batch_size} per micro-batch x {world.size} rank(s) x {run.rounds} accumulated"
+    if config.micro_batch_tokens:
+        product, room = f"micro-batches of up to {config.micro_batch_tokens:,} tokens on {world.size} rank(s)", 0
     spare = f", {room - config.batch_size} places unused" if room > config.batch_size else ""
     total = f"{config.epochs} epoch(s)" if run.total_steps == UNKNOWN else f"{run.total_steps:,}"
     stop = f", stopping at {run.last_step:,}" if run.last_step < run.total_steps else ""
     rows += [
         ("batch", f"{config.batch_size} = {product}{spare}"),
-        ("data", f"{run.feed.describe()}, {run.workers} loader workers per rank"),
+        ("data", run.feed.describe()),
         ("steps", f"{run.step:,} of {total} done{stop}"),
         ("output", str(run.folder)),
     ]

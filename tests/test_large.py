@@ -1,0 +1,148 @@
+"""Models that are built without values, sharded frozen models, length-aware batches, and the profile."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as strategy
+from safetensors.torch import save_file
+from torch import nn
+
+import jobs
+import scaletrain as st
+from harness import JobTask, distance, initial, train_job, weights, whole_rows
+from ranks import BACKENDS, ENGINES
+from scaletrain.data.dealing import deal
+from scaletrain.data.order import GlobalBatch, Position
+from toy import network, train, variant
+
+JOB = jobs.LanguageModel()
+
+
+def from_file(folder, backend, stop):
+    class FromFile(JobTask):
+        def models(self):
+            return {"net": st.Model(jobs.Decoder, meta=True, weights=folder / "start.safetensors")}
+
+    train_job(JOB, folder / "run", backend, task=FromFile, stop_at_step=stop)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_meta_model_is_filled_from_weights_and_then_from_its_checkpoint(ranks, tmp_path, backend):
+    save_file({key.removeprefix("net/"): value for key, value in initial(JOB).items()}, tmp_path / "start.safetensors")
+    ranks(2).run(from_file, tmp_path, backend, 3)
+    (tmp_path / "start.safetensors").unlink()
+    ranks(2).run(from_file, tmp_path, backend, 6)
+    assert distance(weights(tmp_path / "run"), jobs.plain_loop(JOB)[0]) < 1e-5
+
+
+def reset(module):
+    if isinstance(module, jobs.Block):  # a parent overrides its child
+        nn.init.constant_(module.down.bias, 0.123)
+    elif isinstance(module, jobs.Decoder):
+        module.temperature.fill_(0.7)
+    elif hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+
+
+class Initialised(JobTask):
+    def models(self):
+        return {"net": st.Model(jobs.Decoder, init=reset)}
+
+
+def test_init_gives_the_same_weights_on_every_layout(ranks, tmp_path):
+    half = [{"name": name, "half_weights": True} for name in ("fsdp", "zero2", "zero3")]
+    still = {"task": Initialised, "steps": 1, "optimizer": {"type": "SGD", "lr": 0.0}, "precision": "bf16"}
+    for turn, (size, backend) in enumerate([(1, "ddp"), (3, "fsdp"), (3, "zero3"), *((2, own) for own in half)]):
+        ranks(size).run(train_job, JOB, tmp_path / str(turn), backend, **still)
+        assert distance(weights(tmp_path / str(turn)), weights(tmp_path / "0")) == 0
+    first = weights(tmp_path / "0")
+    assert torch.equal(first["net/blocks.1.down.bias"], torch.full((9,), 0.123))
+    assert not torch.equal(first["net/blocks.0.up.weight"], first["net/blocks.1.up.weight"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"meta": True}, "nothing fills 0.bias, 0.weight"),
+        ({"init": lambda module: hasattr(module, "weight") and module.weight.zero_()}, "nothing fills 0.bias, 2.bias"),
+        ({"meta": True, "weights": lambda name: torch.zeros(1)}, "the shape"),
+    ],
+)
+def test_a_parameter_that_nothing_fills_is_named(tmp_path, options, message):
+    with pytest.raises(st.UsageError, match=message):
+        train(tmp_path, variant(models=lambda self: {"net": st.Model(network, **options)}))
+
+
+class ShardedTeacher(JobTask):
+    def models(self):
+        models = super().models()
+        self.source = models["teacher"].build.state_dict()
+        return models | {"teacher": st.Model(lambda: jobs.stack(5, 3), frozen=True, meta=True, weights=self.source.get)}
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "hsdp", "fsdp-offload", "zero2", "zero3", "zero3-offload"])
+def test_a_frozen_model_is_sharded_and_passes_gradients_on(ranks, tmp_path, backend):
+    ranks(2).run(train_job, jobs.Gan(), tmp_path, backend, task=ShardedTeacher)
+    assert ("frozen and sharded" in ranks(2).output) == (backend not in ("ddp", "zero2"))
+    assert distance(weights(tmp_path), jobs.plain_loop(jobs.Gan())[0]) < 1e-5
+
+
+class ByLength(JobTask):
+    def data(self):
+        examples = self.job.examples()
+        return {"train": st.Data(examples, shuffle=False, collate=self.job.collate, length=lambda i: len(examples[i]))}
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_a_token_budget_changes_no_result(ranks, tmp_path, backend):
+    ranks(3).run(train_job, JOB, tmp_path, backend, task=ByLength, micro_batch_size=None, micro_batch_tokens=12)
+    assert distance(weights(tmp_path), jobs.plain_loop(JOB)[0]) < 1e-5
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(
+    strategy.lists(strategy.integers(0, 50), min_size=1, max_size=60),
+    strategy.integers(1, 6),
+    strategy.integers(20, 200),
+)
+def test_a_token_budget_holds_and_the_ranks_are_balanced(lengths, ranks, budget):
+    batch, data = (
+        GlobalBatch(list(range(len(lengths))), *[Position(0, 0, 0)] * 2),
+        st.Data([], length=lengths.__getitem__),
+    )
+    hands = [deal(batch, data, 8, rank, ranks, budget) for rank in range(ranks)]
+    assert sorted(i for hand in hands for m in hand if not m.filler for i in m.indices) == batch.indices
+    assert not any(micro.filler for micro in hands[0])
+    costs = [[len(micro.indices) * max(lengths[i] for i in micro.indices) for micro in hand] for hand in hands]
+    assert max(map(max, costs)) <= max(budget, *lengths)
+    assert max(map(sum, costs)) - min(map(sum, costs)) <= max(map(max, costs))
+
+
+def test_every_second_block_is_recomputed(tmp_path):
+    calls = []
+
+    class Counted(nn.Linear):
+        def forward(self, x):
+            calls.append(self.number)
+            return super().forward(x).tanh()
+
+    def build():
+        for number, layer in enumerate(layers := nn.Sequential(*(Counted(4, 4) for _ in range(4)))):
+            layer.number = number
+        return layers
+
+    task = variant(models=lambda self: {"net": build}, evaluate=lambda self, ev: None)
+    train(tmp_path, task, steps=1, micro_batch_size=8, activation_checkpointing=2)
+    assert calls == [0, 1, 2, 3, 2, 0]
+
+
+def test_the_profile_and_the_utilisation(tmp_path):
+    train(tmp_path, variant(flops=lambda self, batch: 1e6 * len(batch["x"])), profile=3, peak_tflops=2, steps=4)
+    assert "scaletrain: forward" in {
+        event.get("name") for event in json.loads((tmp_path / "profile/step-00000003.json").read_text())["traceEvents"]
+    }
+    assert all(word in (tmp_path / "profile/step-00000003.txt").read_text() for word in ("data", "backward", "aten::"))
+    row = whole_rows(tmp_path)[-1]
+    assert row["speed/mfu"] == pytest.approx(1e6 * row["speed/examples_per_second"] / 2e12)
