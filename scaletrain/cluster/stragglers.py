@@ -10,7 +10,7 @@ from scaletrain.cluster.world import World
 log = logging.getLogger("scaletrain")
 
 _WINDOW = 10  # steps that are compared at a time
-_PERIOD = 100  # after this many steps, one window in each period is timed
+_PERIOD = 100  # steps, of which one window is timed
 _SLOWER = 1.5  # than the median of the other ranks
 _LEAST_SECONDS, _LEAST_SHARE = 0.01, 0.1  # of a step; less isn't worth a word
 
@@ -32,7 +32,7 @@ class Stragglers:
             self._window = []
         if not self._window:
             self._since = time.monotonic()
-        stopwatch.enabled = world.size > 1 and (self._steps < _PERIOD or self._steps % _PERIOD < _WINDOW)
+        stopwatch.enabled = world.size > 1 and self._steps % _PERIOD < _WINDOW
         self._steps += 1
 
     def _judge(self, seconds: np.ndarray, step_seconds: float) -> None:

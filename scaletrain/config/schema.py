@@ -334,7 +334,7 @@ class Config(Section):
     precision: Annotated[Precision, spelled(*get_args(Precision))] = "fp32"
     """`fp32`, `bf16`, `fp16`, or `auto`: bf16 where the device has it natively, else fp16 on a GPU, else fp32."""
     activation_checkpointing: bool | Positive = False
-    """Recompute each block in the backward, or with a number k, every k-th. Turns a transformers model's `use_cache` off."""
+    """Recompute each block in the backward, or with a number k, every k-th. Turns transformers' `use_cache` off."""
     compile: bool = False
     """`torch.compile` each block, or the whole model if it has no blocks."""
     channels_last: bool = False
