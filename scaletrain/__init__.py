@@ -10,8 +10,13 @@ if TYPE_CHECKING:
     from scaletrain.checkpoint.weights import load_weights
     from scaletrain.config.schema import Config
     from scaletrain.task import Context, Data, Model, Task
+    from scaletrain.tools.automatic import train
+    from scaletrain.tools.batch_finder import find_batch_size
+    from scaletrain.tools.lr_finder import find_lr
+    from scaletrain.tools.planner import plan
+    from scaletrain.tools.verification import verify
     from scaletrain.training.evaluation import Evaluation
-    from scaletrain.training.loop import Result, train
+    from scaletrain.training.loop import Result
     from scaletrain.training.standalone import evaluate
     from scaletrain.training.step import Step
 
@@ -28,8 +33,12 @@ __all__ = [
     "Task",
     "UsageError",
     "evaluate",
+    "find_batch_size",
+    "find_lr",
     "load_weights",
+    "plan",
     "train",
+    "verify",
 ]
 
 # Imported on first use, so that the command line reports a bad config without waiting for torch.
@@ -44,7 +53,11 @@ _HOMES = {
     "Task": "task",
     "evaluate": "training.standalone",
     "load_weights": "checkpoint.weights",
-    "train": "training.loop",
+    "train": "tools.automatic",
+    "find_batch_size": "tools.batch_finder",
+    "find_lr": "tools.lr_finder",
+    "plan": "tools.planner",
+    "verify": "tools.verification",
 }
 
 

@@ -1,6 +1,7 @@
 """Errors whose message is the whole story: the command line prints them without a traceback."""
 
 import errno
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -16,6 +17,17 @@ class UsageError(ScaletrainError):
     """A mistake in the config, the task or the command."""
 
     exit_code = 2
+
+
+class OutOfMemory(ScaletrainError):
+    """A rank's device or host had no room."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = "out of memory|(can't|Cannot) allocate memory|bad_alloc|ALLOC_FAILED|could not create a primitive$"
+    return isinstance(error, MemoryError | OutOfMemory) or (
+        isinstance(error, RuntimeError) and bool(re.search(words, str(error)))
+    )
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

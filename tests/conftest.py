@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,7 @@ def ranks():
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in ("test_hosts.py", "test_slurm.py"))  # they mostly wait
     for item in items:
         if "ranks" in item.fixturenames and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.slow)

@@ -24,7 +24,7 @@ ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 _context = multiprocessing.get_context("forkserver")
 # Importing DeepSpeed starts CUDA, which a forked process can't use.
 _context.set_forkserver_preload(
-    ["scaletrain.training.loop", "torch.distributed.fsdp", "torch._dynamo", *([] if CUDA else ["deepspeed"])]
+    ["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", *([] if CUDA else ["deepspeed"])]
 )
 
 

@@ -10,7 +10,8 @@ from scaletrain.config.loading import load_config
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("tasks", "evaluation", "streams", "migrating"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("tasks", "evaluation", "streams", "migrating", "performance"))],
 )
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,7 @@ from scaletrain.config.slurm_time import parse_duration
 from scripted import assert_finished, config_file, until
 
 slow = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("slurm")  # two clusters would share their cgroups
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,13 @@ import torch
 from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
+from scaletrain.cluster.device import return_freed_memory
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
 from scaletrain.errors import UsageError
 
+_LARGE = 50_000_000  # parameters, from which host memory matters more than the cost of fresh pages
 _SHARDED_EVALUATION = (
     "The models stay sharded in this evaluation, so every rank must make the same forwards. Set eval.whole_weights "
     "to true if they fit, or give `generate` synced_gpus=True."
@@ -40,8 +42,8 @@ def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> Non
         raise UsageError(f"clip_norm_type {shown}: {config.name} has only the 2-norm. Use that, or ddp or fsdp.")
 
 
-def shards_frozen(config: BackendConfig, world: World) -> bool:
-    return config.name.startswith(("fsdp", "hsdp", "zero3")) and (world.size > 1 or config.name.endswith("offload"))
+def shards_frozen(config: BackendConfig, ranks: int) -> bool:
+    return config.name.startswith(("fsdp", "hsdp", "zero3")) and (ranks > 1 or config.name.endswith("offload"))
 
 
 class Backend:
@@ -53,15 +55,19 @@ class Backend:
         plans: Mapping[str, OptimizerPlan],
         world: World,
         dtype: torch.dtype,
+        accumulates: bool,
         cleanup: ExitStack,
     ) -> None:
         advice = (
             f"{config.name} needs every micro-batch to run the same modules in the same order. Run them all and "
             "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1."
         )
+        size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
+        if size >= _LARGE and not config.name.startswith("ddp"):
+            return_freed_memory()
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
-        setting = Setting(config, world, dtype, self._lockstep, cleanup)
+        setting = Setting(config, world, dtype, accumulates, self._lockstep, cleanup)
         self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
         self.frozen = {part.name: _frozen_engine(part, setting) for part in frozen}
         self._all = [*self.engines.values(), *self.frozen.values()]

@@ -21,7 +21,7 @@ from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
 
 # Below this, 16-bit copies save too little to be worth their rounding.
-_HALF_WEIGHTS_FROM = 16_000_000
+HALF_WEIGHTS_FROM = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Setting:
     config: BackendConfig
     world: World
     dtype: torch.dtype
+    accumulates: bool  # an update has several micro-batches on a rank
     lockstep: Lockstep
     cleanup: ExitStack  # unwinds when the run ends
 
@@ -167,7 +168,7 @@ class Engine(ABC):
             return False
         if self.setting.config.half_weights is not None:
             return self.setting.config.half_weights
-        return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= _HALF_WEIGHTS_FROM
+        return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= HALF_WEIGHTS_FROM
 
 
 def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:

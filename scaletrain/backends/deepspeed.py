@@ -21,6 +21,7 @@ from scaletrain.backends.base import (
     match_norm_inputs,
     step_scaled,
 )
+from scaletrain.backends.footprint import zero_bucket
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.zero_internals import Partitions, forget_dead_groups, skip_shared_memory_build
 from scaletrain.cluster.device import pins_memory
@@ -28,8 +29,6 @@ from scaletrain.cluster.world import World
 from scaletrain.config.deepspeed_keys import tuning
 from scaletrain.errors import UsageError
 from scaletrain.pieces import VALUE, Piece
-
-_MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
 
 
 def import_deepspeed(world: World) -> Any:
@@ -71,7 +70,8 @@ class ZeroEngine(Engine):
         self._stage, self._offload = stage, offload
         self.title = f"DeepSpeed ZeRO-{stage}" + (" with offload" if offload else "")
         # With 16-bit weights, stage 1 would also add up its micro-batches' gradients in 16 bits.
-        self.half_weights = self._wants_half_weights() and (stage > 1 or bool(setting.config.half_weights))
+        exact_sums = stage > 1 or not setting.accumulates
+        self.half_weights = self._wants_half_weights() and (exact_sums or bool(setting.config.half_weights))
         if self.half_weights and setting.dtype not in deepspeed.get_accelerator().supported_dtypes():
             if setting.config.half_weights:
                 raise UsageError(f"backend.half_weights: DeepSpeed has no {setting.dtype} on this device. Remove it.")
@@ -113,7 +113,7 @@ class ZeroEngine(Engine):
         # DeepSpeed's own sizes suit a billion parameters, and would keep a smaller model gathered whole.
         total = sum(map(math.prod, self.shapes.values()))
         block = max((sum(p.numel() for p in block.parameters()) for block in self.part.blocks), default=total)
-        bucket = min(total, max(_MIN_BUCKET, min(block, _MAX_BUCKET)))
+        bucket = zero_bucket(total, block)
         if self.setting.config.bucket_mb:
             bucket = int(self.setting.config.bucket_mb * 2**20 / 4)
         bucket = -(-(bucket + 1) // 1024) * 1024

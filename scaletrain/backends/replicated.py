@@ -43,6 +43,7 @@ class ReplicatedEngine(Engine):
         self._tensors = list(self._local_tensors().values())
         groups = plan.groups_over(self.parameters)
         self._ddp = None
+        self._views: dict[torch.Tensor, torch.Tensor] = {}  # of DDP's buckets
         self._spread = spread_state and world.size > 1
         self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
         if self._spread:
@@ -66,6 +67,16 @@ class ReplicatedEngine(Engine):
                 find_unused_parameters=True,
                 **_no_buffer_sync(),
             )
+            # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
+            self._ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+            for tensor in self._tensors:
+                setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(self._into_bucket).remove)
+
+    def _into_bucket(self, tensor: torch.Tensor) -> None:
+        """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""
+        view, gradient = self._views.get(tensor), tensor.grad
+        if view is not None and gradient is not None and gradient is not view and not gradient.is_sparse:
+            tensor.grad = view.copy_(gradient)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         return self._ddp(call) if self._ddp and updating else call()
@@ -82,6 +93,8 @@ class ReplicatedEngine(Engine):
         self.discard()
 
     def discard(self) -> None:
+        if self._ddp and len(self._views) < len(self._tensors):
+            self._views |= {t: t.grad for t in self._tensors if t.grad is not None and not t.grad.is_sparse}
         for tensor in (*self._tensors, self._shell.anchor):
             tensor.grad = None
 

@@ -1,7 +1,9 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 import os
+from typing import Any
 
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import load_config
@@ -58,3 +60,13 @@ def check_task(config: Config) -> None:
 
     task_arguments(kind := task_class(config), config.task_args)
     check_optimizer_keys(kind, config)
+
+
+def forked_ranks(arguments: argparse.Namespace) -> int | None:
+    """--nproc, for the tools that fork their own ranks."""
+    return arguments.nproc if starts_ranks(arguments) else None
+
+
+def show(arguments: argparse.Namespace, findings: Any, text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(findings, indent=2) if arguments.json else text)

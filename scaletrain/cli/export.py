@@ -1,8 +1,9 @@
 """Write a checkpoint's models as plain weight files, to OUT/<model>/."""
 
 import argparse
-import re
 from pathlib import Path
+
+from scaletrain.config.units import parse_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", action="append", default=[], metavar="NAME", help="only this model; may be repeated")
     parser.add_argument("--format", choices=["safetensors", "pt"], default="safetensors", type=str.lower)
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], type=str.lower, help="default: as stored")
-    parser.add_argument("--max-shard-size", type=_size, default="5GB", metavar="SIZE", help="default: %(default)s")
+    parser.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
     parser.add_argument("--best", action="store_true", help="the run's best checkpoint, instead of its newest")
     parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
     parser.add_argument("--optimizer", action="store_true", help="also write each optimizer as a torch state dict")
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         models=arguments.model,
         file_format=arguments.format,
         dtype=DTYPES.get(arguments.dtype),
-        max_shard_bytes=arguments.max_shard_size,
+        max_shard_bytes=parse_bytes(arguments.max_shard_size),
         optimizers=arguments.optimizer,
         ema=arguments.ema,
     )
@@ -40,9 +41,3 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.ema and checkpoint.manifest.config.get("ema"):
         print("These are the trained weights. --ema takes their moving average.")
     return 0
-
-
-def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if starts_ranks(arguments):
         return start_ranks(arguments, config)
 
-    from scaletrain.training.loop import train
+    from scaletrain.tools.automatic import train
 
     train(config)
     return 0

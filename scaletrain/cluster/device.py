@@ -1,7 +1,9 @@
 """What differs between a GPU and a CPU."""
 
+import ctypes
 import math
 import os
+import platform
 import re
 import socket
 from collections.abc import Sequence
@@ -123,6 +125,26 @@ def free_memory(device: torch.device, ranks_here: int) -> int:
         return psutil.virtual_memory().available // ranks_here
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def capacity(device: torch.device, ranks_here: int) -> int:
+    """The memory that this rank can hope for."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits) // ranks_here
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and gathered weights leave its heap full of holes."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 2**20)
+        libc.mallopt(trim_threshold, 2**24)
+        libc.malloc_trim(0)
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -16,6 +16,12 @@ from scaletrain.errors import ScaletrainError, abridge
 
 def join(backend: str, seconds: float, timeout: timedelta) -> None:
     """Wait up to `seconds` for the other ranks. Their collectives then get `timeout`."""
+    attempt, rank, size = meet(seconds)
+    dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
+
+
+def meet(seconds: float) -> tuple[Any, int, int]:
+    """A store with no earlier keys, this rank, and the number of ranks. It touches no device."""
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
         attempt = _welcome(store, size, seconds) if rank == 0 else _sign_in(store, rank)
@@ -28,7 +34,7 @@ def join(backend: str, seconds: float, timeout: timedelta) -> None:
         ) from error
     if address and (interface := _interface_towards(address)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    dist.init_process_group(backend, store=attempt, rank=rank, world_size=size, timeout=timeout)
+    return attempt, rank, size
 
 
 def _sign_in(store: Any, rank: int) -> Any:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from contextlib import suppress
@@ -17,6 +16,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from scaletrain.cluster.device import usable_cores
+from scaletrain.cluster.port import free_local_port
 
 
 def launch(ranks: int, command: list[str], restarts: int, environment: dict[str, str]) -> int:
@@ -33,7 +33,7 @@ def launch(ranks: int, command: list[str], restarts: int, environment: dict[str,
         settings.write_text(json.dumps({"compute_environment": "LOCAL_MACHINE", "distributed_type": "MULTI_GPU"}))
         # --multi_gpu is what starts several ranks, on CPUs too.
         flags = ["--config_file", str(settings), "--multi_gpu", "--num_processes", str(ranks), "--num_machines", "1"]
-        flags += ["--main_process_port", str(_free_port()), "--log_dir", scratch, "--max_restarts", str(restarts)]
+        flags += ["--main_process_port", str(free_local_port()), "--log_dir", scratch, "--max_restarts", str(restarts)]
         flags += ["--module", "scaletrain"]
         try:
             launch_command(launch_command_parser().parse_args([*flags, *command]))
@@ -56,9 +56,3 @@ def _exit_code(error: ChildFailedError) -> int:
             hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
             print(f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
     return max(1, *codes.values())
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

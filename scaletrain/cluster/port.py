@@ -20,5 +20,11 @@ def free_port(job: int) -> int:
     raise SystemExit("No port is free on this node.")
 
 
+def free_local_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 if __name__ == "__main__":
     print(free_port(int(os.environ.get("SLURM_JOB_ID", os.getpid()))))

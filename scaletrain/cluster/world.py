@@ -24,7 +24,7 @@ from scaletrain.errors import ScaletrainError, UsageError
 
 T = TypeVar("T")
 
-_BROADCAST_BYTES = 2**27
+_BROADCAST_BYTES = 2**24
 # Groups can't be freed cheaply, so runs in one process share them for as long as the default group lives.
 _shared: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 

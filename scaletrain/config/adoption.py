@@ -26,7 +26,7 @@ class Draft:
 
     def claim(self, key: str, value: Any, origin: str, fits: Callable[[Any], bool] | None = None) -> None:
         """`origin` says, in the other tool's words, that `key` is `value`. With `fits`, other values may do as well."""
-        if (ours := self.get(key)) is UNSET:
+        if (ours := self.get(key)) is UNSET or _same(ours, "auto"):
             self.put(key, value, origin)
         elif not _same(ours, value) and not (fits and fits(ours)):
             raise self.conflict(origin, key)
@@ -41,11 +41,6 @@ class Draft:
         section[name], self._origins[key] = value, origin
         if not isinstance(value, dict):
             self.notes.append(f"{key} = {json.dumps(value)}, as {origin}")
-
-    def claim_precision(self, precision: str, origin: str) -> None:
-        if _same(self.get("precision"), "auto"):
-            self.put("precision", precision, origin)
-        self.claim("precision", precision, origin)
 
     def claim_accumulation(self, steps: int, origin: str) -> None:
         if steps < 1:

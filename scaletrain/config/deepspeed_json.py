@@ -63,7 +63,7 @@ class _File:
     def precision(self) -> None:
         switches = {name: self.values.get(f"{name}.enabled") for name in ("fp16", "bf16")}
         for name in filter(switches.get, switches):
-            self.draft.claim_precision(name, self.says(f"{name}.enabled"))
+            self.draft.claim("precision", name, self.says(f"{name}.enabled"))
         ours = str(self.draft.get("precision")).lower()
         for name, enabled in switches.items():
             if enabled is False and ours in (name, "auto"):

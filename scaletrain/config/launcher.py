@@ -33,7 +33,7 @@ def adopt_launcher(draft: Draft) -> None:
     if precision := _setting("ACCELERATE_MIXED_PRECISION"):
         if precision not in ("bf16", "fp16"):
             raise UsageError(f"{_says('mixed_precision', precision)}, but scaletrain has only bf16 and fp16.")
-        draft.claim_precision(precision, _says("mixed_precision", precision))
+        draft.claim("precision", precision, _says("mixed_precision", precision))
     if compiler := _setting("ACCELERATE_DYNAMO_BACKEND"):
         if compiler.lower() != "inductor":
             raise UsageError(f"{_says('dynamo_backend', compiler)}, but scaletrain compiles with inductor only.")

@@ -63,8 +63,8 @@ def is_due(count: int, every: int | None) -> bool:
 class BackendConfig(Section):
     shorthand = "name"
 
-    name: Annotated[BackendName, spelled(*get_args(BackendName))] = "ddp"
-    """One of the [ten backends](backends.md)."""
+    name: Annotated[BackendName | Literal["auto"], spelled(*get_args(BackendName), "auto")] = "ddp"
+    """One of the [ten backends](backends.md), or `auto` for [the planner's](planning.md#plan) choice."""
     deepspeed_config: Annotated[str | dict[str, Any], BeforeValidator(path_text)] | None = None
     """A [DeepSpeed JSON file](existing-configs.md), or its content, in place of `name`."""
     bucket_mb: Amount | None = None
@@ -82,7 +82,7 @@ class BackendConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> BackendConfig:
-        self._only({"name", "deepspeed_config", *BACKEND_KEYS[self.name]}, f"the backend {self.name}")
+        self._only({"name", "deepspeed_config", *BACKEND_KEYS.get(self.name, ())}, f"the backend {self.name}")
         return self
 
 
@@ -321,9 +321,9 @@ class Config(Section):
     """The same, by the clock, for each start. It leaves room for the last step and the save."""
     batch_size: Positive
     """Examples in a step, over all ranks."""
-    micro_batch_size: Positive | None = None
+    micro_batch_size: Positive | Literal["auto"] | None = None
     """Examples in one forward. Accumulation follows from it, and nothing has to divide evenly. Default: the batch
-    divided by the ranks."""
+    divided by the ranks. `auto` [finds the largest](planning.md#find-batch-size)."""
     micro_batch_tokens: Positive | None = None
     """With `Data(length=...)`: the most that a micro-batch's examples times its longest may come to.
     `micro_batch_size` then defaults to the whole batch."""
@@ -369,6 +369,15 @@ class Config(Section):
     watchdog: WatchdogConfig = WatchdogConfig()
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
+
+    @field_validator("micro_batch_size", mode="before")
+    @classmethod
+    def _size_or_auto(cls, value: Any) -> Any:
+        if value is None or str(value).lower() == "auto":
+            return value and "auto"
+        if type(value) not in (int, float) or not value >= 1 or value % 1:
+            raise ValueError(f'should be a whole number from 1 up, or "auto", not {value!r}.')
+        return value
 
     @field_validator("activation_checkpointing", mode="before")
     @classmethod

@@ -1,8 +1,10 @@
-"""Line charts as SVG. They hold numbers alone: names go around them, as HTML."""
+"""Line charts."""
 
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -20,7 +22,7 @@ class Line:
 
 
 def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: str | None) -> bytes:
-    """A mark is a step, a colour, and whether it is drawn solid."""
+    """An SVG of numbers alone, so users' names stay out of it. A mark is a step, a colour, and whether it is solid."""
     figure = Figure(figsize=(4.6, 2.6))
     figure.subplots_adjust(left=0.17, right=0.97, top=0.95, bottom=0.17)
     axes = figure.subplots()
@@ -49,3 +51,17 @@ def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     stretches = np.array_split(np.arange(len(steps)), _MOST_POINTS // 2)
     kept = np.unique([own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)])
     return steps[kept], values[kept]
+
+
+def draw_range_test(found: dict[str, Any], path: Path) -> None:
+    rates, losses, smoothed = ([point[key] for point in found["curve"]] for key in ("lr", "loss", "smoothed"))
+    axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
+    axes.plot(rates, smoothed, color="#0072b2", label="smoothed loss")
+    axes.set_ylim(axes.get_ylim())  # the last raw losses would flatten everything else
+    axes.plot(rates, losses, color="#0072b2", alpha=0.25, label="loss")
+    for key, colour in (("suggestion", "#009e73"), ("minimum", "#d55e00")):
+        if found[key]:
+            axes.axvline(found[key], color=colour, linestyle="--", label=f"{key}: {found[key]:.2g}")
+    axes.set(xscale="log", xlabel=f"learning rate of {found['optimizer']}")
+    axes.legend()
+    figure.savefig(path)

@@ -40,6 +40,11 @@ class Journal:
     def unwritten(self) -> bool:
         return bool(self._means)
 
+    def take_loss(self, optimizer: str) -> float | None:
+        """The loss of an update since the last call, without writing a row. Every rank must call this."""
+        means = self._means.pop(optimizer, None)
+        return None if means is None else self._world.sum([means.total("loss")])[0]
+
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
         totals = {name: means.totals() for name, means in self._means.items()}
         for name in totals.keys() & self._running.keys():

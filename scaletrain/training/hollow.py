@@ -23,7 +23,7 @@ def meta_parameters() -> Iterator[None]:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
         # The original is held so that its id stays its own. It has not been written to, so it takes no memory.
-        return made.setdefault(id(parameter), (parameter, _like(parameter, "meta")))[1]
+        return made.setdefault(id(parameter), (parameter, like(parameter, "meta")))[1]
 
     with register_module_parameter_registration_hook(to_meta):
         yield
@@ -42,7 +42,7 @@ class Hollow:
                 f"{name}/{min(lost)} is a meta buffer that no checkpoint would restore. Build the model as usual, "
                 "and pass st.Model(..., meta=True)."
             )
-        _swap(list(module.modules()), lambda tensor: _like(tensor, "cpu") if tensor.is_meta else tensor)
+        swap_tensors(list(module.modules()), lambda tensor: like(tensor, "cpu") if tensor.is_meta else tensor)
         self._key_of = {id(tensor): key for key, tensor in _tensors(self.stencil).items()}
         self._unfilled = set(self.keys)
         self._pieces: Mapping[str, Piece] = {}
@@ -84,30 +84,30 @@ class Hollow:
             )
 
     def _initialise(self, modules: list[nn.Module], wanted: list[torch.Tensor], init: Any) -> None:
-        blank = {id(tensor): _like(tensor, "cpu") for tensor in wanted}
+        blank = {id(tensor): like(tensor, "cpu") for tensor in wanted}
         with torch.no_grad():
             for tensor in blank.values():
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-            _swap(modules, lambda tensor: blank.get(id(tensor), tensor))
+            swap_tensors(modules, lambda tensor: blank.get(id(tensor), tensor))
             members = set(modules)
             modules[0].apply(lambda module: init(module) if module in members else None)
         originals = {id(blank[id(tensor)]): tensor for tensor in wanted}
         for tensor in wanted:
             if not blank[id(tensor)].isnan().any():
                 self.put(tensor, blank[id(tensor)])
-        _swap(modules, lambda tensor: originals.get(id(tensor), tensor))
+        swap_tensors(modules, lambda tensor: originals.get(id(tensor), tensor))
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def _like(tensor: torch.Tensor, device: str) -> Any:
+def like(tensor: torch.Tensor, device: str) -> Any:
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
-def _swap(modules: list[nn.Module], replacement: Callable[[Any], Any]) -> None:
+def swap_tensors(modules: list[nn.Module], replacement: Callable[[Any], Any]) -> None:
     """Replace the modules' own tensors, and a tied one by the same new tensor everywhere."""
     made: dict[int, tuple[Any, Any]] = {}
     tables: list[Any] = [table for module in modules for table in (module._parameters, module._buffers)]

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,8 @@ from typing import Any
 
 from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.stopping import REASONS, Stopping
-from scaletrain.config.loading import Source, load_config
-from scaletrain.config.schema import is_due
+from scaletrain.cluster.world import World
+from scaletrain.config.schema import Config, is_due
 from scaletrain.data.feed import Batches
 from scaletrain.errors import UsageError
 from scaletrain.reporting.console import Progress
@@ -21,7 +21,7 @@ from scaletrain.training.checkpoints import Checkpoints
 from scaletrain.training.evaluation import Interrupted, evaluate
 from scaletrain.training.run import UNKNOWN, Run
 from scaletrain.training.summary import closing_summary, summary
-from scaletrain.training.supervision import prepared_task, supervised
+from scaletrain.training.supervision import explaining_memory, prepared_task, supervised
 
 log = logging.getLogger("scaletrain")
 
@@ -38,15 +38,9 @@ class Result:
     stopped_early: bool  # by early_stopping
 
 
-def train(config: Source | Sequence[Source], task: Task | type[Task] | None = None) -> Result:
-    """Train to the end, resuming if `output_dir` holds a checkpoint. Every rank calls this.
-
-    Args:
-        config: A path, a dict or an `st.Config`, or a list of them to merge from left to right.
-        task: A Task or its class, in place of the config's `task`.
-    """
-    config = load_config(config)
-    with supervised(config) as (world, watchdog, cleanup):
+def train(config: Config, task: Task | type[Task] | None, advise: Callable[[World], str]) -> Result:
+    """`advise` says what to change after running out of memory."""
+    with supervised(config) as (world, watchdog, cleanup), explaining_memory(advise, world):
         signals = cleanup.enter_context(Signals(speaks=world.is_main))
         stopping = Stopping(folder := Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
         task = prepared_task(config, task, world)

@@ -39,7 +39,7 @@ class ModelsByName(dict[str, Any]):
 
 
 class Models:
-    def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool) -> None:
+    def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool, fills: bool = True) -> None:
         self._config = config
         self.specs = _specs(task)
         sources = by_name(config.weights, list(self.specs), "weights", "model")
@@ -54,7 +54,7 @@ class Models:
             module = self.modules[name] = _build(name, spec, dtype)
             self.blocks[name] = find_blocks(name, module, named_classes(name, module, spec.blocks, config.blocks))
             weights = sources.get(name, spec.weights)
-            if any(tensor.is_meta for tensor in chain(module.parameters(), module.buffers())):
+            if fills and any(tensor.is_meta for tensor in chain(module.parameters(), module.buffers())):
                 self._hollow[name] = Hollow(name, module, self.blocks[name])
                 if weights is None and spec.init is None and (spec.frozen or not resuming):
                     self._hollow[name].finish(None, 0)  # says that nothing would fill it

@@ -36,6 +36,7 @@ class Traits:
     counters: dict[str, Counter]
     settings: list[dict[str, Any]]  # each group's hyperparameters, defaults included
     slots: list[set[str]]  # the state that each group's parameters get
+    slot_bytes: float  # of state, for each element of a parameter
     running_keys: set[str]  # group entries that the optimizer changes as it steps
 
 
@@ -78,6 +79,8 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
         counters=counters,
         settings=settings,
         slots=[{slot for slot, value in state.items() if value is not None} for state in states],
+        slot_bytes=max(sum(t.nbytes for t in state.values() if torch.is_tensor(t) and t.ndim) for state in states)
+        / first[0].numel(),
         running_keys=running,
     )
 

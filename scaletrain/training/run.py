@@ -45,6 +45,7 @@ class Run:
         self.precision = resolve_precision(config.precision, world.device)
         self.dtype = DTYPES[self.precision]
         share = config.batch_size if config.micro_batch_tokens else -(-config.batch_size // world.size)
+        assert not isinstance(config.micro_batch_size, str), "st.train resolves this first"
         self.micro_batch_size = min(config.micro_batch_size or share, config.batch_size)
         workers = config.loader.workers
         self.workers = default_workers(world.device, world.cores) if workers is None else workers
@@ -62,10 +63,13 @@ class Run:
         self.models = Models(task, config, self.dtype, resuming=resumed_seed is not None)
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models.parts, world.device)
-        frozen = self.models.frozen_parts(shards_frozen(config.backend, world))
+        frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
         self.models.prepare(world, frozen)
         plans = {name: spec.plan for name, spec in specs.items()}
-        self.backend = Backend(config.backend, self.models.parts, frozen, plans, world, self.dtype, cleanup)
+        accumulates = self.rounds > 1 or bool(config.micro_batch_tokens)
+        self.backend = Backend(
+            config.backend, self.models.parts, frozen, plans, world, self.dtype, accumulates, cleanup
+        )
         self.models.fill(self.backend, world, self.first_seed)
         self.buffers = Buffers(self.models.trained.values(), world)
         self.updaters = {

@@ -8,6 +8,7 @@ from pathlib import Path
 from scaletrain.checkpoint.store import Store, damage_report, open_newest
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import Source, load_config
+from scaletrain.config.schema import BackendConfig
 from scaletrain.errors import UsageError
 from scaletrain.task import Task
 from scaletrain.training import evaluation
@@ -30,6 +31,9 @@ def evaluate(
         checkpoint: A checkpoint or a run. Default: the newest in `output_dir`, or else the config's `weights`.
     """
     config = load_config(config)
+    # What "auto" would choose is a matter of training's memory.
+    chosen = {"backend": BackendConfig()} if config.backend.name == "auto" else {}
+    config = config.model_copy(update=chosen | ({"micro_batch_size": 1} if config.micro_batch_size == "auto" else {}))
     with supervised(config) as (world, _, cleanup):
         task = prepared_task(config, task, world)
         folder = Path(checkpoint or config.output_dir).expanduser()

@@ -1,11 +1,13 @@
 """What surrounds any work on a task: the ranks, their checks of each other, the console and the watchdog."""
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
+from scaletrain.errors import OutOfMemory, is_out_of_memory
 from scaletrain.reporting.console import console
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task
@@ -15,14 +17,38 @@ from scaletrain.training.tasks import build_task
 
 
 @contextmanager
-def supervised(config: Config) -> Iterator[tuple[World, Watchdog, ExitStack]]:
-    """The stack unwinds after a failure has been reported, and before the other ranks are ended."""
+def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Watchdog, ExitStack]]:
+    """The stack unwinds after a failure has been reported, and before the other ranks are ended.
+
+    Without `reports`, an exception leaves at once, with nothing unwound: the caller ends all the ranks.
+    """
     world = World(config.watchdog)
     with console(speaks=world.is_main), Watchdog(config.watchdog, world) as watchdog, ExitStack() as cleanup:
-        with watchdog.reporting():
+        with watchdog.reporting() if reports else _abandoning(cleanup):
             require_same_setup(config, world)
             yield world, watchdog, cleanup
         world.pulse.enter("done")
+
+
+@contextmanager
+def _abandoning(cleanup: ExitStack) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        cleanup.pop_all()
+        raise
+
+
+@contextmanager
+def explaining_memory(advise: Callable[[World], str], world: World) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # frees the activations
+        where = f"rank {world.rank} on {world.host} ran out of memory after {world.pulse.step} completed step(s)"
+        raise OutOfMemory(f"{where}. {advise(world)}") from error
 
 
 def prepared_task(config: Config, given: Task | type[Task] | None, world: World) -> Task:

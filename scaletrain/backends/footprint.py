@@ -1,0 +1,105 @@
+"""What each backend keeps in memory and sends, by arithmetic on a model's sizes."""
+
+from dataclasses import astuple, dataclass
+
+from scaletrain.backends.base import HALF_WEIGHTS_FROM
+
+_MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
+
+
+def zero_bucket(total: int, block: int) -> int:
+    return min(total, max(_MIN_BUCKET, min(block, _MAX_BUCKET)))
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One optimizer's parameters or a frozen model's, in elements."""
+
+    total: int
+    trainable: int
+    block: int  # the largest
+    outside: int  # of any block
+    tensor: int  # the largest
+    slot_bytes: float  # of optimizer state, for each trainable element
+    ema: bool = False
+    shard: bool = True
+    needs_fp32: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes for each rank."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0  # with master weights and EMA
+    host: float = 0  # offloaded
+    buffers: float = 0  # gathered weights and gradients on their way
+    casts: float = 0  # autocast's copies of the weights, kept for the backward
+    freed: float = 0  # the part of `gradients` that is absent in the first forward of an update
+    sent: float = 0  # in an update
+    moved: float = 0  # to and from the host, in an update
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def state(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+
+def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int) -> Footprint:
+    """`group` ranks share a copy under hsdp, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
+    total, trained = sizes.total, sizes.trainable
+    half = mixed and total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32 and bool(trained)
+    slots = trained * (sizes.slot_bytes + 4 * sizes.ema)
+    ring = (ranks - 1) / ranks
+    if backend.startswith("zero") and trained:
+        stage = min(int(backend[4]), 3 if sizes.shard else 2)
+        return _zero(
+            stage, backend.endswith("offload"), sizes, ranks, half and (stage > 1 or rounds == 1), mixed, rounds
+        )
+    if not sizes.shard or backend.startswith("ddp"):
+        spread = ranks if backend == "ddp-zero1" else 1
+        return Footprint(
+            weights=4 * total,
+            gradients=4 * trained,
+            optimizer=trained * (sizes.slot_bytes / spread + 4 * sizes.ema),
+            buffers=4 * sizes.tensor * bool(trained),
+            casts=2 * total * mixed,
+            freed=4 * trained * (ranks == 1),
+            sent=(3 if spread > 1 else 2) * 4 * trained * ring,
+        )
+    shards, width = group if backend == "hsdp" else ranks, 2 if half else 4
+    # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
+    buffers = width * (3 * sizes.block + sizes.outside) + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
+    sent = rounds * (2 * width * total + 4 * trained) * (shards - 1) / shards + 8 * trained / shards * (
+        1 - shards / ranks
+    )
+    casts = 2 * total * (mixed and not half)
+    if backend.endswith("offload"):
+        moved = rounds * (8 * total + 4 * trained) / shards
+        return Footprint(
+            host=(4 * total + 4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
+        )
+    gradients = 4 * trained / shards
+    return Footprint(4 * total / shards, gradients, slots / shards, 0, buffers, casts, gradients, sent)
+
+
+def _zero(stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int) -> Footprint:
+    total, trained, width, ring = sizes.total, sizes.trainable, 2 if half else 4, (ranks - 1) / ranks
+    bucket, casts = zero_bucket(total, sizes.block or total), 2 * total * (mixed and not half)
+    optimizer = trained * (4 + sizes.slot_bytes + 4 * sizes.ema) / ranks
+    if stage == 3:
+        weights, gradients, freed = width * total / ranks, 4 * trained / ranks, 0.0
+        buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
+        sent = rounds * (2 * width * total + 4 * trained) * ring
+    else:
+        weights, gradients = width * total, width * trained if stage == 1 else 4 * trained / ranks
+        freed, buffers = gradients, 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
+        sent = (8 * (rounds if stage == 2 else 1) + width) * trained * ring
+    if not offload:
+        return Footprint(weights, gradients, optimizer, 0, buffers, casts, freed, sent)
+    host, moved = optimizer + gradients + weights * (stage == 3), rounds * gradients + width * total / ranks
+    moved += rounds * 2 * weights * (stage == 3)
+    return Footprint(weights * (stage < 3), gradients * (stage == 3), 0, host, buffers, casts, 0, sent, moved)

@@ -1,0 +1,104 @@
+"""Finds the largest micro-batch that fits, by real updates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from scaletrain.cluster.apart import Note, run_apart
+from scaletrain.config.environment import launched_ranks
+from scaletrain.config.loading import Source, load_config
+from scaletrain.config.schema import Config, LossScaleConfig
+from scaletrain.data.batches import LocalBatch
+from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.order import GlobalBatch
+from scaletrain.errors import OutOfMemory, UsageError
+from scaletrain.task import Task
+from scaletrain.tools.planner import evened, with_backend
+from scaletrain.tools.samples import Demanding, telling_steps
+from scaletrain.training.run import Run
+from scaletrain.training.supervision import prepared_task, supervised
+
+_MARGIN = 0.1
+
+
+def find_batch_size(
+    config: Source | Sequence[Source],
+    task: Task | type[Task] | None = None,
+    *,
+    nproc: int | None = None,
+    limit: int | None = None,
+    margin: float = _MARGIN,
+) -> dict[str, Any]:
+    """The `micro_batch_size` to use, the largest that fitted, and the trials. Under a launcher, every rank calls this.
+
+    Args:
+        nproc: Start so many ranks on this machine.
+        limit: The most that is wanted. Default: a rank's share of the batch.
+        margin: The share of the largest size that is left unused.
+    """
+    if not 0 <= margin < 1 or (limit is not None and limit < 1):
+        raise UsageError("The margin should be from 0 to below 1, and the limit 1 or more.")
+    config = with_backend(load_config(config, ranks=nproc), task, nproc)
+    if config.micro_batch_tokens:
+        raise UsageError("micro_batch_tokens already bounds the micro-batches. Remove it, or don't search for a size.")
+    share = -(-config.batch_size // (nproc or launched_ranks()))
+    search = _Search(math.ceil((wanted := min(limit or share, share)) / (1 - margin)))
+    while search.next_size():
+        outcome = run_apart(partial(_climb, config, task, replace(search, trials={}), share), nproc)
+        for size in outcome.notes:
+            search.record(size, fits=True)
+        if outcome.fault and outcome.fault[0] == "memory" and (size := search.next_size()):
+            search.record(size, fits=False)
+        else:
+            outcome.result()
+    if not search.fits:
+        raise OutOfMemory(
+            f"Not even one example fits on {config.backend.name}. Try activation_checkpointing, bf16, a backend that "
+            "shards or offloads more, more ranks, or shorter examples; `scaletrain plan` compares them."
+        )
+    safe = wanted if search.fits == search.top else max(1, int(search.fits * (1 - margin)))
+    trials = [{"micro_batch_size": size, "fits": fits} for size, fits in search.trials.items()]
+    return {"micro_batch_size": evened(safe, share), "largest_fitting": search.fits, "trials": trials}
+
+
+@dataclass
+class _Search:
+    """Doubles until a size fails, and then bisects."""
+
+    top: int
+    fits: int = 0
+    fails: int | None = None
+    trials: dict[int, bool] = field(default_factory=dict)
+
+    def next_size(self) -> int | None:
+        size = min(max(1, 2 * self.fits), self.top) if self.fails is None else (self.fits + self.fails) // 2
+        close_enough = self.fails is not None and self.fails - self.fits <= self.fits // 32
+        return None if size <= self.fits or close_enough else size
+
+    def record(self, size: int, fits: bool) -> None:
+        self.fits, self.fails = (size, self.fails) if fits else (self.fits, size)
+        self.trials[size] = fits
+
+
+def _climb(config: Config, task: Task | type[Task] | None, search: _Search, share: int, note: Note) -> None:
+    """Try size after size until one fails, which ends these ranks."""
+    # An update that is skipped would make no optimizer state.
+    steady = {"nonfinite_limit": 10**9, "loss_scale": LossScaleConfig(initial=1.0, dynamic=False)}
+    config = config.model_copy(update=steady | {"micro_batch_size": min(share, search.next_size() or 1)})
+    with supervised(config, reports=False) as (world, _, cleanup):
+        run = Run(config, prepared_task(config, task, world), world, None, cleanup)
+        examples = Demanding(run.feed.data, search.top)
+        while size := search.next_size():
+            content, rounds = examples.micro_batch(size), 1 + (size < share)  # a second one meets the first's gradients
+            own = [MicroBatch(turn, [0] * size, run.position, False, content) for turn in range(rounds)]
+            whole = GlobalBatch([0] * (size * rounds * world.size), run.position, run.position)
+            for index in telling_steps(config):
+                run.step = index
+                run.train_step(LocalBatch(whole, own))
+            search.record(size, fits=True)
+            # Every rank has fitted before any says so, and all have said so before any goes on to fail.
+            world.sum([0])
+            note(size)
+            world.sum([0])

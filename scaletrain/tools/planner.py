@@ -1,0 +1,202 @@
+"""Which backend and micro-batch size fit in a device's memory, and which of those is likely the fastest."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from scaletrain.backends import check_support, shards_frozen
+from scaletrain.backends.footprint import Footprint, Sizes, footprint
+from scaletrain.cluster.apart import Note, run_apart
+from scaletrain.cluster.device import DTYPES, capacity, resolve_precision
+from scaletrain.cluster.world import World
+from scaletrain.config.loading import Source, load_config
+from scaletrain.config.schema import BackendConfig, BackendName, Config
+from scaletrain.config.units import parse_bytes
+from scaletrain.errors import OutOfMemory, UsageError
+from scaletrain.reporting.console import human_bytes
+from scaletrain.seeds import seed_all
+from scaletrain.task import Task
+from scaletrain.tools.tracing import Survey, survey
+from scaletrain.training.tasks import build_task
+
+USABLE = 0.9  # of the memory; the rest is for the driver, NCCL and fragmentation
+_NODE = 8  # ranks
+# These only rank the settings. They are round figures for a recent GPU, its network, its bus and its host.
+_FLOPS = {False: 5e13, True: 4e14}  # by whether the precision is 16 bits
+_NETWORK, _BUS, _HOST = 5e10, 2e10, 1e10  # bytes a second
+_ROUND_SECONDS = 0.005
+
+
+def plan(
+    config: Source | Sequence[Source] | None = None,
+    task: Task | type[Task] | None = None,
+    *,
+    ranks: int = 1,
+    memory: int | str | None = None,
+    params: float | None = None,
+    precision: str | None = None,
+) -> dict[str, Any]:
+    """For each backend, the bytes on a rank and what fits. With `memory`, "recommended" holds the settings to use.
+
+    Args:
+        memory: Of one device, in bytes or as in "80GB".
+        params: In place of a config, the size of a model under AdamW. Activations are then unknown.
+        precision: In place of the config's.
+    """
+    budget = parse_bytes(memory) if isinstance(memory, str) else memory
+    if ranks < 1 or (config is None) == (params is None) or not 1 <= (1 if params is None else params) < 1e18:
+        raise UsageError("A plan needs 1 or more ranks, and either a config or a positive number of parameters.")
+    if config is None:
+        total = int(params or 0)
+        model = Survey({"model": Sizes(total, total, total // 32, total // 32, total // 128, slot_bytes=8)}, {})
+        return lay_out(model, ranks, ranks, precision not in (None, "fp32"), budget)
+    loaded = load_config(config, [f"precision={precision}"] if precision else [], ranks)
+    return run_apart(lambda _: plan_here(loaded, task, ranks, budget), nproc=1).result()
+
+
+def with_backend(config: Config, task: Task | type[Task] | None, nproc: int | None = None) -> Config:
+    """Resolve `"backend": "auto"`. Under a launcher, every rank calls this."""
+    if config.backend.name != "auto":
+        return config
+
+    def choose(note: Note) -> dict[str, Any]:
+        world = World(config.watchdog)
+        budget = min(world.gather(capacity(world.device, world.local_size)))
+        resolved = config.model_copy(update={"precision": resolve_precision(config.precision, world.device)})
+        if choice := plan_here(resolved, task, world.size, budget, binding=True)["recommended"]:
+            return choice
+        raise OutOfMemory(f"backend: by the plan, no backend fits in {human_bytes(budget)}. See `scaletrain plan`.")
+
+    choice = run_apart(choose, nproc).result()
+    if config.micro_batch_size or config.micro_batch_tokens:
+        del choice["micro_batch_size"]
+    if "activation_checkpointing" in config.model_fields_set:
+        del choice["activation_checkpointing"]
+    return noted(config, choice | {"backend": BackendConfig.model_validate(choice["backend"])}, "the planner chose")
+
+
+def noted(config: Config, changes: dict[str, Any], reason: str) -> Config:
+    """A copy with `changes`, which the start-up summary lists."""
+    copy = config.model_copy(update=changes)
+    notes = [f"{key} = {json.dumps(getattr(value, 'name', value))}, as {reason}" for key, value in changes.items()]
+    copy._adopted = [*(config._adopted or ()), *notes]
+    return copy
+
+
+def plan_here(
+    config: Config, task: Task | type[Task] | None, ranks: int, budget: float | None, binding: bool = False
+) -> dict[str, Any]:
+    """If `binding`, the recommendation keeps the micro-batch size and the checkpointing that the config sets."""
+    seed_all(config.seed)
+    found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")])
+    fixed = config.micro_batch_size if isinstance(config.micro_batch_size, int) else None
+    if binding and "activation_checkpointing" in config.model_fields_set:
+        recompute = bool(config.activation_checkpointing)
+        found = replace(found, activations={recompute: found.activations.get(recompute, found.activations[False])})
+    return lay_out(found, ranks, config.batch_size, config.precision != "fp32", budget, fixed, binding and bool(fixed))
+
+
+def lay_out(
+    found: Survey,
+    ranks: int,
+    batch: int,
+    mixed: bool,
+    budget: float | None,
+    micro: int | None = None,
+    keep_micro: bool = False,
+) -> dict[str, Any]:
+    share = -(-batch // ranks)
+    report: dict[str, Any] = {}
+    candidates: list[tuple[float, int, dict[str, Any]]] = []
+    for name in get_args(BackendName):
+        layout = _Layout(found, name, ranks, share, mixed)
+        report[name] = entry = layout.figures(micro := min(micro or share, share))
+        if refusal := _refusal(found, name):
+            entry["refused"] = refusal
+        for recompute in found.activations:
+            entry["with_checkpointing" if recompute else "without_checkpointing"] = own = layout.activations(
+                micro, recompute
+            )
+            if budget is not None:
+                own["largest_micro_batch"] = size = layout.largest(recompute, USABLE * budget)
+                if size >= (micro if keep_micro else 1) and not refusal:
+                    size = micro if keep_micro else evened(size, share)
+                    choice = {"backend": name, "activation_checkpointing": recompute, "micro_batch_size": size}
+                    candidates.append((layout.seconds(size, recompute), len(candidates), choice))
+        if budget is not None and not found.activations and layout.peak(1, False) <= USABLE * budget:
+            candidates.append((layout.seconds(1, False), len(candidates), {"backend": name}))
+    if budget is not None:
+        report["recommended"] = min(candidates)[2] if candidates else None
+    return report | ({"note": "The step needs real values, so the models were built."} if found.allocated else {})
+
+
+def evened(size: int, share: int) -> int:
+    """The smallest micro-batch that needs no more rounds than `size` does."""
+    return -(-share // -(-share // size))
+
+
+def _refusal(found: Survey, name: str) -> str | None:
+    try:
+        for part, optimizer in found.optimizers:
+            check_support(BackendConfig.model_validate(name), part, optimizer)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+class _Layout:
+    def __init__(self, found: Survey, name: str, ranks: int, share: int, mixed: bool) -> None:
+        self.found, self.name, self.ranks, self.share, self.mixed = found, name, ranks, share, mixed
+
+    def parts(self, micro: int) -> dict[str, Footprint]:
+        ranks, rounds, parts = self.ranks, -(-self.share // micro), {}
+        group = _NODE if ranks > _NODE and not ranks % _NODE else ranks // 2 if ranks > 2 and not ranks % 2 else ranks
+        for owner, sizes in self.found.sizes.items():
+            name = self.name
+            if not sizes.trainable and not shards_frozen(BackendConfig.model_validate(name), ranks):
+                name = "ddp"
+            parts[owner] = footprint(name, sizes, ranks, group, self.mixed, rounds)
+        return parts
+
+    def total(self, micro: int) -> Footprint:
+        return sum(self.parts(micro).values(), Footprint())
+
+    def traffic(self, micro: int, kind: str) -> float:
+        updates = self.found.updates or {}
+        return sum(getattr(part, kind) * max(1, updates.get(owner, 1)) for owner, part in self.parts(micro).items())
+
+    def figures(self, micro: int) -> dict[str, Any]:
+        total, trained = self.total(micro), [sizes for sizes in self.found.sizes.values() if sizes.trainable]
+        figures = {
+            name: getattr(total, name) for name in ("state", "weights", "gradients", "optimizer", "buffers", "host")
+        }
+        figures["communicated"] = self.traffic(micro, "sent")
+        figures["checkpoint"] = sum(4 * own.total + own.trainable * (own.slot_bytes + 4 * own.ema) for own in trained)
+        return {f"{name}_bytes": round(size) for name, size in figures.items()}
+
+    def activations(self, micro: int, recompute: bool) -> dict[str, int]:
+        activations = round(micro * self.found.activations[recompute])
+        return {
+            "micro_batch_size": micro,
+            "activation_bytes": activations,
+            "peak_bytes": round(self.peak(micro, recompute)),
+        }
+
+    def peak(self, micro: int, recompute: bool) -> float:
+        total = self.total(micro)
+        activations = micro * self.found.activations.get(recompute, 0) + total.casts * (not recompute)
+        absent = total.freed if micro >= self.share else 0  # gradients then grow as the activations go
+        return total.state + total.buffers + max(0, activations - absent) + self.share * self.found.kept
+
+    def largest(self, recompute: bool, budget: float) -> int:
+        low, high = 0, self.share
+        while self.peak(high, recompute) > budget and high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.peak(middle, recompute) <= budget else (low, middle)
+        return high if self.peak(high, recompute) <= budget else low
+
+    def seconds(self, micro: int, recompute: bool) -> float:
+        compute = self.share * self.found.flops / _FLOPS[self.mixed] + _ROUND_SECONDS * -(-self.share // micro)
+        waits = self.traffic(micro, "sent") / _NETWORK + self.traffic(micro, "moved") / _BUS
+        return compute * (4 / 3 if recompute else 1) + waits + self.total(micro).host / _HOST

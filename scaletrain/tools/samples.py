@@ -1,0 +1,39 @@
+"""The most demanding micro-batches and steps of a task."""
+
+import heapq
+from itertools import cycle, islice
+from typing import Any
+
+from scaletrain.config.schema import Config
+from scaletrain.data.batches import collated
+from scaletrain.data.order import Position
+from scaletrain.data.sets import is_stream
+from scaletrain.errors import UsageError
+from scaletrain.task import Data
+
+_MOST_MEASURED = 2_000_000  # examples; a larger set is sampled evenly
+
+
+class Demanding:
+    """The longest examples where lengths are known, or else the first."""
+
+    def __init__(self, data: Data, most: int) -> None:
+        self._data, self._examples = data, list[Any]()
+        if is_stream(data.dataset):
+            self._source = iter(data.dataset)
+            return
+        indices = range(0, len(data.dataset), 1 + len(data.dataset) // _MOST_MEASURED)
+        chosen = heapq.nlargest(most, indices, key=data.length) if data.length else indices
+        self._source = map(data.dataset.__getitem__, chosen)
+
+    def micro_batch(self, size: int) -> Any:
+        self._examples += islice(self._source, max(0, size - len(self._examples)))
+        if not self._examples:
+            raise UsageError("The training set is empty. Check its path and filters.")
+        return collated(self._data, list(islice(cycle(self._examples), size)), Position(0, 0, 0), 0)
+
+
+def telling_steps(config: Config) -> list[int]:
+    """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
+    last = (config.steps or 10**6) - 1
+    return [0, max(0, last - 1), last]
