@@ -139,6 +139,11 @@ class Backend:
         """Inside `infer`, marks the start of a micro-batch."""
         self._lockstep.start_pass("inference")
 
+    def start_batch(self) -> None:
+        """Inside `infer`, precedes the collectives between batches, which a rank that is elsewhere would never join."""
+        self.start_pass()
+        self._lockstep.reach("starts a batch of a set")
+
     def end_pass(self) -> None:
         self._lockstep.reach("is done with its micro-batch")
 

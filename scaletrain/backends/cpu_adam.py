@@ -6,6 +6,7 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import patch_environment
@@ -20,6 +21,11 @@ log = logging.getLogger("scaletrain")
 
 
 class CpuAdam(DeepSpeedCPUAdam):
+    def __init__(self, groups: list[dict[str, Any]], adamw_mode: bool) -> None:
+        # DeepSpeed spends over a second on the processor's name, only to warn about fp16 weights, which it never gets.
+        with patch("cpuinfo.get_cpu_info", dict):
+            super().__init__(groups, adamw_mode=adamw_mode)
+
     def step(self, closure: Any = None) -> None:
         for state in self.state.values():
             if "step" in state:

@@ -122,6 +122,7 @@ class Evaluation:
 
     def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
         for batch in batches:
+            self._run.backend.start_batch()
             if reason := self._run.interruption():
                 raise Interrupted(reason)
             yield from batch.micro_batches

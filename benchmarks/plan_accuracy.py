@@ -1,0 +1,100 @@
+"""The planner's peak beside the measured one, and the cost of planning 70B parameters on 512 ranks.
+
+On a CPU the measure is the peak above the bare process, with freed memory returned as a GPU would reuse it.
+"""
+
+import argparse
+import re
+import resource
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import scaletrain as st
+from scaletrain.cluster.apart import run_apart
+from scaletrain.cluster.device import peak_memory, return_freed_memory
+from scaletrain.cluster.world import World
+from scaletrain.config.loading import load_config
+from scaletrain.recipes.gpt import GPT
+from scaletrain.training.run import Run
+
+
+class Stage(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.ReLU())
+
+
+class Convolutional(st.Task):
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def models(self) -> dict[str, st.Model]:
+        widths = [3, 8, 8, 16, 16, 32, 32, 64, 64, *[self.width] * 9]
+        strides = [1, *[1, 2] * 4, 2, *[1] * 7]
+        return {"net": st.Model(lambda: nn.Sequential(*map(Stage, widths, widths[1:], strides)), blocks=[Stage])}
+
+    def data(self) -> dict[str, st.Data]:
+        return {"train": st.Data(torch.randn(1, 3, 128, 128).expand(1000, -1, -1, -1))}
+
+    def loss(self, batch: torch.Tensor, ctx: st.Context) -> torch.Tensor:
+        return F.softplus(ctx.models["net"](batch)).mean()
+
+
+# The micro-batch, the task, and a tiny one that loads the same library code first.
+WORK = {
+    "transformer": (2, partial(GPT, None, 8, 8, 512, 128), partial(GPT, None, 2, 8, 64, 128)),
+    "convolutional": (16, partial(Convolutional, 512), partial(Convolutional, 16)),
+}
+
+
+def resident(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(config: dict[str, Any], tasks: list[st.Task], note: Any) -> int:
+    world = World()
+    for task in tasks:
+        return_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        bare = resident("VmRSS")
+        with ExitStack() as cleanup:
+            run = Run(load_config(config), task, world, None, cleanup)
+            for batch in run.batches():
+                run.train_step(batch)
+    return max(world.gather(peak_memory(world.device) or resident("VmHWM") - bare))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
+    parser.add_argument("--backends", default="ddp,fsdp,zero2,zero3", help="default: %(default)s")
+    options = parser.parse_args()
+    config = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}
+
+    start, large = time.perf_counter(), GPT(layers=87, heads=64, width=8192, context=4096)
+    choice = st.plan(config | {"batch_size": 2048, "precision": "bf16"}, large, ranks=512, memory="80GB")["recommended"]
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
+    print(f"70B parameters on 512 ranks: planned in {seconds:.0f} s and {peak:.0f} MiB: {choice}", flush=True)
+
+    if not torch.cuda.device_count():
+        with suppress(ImportError):
+            import deepspeed  # noqa: F401  once, instead of in every forked rank
+    for name, (micro, task, tiny) in WORK.items():
+        for ranks in map(int, options.ranks.split(",")):
+            sized = config | {"batch_size": 2 * micro * ranks, "micro_batch_size": micro}
+            report = st.plan(sized, task(), ranks=ranks)
+            for backend in options.backends.split(","):
+                planned = report[backend]["without_checkpointing"]["peak_bytes"]
+                measured = run_apart(partial(measure, sized | {"backend": backend}, [tiny(), task()]), ranks).result()
+                sizes = f"planned {planned / 2**20:.0f} MiB, measured {measured / 2**20:.0f}"
+                print(f"{name}, {backend} on {ranks}: {sizes} ({planned / measured - 1:+.0%})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
