@@ -10,7 +10,7 @@ demo: .venv/.recipes
 	$(BIN)/python launch/demo.py
 
 test: lint .venv/.model
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: .venv/.dev
 	$(BIN)/pytest -q -m "not slow"

@@ -168,8 +168,8 @@ class OptimizerConfig(OpenSection):
     schedule: ScheduleConfig = ScheduleConfig()
     """A type, or [an object](#schedule)."""
     groups: list[GroupConfig] = []
-    """`[{"match": ["*.bias", "*norm*"], "weight_decay": 0}]`, with shell patterns over the module's parameter names.
-    The first matching group wins, and a pattern that matches nothing is an error."""
+    """`[{"match": ["*.bias", "*norm*"], "weight_decay": 0}]`, where `match` holds shell patterns over the module's
+    parameter names. The first matching group wins, and a pattern that matches nothing is an error."""
 
     @field_validator("clip_norm_type", mode="before")
     @classmethod
@@ -354,7 +354,8 @@ class Config(Section):
     early_stopping: EarlyStoppingConfig | None = None
     """A metric, or [an object](#early_stopping)."""
     weights: dict[str, WeightsConfig] = {}
-    """[Starting weights](checkpoints.md#starting-from-weights) by model name."""
+    """[Starting weights](checkpoints.md#starting-from-weights) by model name: a path, or `path`, `model`, `prefix`,
+    `strict` and `ema`."""
     resume_from: PathText | None = None
     """A checkpoint or run to [resume from](checkpoints.md#resuming)."""
     profile: Annotated[list[Positive], BeforeValidator(listed)] = []
