@@ -25,9 +25,9 @@ def train(recipe: str, backend: str, folder: Path, *settings: str) -> dict[str, 
 
 def main() -> None:
     start, parent = time.monotonic(), Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-    gpt = {backend: train("gpt", backend, parent / f"gpt-{backend}", "steps=100") for backend in BACKENDS}
+    gpt = {backend: train("gpt", backend, parent / f"gpt-{backend}", "steps=50") for backend in BACKENDS}
     gan = train("gan", "ddp", parent / "gan")
-    print(f"\nGPT after 100 steps on {RANKS} rank(s)\n{'':12}" + "".join(f"{backend:>15}" for backend in gpt))
+    print(f"\nGPT after 50 steps on {RANKS} rank(s)\n{'':12}" + "".join(f"{backend:>15}" for backend in gpt))
     for name in ("gpt/loss", "val/loss"):
         print(f"{name:12}" + "".join(f"{row[name]:15.5f}" for row in gpt.values()))
     print(f"\nGAN after {gan['step']} steps: g/loss {gan['g/loss']:.3f}, d/loss {gan['d/loss']:.3f}")
