@@ -48,7 +48,7 @@ def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim
         log.warning("DeepSpeed's CPU Adam didn't build (%s), so torch's steps the offloaded state.", failure)
         return optimizer
     kept = ("params", "lr", "betas", "eps", "weight_decay")
-    return CpuAdam([{key: group[key] for key in kept} for group in groups], adamw_mode=decoupled.pop())
+    return CpuAdam([{key: group[key] for key in kept} for group in groups], adamw_mode=bool(decoupled.pop()))
 
 
 @cache
