@@ -85,7 +85,7 @@ class Growing(Hungry):
 
 
 class Starved(Hungry):
-    room = 8 * MIB
+    each = 2**16 * MIB  # more than any free heap that the process may have inherited
 
 
 @slow

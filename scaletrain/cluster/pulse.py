@@ -1,7 +1,7 @@
 """What the training thread tells its watchers: that it moves, what it is doing, and how long its own work takes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -15,13 +15,16 @@ class Pulse:
         self.beats = 0
         self.step = 0
         self.phase: Phase = "starting"
+        self.on_new_phase: Callable[[], None] = lambda: None
 
     def beat(self) -> None:
         self.beats += 1
 
     def enter(self, phase: Phase) -> None:
-        self.phase = phase
         self.beat()
+        if phase != self.phase:
+            self.phase = phase
+            self.on_new_phase()
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:

@@ -52,6 +52,9 @@ class Watchdog:
         self._answered = 0
         self._neighbour = _neighbour(world)
         self._sentinel = _start_sentinel(world) if settings.seconds else None
+        self._sentinel_lock = threading.Lock()
+        # The next tick would be too late for a rank that freezes at once: it would keep the last phase's limit.
+        self._pulse.on_new_phase = self._reassure_sentinel
         self._thread = threading.Thread(target=self._watch, name="scaletrain-watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
@@ -109,7 +112,7 @@ class Watchdog:
             # A long gap between ticks means that the whole job was suspended, which is no hang.
             idle = idle + min(now - then, 10 * _TICK_SECONDS) if beats == self._pulse.beats else 0.0
             beats, then, limit = self._pulse.beats, now, limit_for(self._pulse.phase, self._settings)
-            self._reassure_sentinel(limit)
+            self._reassure_sentinel()
             if self._pulse.phase == "done":
                 continue
             with suppress(Unreachable):
@@ -176,9 +179,10 @@ class Watchdog:
         except psutil.NoSuchProcess:
             return True
 
-    def _reassure_sentinel(self, limit: float) -> None:
+    def _reassure_sentinel(self, limit: float | None = None) -> None:
         if self._sentinel and self._sentinel.stdin:
-            with suppress(OSError, ValueError):
+            with self._sentinel_lock, suppress(OSError, ValueError):
+                limit = limit or limit_for(self._pulse.phase, self._settings)
                 self._sentinel.stdin.write(f"{limit + _FROZEN_MARGIN_SECONDS}\n".encode())
 
     def _when(self) -> str:
