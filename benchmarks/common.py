@@ -1,7 +1,6 @@
 """What the benchmarks share: starting their own ranks, and reporting ratios."""
 
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -9,15 +8,14 @@ import sys
 import torch
 
 from scaletrain.cluster.device import device_name
+from scaletrain.cluster.port import free_local_port
 
 
 def start_ranks(count: int) -> None:
     """Run this script again on `count` ranks of one thread each, and exit. Does nothing in such a rank."""
     if "LOCAL_RANK" in os.environ:
         return
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
+    port = str(free_local_port())
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(count), "--master-port", port]
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | dict(os.environ)
     sys.exit(subprocess.call([*launcher, *sys.argv], env=environment))

@@ -5,13 +5,14 @@ import gc
 import io
 import multiprocessing
 import os
-import socket
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
 import torch
+
+from scaletrain.cluster.port import free_local_port
 
 CUDA = torch.cuda.device_count() > 0
 BACKENDS = [
@@ -71,9 +72,7 @@ class Ranks:
 
     def send(self, function, *args, **kwargs):
         if not self.processes:
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                port = probe.getsockname()[1]
+            port = free_local_port()
             for rank in range(self.size):
                 ours, theirs = _context.Pipe()
                 self.processes.append(_context.Process(target=_serve, args=(theirs, rank, self.size, port)))

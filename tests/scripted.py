@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -76,12 +75,6 @@ def until(condition, seconds=150):
         assert time.monotonic() < deadline, "waited too long"
         time.sleep(0.1)
     return result
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 def start(words, **environment):

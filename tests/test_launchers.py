@@ -7,14 +7,15 @@ import pytest
 
 from harness import ROOT, rows
 from namespaces import require
-from scripted import BIN, assert_finished, config_file, finish, free_port, start
+from scaletrain.cluster.port import free_local_port
+from scripted import BIN, assert_finished, config_file, finish, start
 
 pytestmark = pytest.mark.slow
 
 
 def test_torchrun_deepspeed_mpirun_and_accelerate(tmp_path):
     require("mpirun", root=False)
-    file, port, module = config_file(tmp_path), free_port, ["-m", "scaletrain", "train"]
+    file, port, module = config_file(tmp_path), free_local_port, ["-m", "scaletrain", "train"]
     launchers = {
         "fsdp": [BIN / "torchrun", "--nproc-per-node", 2, "--master-port", port(), *module],
         "zero2": [BIN / "deepspeed", "--num_accelerators", 2, "--master_port", port(), "--module", *module[1:]],
@@ -24,7 +25,9 @@ def test_torchrun_deepspeed_mpirun_and_accelerate(tmp_path):
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     for stop, (backend, words) in zip((1, 2, 4, 6), launchers.items(), strict=True):
         options = ["--set", f"backend={backend}", "--set", f"stop_at_step={stop}"]
-        code, output = finish(start([*words, file, *options], PORT=port(), OMPI_MCA_oob_tcp_if_include="lo", **as_root))
+        code, output = finish(
+            start([*words, file, *options], PORT=str(port()), OMPI_MCA_oob_tcp_if_include="lo", **as_root)
+        )
         assert code == 0 and output.count(f"backend        {backend} on 2 rank(s)") == 1
     assert_finished(tmp_path)
 
@@ -36,17 +39,8 @@ def test_an_accelerate_file_chooses_the_backend_and_the_precision(tmp_path, name
         json.dumps({key: value for key, value in job.items() if key not in ("backend", "micro_batch_size")})
     )
     flags = ["--config_file", ROOT / f"launch/accelerate/{name}.yaml", "--gradient_accumulation_steps", 2]
-    words = [
-        BIN / "accelerate",
-        "launch",
-        *flags,
-        "--main_process_port",
-        free_port(),
-        "-m",
-        "scaletrain",
-        "train",
-        file,
-    ]
+    flags += ["--main_process_port", free_local_port()]
+    words = [BIN / "accelerate", "launch", *flags, "-m", "scaletrain", "train", file]
     code, output = finish(start(words))
     assert code == 0 and f"{backend} on 2 rank(s)" in output and ", bf16" in output and "x 2 accumulated" in output
     assert len(rows(tmp_path / "run")) == 6

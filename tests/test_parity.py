@@ -267,12 +267,10 @@ class Faint(jobs.Regression):
         return 1e-7 * super().loss(models, batch, cache)
 
 
-def fp16_backends():
-    # DeepSpeed has fp16 working weights on a GPU only.
-    return [*BACKENDS, *({"name": name, "half_weights": True} for name in SHARDED if CUDA or "sdp" in name)]
+FP16_BACKENDS = [*BACKENDS, *({"name": name, "half_weights": True} for name in SHARDED)]
 
 
-@pytest.mark.parametrize("backend", fp16_backends(), ids=str)
+@pytest.mark.parametrize("backend", FP16_BACKENDS, ids=str)
 def test_fp16_scales_the_loss(ranks, tmp_path, backend):
     ranks(2).run(train_job, Faint(), tmp_path, backend, precision="fp16")
     exact, unscaled_error = low_precision_error(Faint(), torch.float16)
@@ -287,7 +285,7 @@ class Loud(jobs.Regression):
         return 40 * super().loss(models, batch, cache)
 
 
-@pytest.mark.parametrize("backend", fp16_backends(), ids=str)
+@pytest.mark.parametrize("backend", FP16_BACKENDS, ids=str)
 def test_fp16_overflow_lowers_the_scale_and_is_no_error(ranks, tmp_path, backend):
     ranks(2).run(train_job, Loud(), tmp_path, backend, precision="fp16", steps=2, nonfinite_limit=1)
     assert distance(weights(tmp_path), initial(Loud())) == 0

@@ -8,7 +8,7 @@ import torch
 
 import jobs
 from harness import distance, initial, newest, rows, stored, train_job, weights
-from ranks import BACKENDS, CUDA
+from ranks import BACKENDS
 
 ADAMW = {"type": "AdamW", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-4}
 LANGUAGE = jobs.LanguageModel(optimizer=ADAMW, dropout=0.1)
@@ -81,7 +81,7 @@ def test_bit_for_bit_in_bf16(ranks, tmp_path, backend):
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3-offload"])
 def test_bit_for_bit_in_fp16(ranks, tmp_path, backend):
-    tuned = {"name": backend, "half_weights": True} if CUDA and backend != "ddp" else backend
+    tuned = backend if backend == "ddp" else {"name": backend, "half_weights": True}
     assert_bit_for_bit(ranks(2), tmp_path, LANGUAGE, tuned, precision="fp16")
 
 

@@ -12,7 +12,7 @@ import torch
 from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
-from scaletrain.cluster.device import return_freed_memory
+from scaletrain.cluster.device import return_freed_memory, synchronize
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
@@ -65,6 +65,7 @@ class Backend:
         size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
         if size >= _LARGE and not config.name.startswith("ddp"):
             return_freed_memory()
+        self._device = world.device
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, accumulates, self._lockstep, cleanup)
@@ -131,6 +132,7 @@ class Backend:
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
         self._finish_pass(())
+        synchronize(self._device)  # offloaded weights may still be on their way up when the caller changes them
 
     def gathered_bytes(self) -> int:
         return sum(engine.gathered_bytes() for engine in self._all)

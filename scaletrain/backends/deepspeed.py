@@ -23,8 +23,8 @@ from scaletrain.backends.base import (
 )
 from scaletrain.backends.footprint import zero_bucket
 from scaletrain.backends.graph import gradient_event
-from scaletrain.backends.zero_internals import Partitions, forget_dead_groups, skip_shared_memory_build
-from scaletrain.cluster.device import pins_memory
+from scaletrain.backends.zero_internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
+from scaletrain.cluster.device import pins_memory, synchronize
 from scaletrain.cluster.world import World
 from scaletrain.config.deepspeed_keys import tuning
 from scaletrain.errors import UsageError
@@ -41,6 +41,8 @@ def import_deepspeed(world: World) -> Any:
             "On Linux, run pip install 'deepspeed>=0.20.3,<0.21'. The backend fsdp shards without it."
         ) from error
     skip_shared_memory_build(deepspeed)
+    if world.device.type == "cpu":
+        allow_fp16(deepspeed)
     # It warns of an untested optimizer and of skipped steps. The first is our relay; we report the second.
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # DeepSpeed calls collectives that newer torch releases rename, and each call would print a warning.
@@ -72,10 +74,6 @@ class ZeroEngine(Engine):
         # With 16-bit weights, stage 1 would also add up its micro-batches' gradients in 16 bits.
         exact_sums = stage > 1 or not setting.accumulates
         self.half_weights = self._wants_half_weights() and (exact_sums or bool(setting.config.half_weights))
-        if self.half_weights and setting.dtype not in deepspeed.get_accelerator().supported_dtypes():
-            if setting.config.half_weights:
-                raise UsageError(f"backend.half_weights: DeepSpeed has no {setting.dtype} on this device. Remove it.")
-            self.half_weights = False
         self.needs_leaves = world.size > 1
         self._shell = Shell(part)
         self._used: set[str] = set()
@@ -278,11 +276,18 @@ class ZeroEngine(Engine):
             self._engine.step()
         self._factor = self._norms = None
         self._used.clear()
+        self._finish_writing()
 
     def refresh(self) -> None:
         self._partitions.publish()
         for working, exact in self._rounded:
             working.copy_(exact)
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        """On a GPU, stage 3 gathers on a stream that doesn't wait for the one that wrote the new weights."""
+        if self._stage == 3:
+            synchronize(self.world.device)
 
     def _step_partition(self, flat: torch.Tensor) -> None:
         if self._factor is None:

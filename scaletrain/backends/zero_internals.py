@@ -35,6 +35,11 @@ def skip_shared_memory_build(deepspeed: Any) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def allow_fp16(deepspeed: Any) -> None:
+    """torch computes in fp16 on any CPU, but DeepSpeed asks for instructions that only the newest have."""
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
 def forget_dead_groups(deepspeed: Any) -> None:
     """DeepSpeed keeps its groups for good, even when the process group that they came from has been replaced."""
     deepspeed.utils.groups._WORLD_GROUP = None
