@@ -91,9 +91,11 @@ def lightning_trainer(work: Text) -> None:
             super().__init__()
             self.net = work.build()
 
-        def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
+        def on_train_batch_start(self, batch: torch.Tensor, index: int) -> None:
             if index % work.rounds == 0:
                 work.tick()
+
+        def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
             return work.loss(self.net, batch)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:

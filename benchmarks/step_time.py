@@ -4,7 +4,10 @@ import argparse
 import gc
 import logging
 from collections.abc import Callable
+from copy import copy
 from functools import partial
+
+from greenlet import greenlet
 
 from common import hardware, spread, start_ranks
 from frameworks import accelerate_loop, hf_trainer, lightning_trainer
@@ -36,35 +39,41 @@ def contests(options: argparse.Namespace, world: World) -> dict[str, Contest]:
     return {name: found[name] for name in options.work.split(",")}
 
 
-def compare(title: str, contest: Contest, options: argparse.Namespace) -> bool:
+def in_turns(work: Work, *loops: Callable[..., None]) -> list[Work]:
+    """Both loops stay alive and alternate, so that a machine whose speed drifts treats them alike."""
+    gc.collect()
+    works = [copy(work) for _ in loops]
+    running = [greenlet(partial(own.run, loop)) for own, loop in zip(works, loops, strict=True)]
+    for _ in range(work.options.turns + 1):
+        for loop in running:
+            loop.switch()
+        running.reverse()
+    for loop in running:  # only now may one clean up, or save
+        loop.switch()
+    return works
+
+
+def compare(title: str, contest: Contest) -> bool:
     """Returns whether all loops learned alike."""
     work, ours, peers = contest
-    loops, losses = {"scaletrain": ours} | peers, {}
-    times: dict[str, list[float]] = {name: [] for name in loops}
-    for turn in range(options.turns):
-        for name in list(loops)[:: -1 if turn % 2 else 1]:
-            work.restart()
-            gc.collect()
-            loops[name](work)
-            milliseconds, losses[name] = work.result()
-            times[name].append(milliseconds)
-    rows = [(title, "ms per step", "scaletrain's speed over it", "last loss")]
-    for name in loops:
-        speeds = [theirs / own for theirs, own in zip(times[name], times["scaletrain"], strict=True)]
-        rows.append((f"  {name}", spread(times[name], 1), spread(speeds) * (name in peers), f"{losses[name]:.4f}"))
+    # On ragged text the peers average the micro-batches' means, which is a slightly different gradient.
+    tolerance, alike = 0.02 if title == "ragged" or work.options.precision != "fp32" else 1e-3, True
+    rows = [(title, "its ms per step", "scaletrain's", "scaletrain's speed over it", "losses")]
+    for name, peer in peers.items():
+        own, theirs = in_turns(work, ours, peer)
+        speeds = [a / b for a, b in zip(theirs.milliseconds, own.milliseconds, strict=True)]
+        losses = theirs.noted_loss(), own.noted_loss()
+        alike &= abs(losses[0] / losses[1] - 1) < (0.1 if "grouped" in name else tolerance)
+        times = (spread(side.milliseconds, 1) for side in (theirs, own))
+        rows.append((f"  {name}", *times, spread(speeds), "{:.4f} and {:.4f}".format(*losses)))
     if work.world.is_main:
         print(table(rows), flush=True)
-    # On ragged text the peers average the micro-batches' means, which is a slightly different gradient.
-    tolerance = 0.02 if title == "ragged" or options.precision != "fp32" else 1e-3
-    return all(
-        abs(loss / losses["scaletrain"] - 1) < (0.1 if "grouped" in name else tolerance)
-        for name, loss in losses.items()
-    )
+    return alike
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"ranks": 2, "turns": 5, "steps": 15, "batch": 32, "micro": 4, "tokens": 0}
+    sizes = {"ranks": 2, "turns": 10, "steps": 10, "batch": 32, "micro": 4, "tokens": 0}
     for name, default in (sizes | {"layers": 4, "heads": 4, "width": 128, "context": 64, "vocabulary": 256}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--lr", type=float, default=3e-4)
@@ -81,7 +90,7 @@ def main() -> None:
     world.require_process_group()
     if world.is_main:
         print(f"{hardware(world.device, world.size)}, {options.precision}; median and range of {options.turns} turns")
-    alike = [compare(title, contest, options) for title, contest in contests(options, world).items()]
+    alike = [compare(title, contest) for title, contest in contests(options, world).items()]
     assert all(alike), "the loops didn't learn alike"
 
 

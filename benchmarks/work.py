@@ -3,12 +3,14 @@
 import argparse
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from greenlet import getcurrent
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -26,31 +28,43 @@ class Work:
 
     def __init__(self, options: argparse.Namespace, world: World) -> None:
         self.options, self.world, self.device = options, world, world.device
-        self.steps, self.rounds = WARM_UP + options.steps + 1, options.batch // (options.micro * world.size)
+        self.steps = WARM_UP + options.turns * options.steps + 1
+        self.rounds = options.batch // (options.micro * world.size)
         self.workers = default_workers(world.device, world.cores)
-        self.restart()
 
-    def restart(self) -> None:
-        self.step, self.marks, self.last = -1, [], torch.zeros(2, device=self.device)
+    def run(self, loop: Callable[[Any], None]) -> None:
+        """In a greenlet, which gives way to its parent before and after each turn."""
+        self.step, self.noted = -1, torch.zeros(2, device=self.device)
+        self.milliseconds: list[float] = []  # for a step, in each turn
         torch.manual_seed(0)
+        loop(self)
 
     def tick(self) -> None:
         """At the start of each step."""
         self.step += 1
-        if self.step in (WARM_UP, self.steps - 1):
-            synchronize(self.device)
-            self.marks.append(time.perf_counter())
+        if self.step < WARM_UP or (self.step - WARM_UP) % self.options.steps:
+            return
+        synchronize(self.device)
+        self.world.sum([0])  # a turn ends with its slowest rank
+        if self.step > WARM_UP:
+            self.milliseconds.append(1000 * (time.perf_counter() - self._began) / self.options.steps)
+        getcurrent().parent.switch()
+        self._began = time.perf_counter()
+
+    @property
+    def noting(self) -> bool:
+        """Losses are compared after one turn, before rounding has had time to grow."""
+        return self.step == WARM_UP + self.options.steps
 
     def note(self, loss: torch.Tensor, count: torch.Tensor | int) -> torch.Tensor:
-        if self.step == self.steps - 1:
-            self.last[0] += loss.detach() * count
-            self.last[1] += count
+        if self.noting:
+            self.noted[0] += loss.detach() * count
+            self.noted[1] += count
         return loss
 
-    def result(self) -> tuple[float, float]:
-        """Milliseconds for a step, and the last step's loss."""
-        dist.all_reduce(self.last)
-        return 1000 * (self.marks[1] - self.marks[0]) / self.options.steps, (self.last[0] / self.last[1]).item()
+    def noted_loss(self) -> float:
+        total, count = self.world.sum(self.noted.tolist())
+        return total / count
 
     def autocast(self) -> torch.autocast:
         precision = self.options.precision
@@ -104,7 +118,7 @@ class Text(Work):
 
     def loss(self, model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
         loss = F.cross_entropy(model(batch[:, :-1].clamp(min=0)).flatten(0, 1).float(), batch[:, 1:].flatten())
-        return self.note(loss, self.count(batch)) if self.step == self.steps - 1 else loss
+        return self.note(loss, self.count(batch)) if self.noting else loss
 
     def optimizer(self, model: nn.Module, fused: bool | None = True) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=self.options.lr, fused=fused)

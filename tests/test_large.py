@@ -15,7 +15,7 @@ from harness import JobTask, distance, initial, train_job, weights, whole_rows
 from ranks import BACKENDS, ENGINES
 from scaletrain.data.dealing import deal
 from scaletrain.data.order import GlobalBatch, Position
-from toy import network, train, variant
+from toy import examples, network, train, variant
 
 JOB = jobs.LanguageModel()
 
@@ -42,6 +42,7 @@ def reset(module):
         nn.init.constant_(module.down.bias, 0.123)
     elif isinstance(module, jobs.Decoder):
         module.temperature.fill_(0.7)
+        module.blocks[0].down.weight.fill_(0.5)  # and so does the root, inside a block
     elif hasattr(module, "reset_parameters"):
         module.reset_parameters()
 
@@ -59,6 +60,7 @@ def test_init_gives_the_same_weights_on_every_layout(ranks, tmp_path):
         assert distance(weights(tmp_path / str(turn)), weights(tmp_path / "0")) == 0
     first = weights(tmp_path / "0")
     assert torch.equal(first["net/blocks.1.down.bias"], torch.full((9,), 0.123))
+    assert first["net/blocks.0.down.weight"].unique().tolist() == [0.5]
     assert not torch.equal(first["net/blocks.0.up.weight"], first["net/blocks.1.up.weight"])
 
 
@@ -68,11 +70,52 @@ def test_init_gives_the_same_weights_on_every_layout(ranks, tmp_path):
         ({"meta": True}, "nothing fills 0.bias, 0.weight"),
         ({"init": lambda module: hasattr(module, "weight") and module.weight.zero_()}, "nothing fills 0.bias, 2.bias"),
         ({"meta": True, "weights": lambda name: torch.zeros(1)}, "the shape"),
+        ({"init": reset, "weights": {"module.0.weight": torch.zeros(6, 4)}.get}, "gives None for every name"),
     ],
 )
 def test_a_parameter_that_nothing_fills_is_named(tmp_path, options, message):
     with pytest.raises(st.UsageError, match=message):
         train(tmp_path, variant(models=lambda self: {"net": st.Model(network, **options)}))
+
+
+class Gained(nn.Linear):
+    def __init__(self, persistent=True):
+        super().__init__(4, 4)
+        self.register_buffer("gain", torch.ones(4), persistent)
+
+
+def test_init_reaches_buffers_once_and_spares_what_has_values(tmp_path):
+    trained = nn.BatchNorm1d(4).eval()
+    trained.running_mean += 3
+
+    def init(module):
+        reset(module)
+        if isinstance(module, nn.Sequential):
+            module[0].gain *= 0.5
+            module[1].gain = module[1].gain * 0.25
+
+    def run(folder, persistent):
+        model = st.Model(lambda: nn.Sequential(Gained(persistent), Gained(), trained), init=init)
+        train(folder, variant(models=lambda self: {"net": model}), steps=1)
+        return weights(folder)
+
+    with pytest.raises(st.UsageError, match=r"net/0\.gain, a buffer that no checkpoint restores"):
+        run(tmp_path / "transient", False)
+    stored = run(tmp_path / "run", True)
+    assert [stored[f"net/{key}"][0] for key in ("0.gain", "1.gain", "2.running_mean")] == [0.5, 0.25, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_meta_model_with_weight_norm(tmp_path):
+    def build():
+        return nn.utils.weight_norm(nn.Linear(4, 3))
+
+    start = build().state_dict()
+    for meta in (False, True):
+        save_file(start, file := tmp_path / "start.safetensors")
+        model = st.Model(build, meta=meta, weights=file)
+        train(tmp_path / str(meta), variant(models=lambda self, model=model: {"net": model}))
+    assert distance(weights(tmp_path / "True"), weights(tmp_path / "False")) == 0
 
 
 class ShardedTeacher(JobTask):
@@ -99,6 +142,14 @@ class ByLength(JobTask):
 def test_a_token_budget_changes_no_result(ranks, tmp_path, backend):
     ranks(3).run(train_job, JOB, tmp_path, backend, task=ByLength, micro_batch_size=None, micro_batch_tokens=12)
     assert distance(weights(tmp_path), jobs.plain_loop(JOB)[0]) < 1e-5
+
+
+def test_a_token_budget_bounds_the_evaluation_too(tmp_path):
+    task = variant(data=lambda self: {"train": st.Data(examples(9), length=lambda index: 5), "val": examples(9)})
+    budget = {"micro_batch_size": None, "micro_batch_tokens": 10}
+    with pytest.raises(st.UsageError, match=r"sizes in the set 'val'.*eval\.batch_size"):
+        train(tmp_path, task, **budget)
+    assert "val/loss" in train(tmp_path, task, **budget, eval={"batch_size": 2}).metrics
 
 
 @settings(derandomize=True, deadline=None, max_examples=80)
@@ -139,7 +190,8 @@ def test_every_second_block_is_recomputed(tmp_path):
 
 
 def test_the_profile_and_the_utilisation(tmp_path):
-    train(tmp_path, variant(flops=lambda self, batch: 1e6 * len(batch["x"])), profile=3, peak_tflops=2, steps=4)
+    task = variant(flops=lambda self, batch: 1e6 * (batch["index"] >= 0).sum())
+    train(tmp_path, task, profile=3, peak_tflops=2, steps=4)
     assert "scaletrain: forward" in {
         event.get("name") for event in json.loads((tmp_path / "profile/step-00000003.json").read_text())["traceEvents"]
     }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import scaletrain as st
 from harness import ROOT, distance, rows, weights
@@ -173,6 +174,21 @@ def test_the_language_model_generates_when_sharded_and_exports_for_transformers(
     torch.testing.assert_close(ours(tokens).logits, original(tokens).logits)
     batch = task.collate([task.data()["train"].dataset[0]])
     assert tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == " 1</s>"  # the prompt is masked
+
+
+def test_pretrained_reads_what_transformers_would(tmp_path, language):
+    from transformers import AutoModelForCausalLM
+
+    from scaletrain.recipes.pretrained import Pretrained
+
+    model = AutoModelForCausalLM.from_pretrained(language["task_args"]["model"])
+    model.save_pretrained(tmp_path, max_shard_size="2KB")
+    save_file({"transformer.wpe.weight": torch.zeros(32, 8)}, tmp_path / "model.fp16.safetensors")
+    source = Pretrained(str(tmp_path))
+    assert source.complete and all(torch.equal(source(name), value) for name, value in model.named_parameters())
+    model.config.quantization_config = {"quant_method": "fp8"}
+    model.config.save_pretrained(tmp_path)
+    assert not Pretrained(str(tmp_path)).complete
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def assert_bit_for_bit(group, folder, job, backend, **settings):
     assert rows(folder / "resumed") == rows(folder / "whole")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, {"name": "ddp", "bucket_mb": 0.001}], ids=str)
 def test_bit_for_bit_in_fp32(ranks, tmp_path, backend):
     """On three ranks, where the order of a sum shows in its last bit."""
     assert_bit_for_bit(ranks(3), tmp_path, LANGUAGE, backend, micro_batch_size=3)

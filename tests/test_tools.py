@@ -53,6 +53,29 @@ def test_several_models_count_together_and_a_step_may_need_values(tmp_path):
     assert "not element-wise" in report["zero3"]["refused"]
 
 
+class Ragged(Toy):
+    """Its models were built before, and one has no parameters."""
+
+    def __init__(self):
+        self.net, self.half = network(), nn.Linear(100, 100, bias=False).bfloat16()
+
+    def models(self):
+        frozen = {"flat": st.Model(nn.Flatten, frozen=True), "half": st.Model(self.half, frozen=True)}
+        return {"net": lambda: self.net, **frozen}
+
+    def data(self):
+        return {"train": st.Data(examples(64), length=lambda index: 100)}
+
+
+@slow
+def test_a_plan_follows_a_token_budget_and_the_weights_own_size(tmp_path):
+    settings = config(tmp_path, batch_size=64, micro_batch_size=None, micro_batch_tokens=250, precision="bf16")
+    report = st.plan(settings, Ragged(), memory="1GB")
+    assert report["ddp"]["without_checkpointing"]["micro_batch_size"] == 2 and "note" not in report
+    assert report["ddp"]["weights_bytes"] == 4 * 51 + 2 * 100 * 100
+    assert report["recommended"] == {"backend": "ddp", "activation_checkpointing": False}
+
+
 class Hungry(Toy):
     """Each example takes 256 MiB in the late update, under a real limit on the last rank alone."""
 
@@ -84,6 +107,12 @@ class Growing(Hungry):
     grows_at = 3
 
 
+class Sated(Hungry):
+    def loss(self, batch, ctx):
+        assert ctx.step < 16, "the run has no such step"
+        return super().loss(batch, ctx)
+
+
 class Starved(Hungry):
     each = 2**16 * MIB  # more than any free heap that the process may have inherited
 
@@ -99,7 +128,7 @@ def test_the_search_meets_real_allocation_failures(tmp_path, nproc, backend):
 
 @slow
 def test_the_search_ends_at_its_limit_and_advises_when_nothing_fits(tmp_path):
-    found = st.find_batch_size(config(tmp_path), Hungry)
+    found = st.find_batch_size(config(tmp_path, steps=None, epochs=2), Sated)
     assert found["micro_batch_size"] == 8 and all(trial["fits"] for trial in found["trials"])
     with pytest.raises(st.ScaletrainError, match=r"Not even one example.*activation_checkpointing"):
         st.find_batch_size(config(tmp_path), Starved)
@@ -159,6 +188,13 @@ def test_find_lr_suggests_one_rate_on_every_engine_and_changes_nothing(tmp_path,
     assert json.loads(capsys.readouterr().out)["diverged"] and Path("find-lr.png").exists()
 
 
+@slow
+def test_find_lr_in_fp16_skips_overflows_alone(tmp_path):
+    scales = [{"initial": 2.0**22}, {"initial": 128, "dynamic": False}]
+    found = [st.find_lr(config(tmp_path, precision="fp16", loss_scale=own), max_lr=1e-3, steps=20) for own in scales]
+    assert [len(own["curve"]) for own in found] == [20, 20]
+
+
 def test_a_curve_of_noise_supports_no_suggestion():
     for seed in range(50):
         dice, curve, mean = random.Random(seed), [], 0
@@ -175,11 +211,13 @@ class Unseeded(Toy):
 
 
 class Forgetful(Toy):
-    calls = 0
+    def __init__(self):
+        super().__init__()
+        self.calls = []
 
     def train_step(self, step):
-        self.calls += 1
-        step.update("net", lambda batch, ctx: self.loss(batch, ctx) * self.calls)
+        self.calls.append(step.index)
+        step.update("net", lambda batch, ctx: self.loss(batch, ctx) * len(self.calls))
 
 
 class Uncounted(jobs.LanguageModel):
@@ -200,13 +238,24 @@ def normalised(self):
         (variant(models=normalised), "BatchNorm"),
         (JobTask(Uncounted()), "a missing `count`"),
         (Unseeded, "unseeded randomness"),
-        (Forgetful, "state that a resume loses"),
+        (Forgetful(), "state that a resume loses"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_verify_names_the_cause(tmp_path, task, cause):
     found = st.verify(config(tmp_path / "run", micro_batch_size=4), task, backends=["fsdp"], steps=2)
     assert not found["passed"] and [own.startswith(cause) for own in found["causes"]] == [True]
+
+
+@slow
+def test_verify_cuts_differently_under_a_token_budget(tmp_path):
+    class Summed(Ragged):
+        def loss(self, batch, ctx):
+            return super().loss(batch, ctx) * len(batch["x"])
+
+    settings = config(tmp_path, micro_batch_size=None, micro_batch_tokens=200)
+    found = st.verify(settings, Summed(), backends=["fsdp"], steps=2)
+    assert [run["passed"] for run in found["runs"]] == [True, True, True, False]
 
 
 @slow

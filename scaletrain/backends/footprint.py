@@ -24,6 +24,7 @@ class Sizes:
     ema: bool = False
     shard: bool = True
     needs_fp32: bool = False
+    width: float = 4  # mean bytes of a weight; frozen ones may be stored in 16 bits
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, r
     total, trained = sizes.total, sizes.trainable
     half = mixed and total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32 and bool(trained)
     slots = trained * (sizes.slot_bytes + 4 * sizes.ema)
-    ring = (ranks - 1) / ranks
+    ring, casts = (ranks - 1) / ranks, max(0, sizes.width - 2) * total * mixed
     if backend.startswith("zero") and trained:
         stage = min(int(backend[4]), 3 if sizes.shard else 2)
         return _zero(
@@ -62,28 +63,28 @@ def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, r
     if not sizes.shard or backend.startswith("ddp"):
         spread = ranks if backend == "ddp-zero1" else 1
         return Footprint(
-            weights=4 * total,
+            weights=sizes.width * total,
             gradients=4 * trained,
             optimizer=trained * (sizes.slot_bytes / spread + 4 * sizes.ema),
             buffers=4 * sizes.tensor * bool(trained),
-            casts=2 * total * mixed,
+            casts=casts,
             freed=4 * trained * (ranks == 1),
             sent=(3 if spread > 1 else 2) * 4 * trained * ring,
         )
-    shards, width = group if backend == "hsdp" else ranks, 2 if half else 4
+    shards, width = group if backend == "hsdp" else ranks, 2 if half else sizes.width
     # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
     buffers = width * (3 * sizes.block + sizes.outside) + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
     sent = rounds * (2 * width * total + 4 * trained) * (shards - 1) / shards + 8 * trained / shards * (
         1 - shards / ranks
     )
-    casts = 2 * total * (mixed and not half)
+    weights, casts = sizes.width * total / shards, casts * (not half)
     if backend.endswith("offload"):
         moved = rounds * (8 * total + 4 * trained) / shards
         return Footprint(
-            host=(4 * total + 4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
+            host=weights + (4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
         )
     gradients = 4 * trained / shards
-    return Footprint(4 * total / shards, gradients, slots / shards, 0, buffers, casts, gradients, sent)
+    return Footprint(weights, gradients, slots / shards, 0, buffers, casts, gradients, sent)
 
 
 def _zero(stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int) -> Footprint:

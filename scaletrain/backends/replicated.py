@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -69,8 +70,11 @@ class ReplicatedEngine(Engine):
             )
             # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
             self._ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-            for tensor in self._tensors:
-                setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(self._into_bucket).remove)
+            # The smallest tensors, up to a bucket's worth, take less memory than their hooks would take time.
+            by_size, spared = sorted(self._tensors, key=torch.numel), self._ddp.bucket_bytes_cap
+            for tensor, so_far in zip(by_size, accumulate(tensor.nbytes for tensor in by_size), strict=True):
+                if so_far > spared:
+                    setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(self._into_bucket).remove)
 
     def _into_bucket(self, tensor: torch.Tensor) -> None:
         """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""

@@ -9,9 +9,10 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from scaletrain.cluster.device import pins_memory, upload
 from scaletrain.cluster.signals import held_back, obey_parent_only
@@ -21,6 +22,14 @@ from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
+
+_PLAIN = (
+    list,
+    tuple,
+    torch.Tensor,
+    np.ndarray,
+    TensorDataset,
+)  # they draw no noise, and seeding costs more than they do
 
 
 @dataclass(frozen=True)
@@ -126,7 +135,8 @@ class _Loading(Dataset[Any]):
     def _load(self, micro: MicroBatch) -> Any:
         start, examples = micro.start, []
         for index in micro.indices:
-            seed_all(derive(start.seed, "example", start.epoch, index))
+            if type(self.data.dataset) not in _PLAIN:
+                seed_all(derive(start.seed, "example", start.epoch, index))
             examples.append(self.data.dataset[index])
         return collated(self.data, examples, start, micro.indices[0])
 

@@ -1,5 +1,6 @@
 """A transformers checkpoint as a source of single tensors, so that no rank has to hold the whole model."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -10,17 +11,26 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 class Pretrained:
     def __init__(self, name: str) -> None:
-        patterns = ["model*.safetensors", "*config.json"]
+        patterns = ["model.safetensors*", "model-*.safetensors", "*config.json"]
         self.folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=patterns))
         self.files: dict[str, Path] = {}
-        for path in self.folder.glob("model*.safetensors"):
+        for path in self.weight_files():
             with safe_open(path, "pt") as file:
                 self.files |= dict.fromkeys(file.keys(), path)
         with torch.device("meta"):
             model = self.blank()
         self.prefix, self.size = f"{model.base_model_prefix}.", model.num_parameters()
-        # transformers rearranges some architectures' tensors as it loads them, and these can't be read one by one.
-        self.complete = all(self.stored_name(key) for key, _ in model.named_parameters())
+        # transformers rearranges or dequantizes some tensors as it loads them, and these can't be read one by one.
+        named_alike = all(self.stored_name(key) for key, _ in model.named_parameters())
+        self.complete = named_alike and not getattr(model.config, "quantization_config", None)
+
+    def weight_files(self) -> set[Path]:
+        """Those that transformers would read. An earlier save may have left others beside them."""
+        if (single := self.folder / "model.safetensors").exists():
+            return {single}
+        index = self.folder / "model.safetensors.index.json"
+        names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
+        return {self.folder / name for name in names}
 
     def blank(self) -> PreTrainedModel:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))

@@ -56,10 +56,9 @@ class Journal:
             figures = [theirs for _, theirs in everyone]
             worst = {key: max(own[key] for own in figures) for key in figures[0] if "memory/" in key or "wait" in key}
             metrics = combine([theirs for theirs, _ in everyone]) | self._facts | figures[0] | worst
-            if flops := sum(own.get(FLOPS, 0) for own in figures):
-                metrics |= {FLOPS: flops} | (
-                    {"speed/mfu": flops / len(figures) / self._peak_flops} if self._peak_flops else {}
-                )
+            if flops := sum(own.get(FLOPS, 0) for own in figures) / metrics["speed/step_seconds"]:
+                metrics[FLOPS] = flops
+                metrics |= {"speed/mfu": flops / len(figures) / self._peak_flops} if self._peak_flops else {}
             return metrics
 
         metrics = _storable(self._world.on_main(row))

@@ -12,7 +12,7 @@ import torch
 from scaletrain.cluster.device import peak_memory
 
 MEASURED = ("speed/", "time/", "memory/")  # metrics that describe the machine rather than the training
-FLOPS = "speed/flops_per_second"  # one rank's here, and all ranks' in a row
+FLOPS = "speed/flops_per_second"  # in a row; a rank's own reading holds its operations for a step
 
 
 class Pace:
@@ -49,7 +49,7 @@ class Pace:
             if (key := f"total/{unit}") in self.totals:
                 figures[f"speed/{unit}_per_second"] = (self.totals[key] - self._before.get(key, 0)) / seconds
         if self._flops:
-            figures[FLOPS] = self._flops / seconds
+            figures[FLOPS] = self._flops / steps
         if steps_left is not None:
             figures["time/remaining_seconds"] = steps_left * seconds / steps
         self.restart()

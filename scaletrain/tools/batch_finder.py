@@ -16,7 +16,7 @@ from scaletrain.data.order import GlobalBatch
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.task import Task
 from scaletrain.tools.planner import evened, with_backend
-from scaletrain.tools.samples import Demanding, telling_steps
+from scaletrain.tools.samples import Demanding
 from scaletrain.training.run import Run
 from scaletrain.training.supervision import prepared_task, supervised
 
@@ -91,10 +91,11 @@ def _climb(config: Config, task: Task | type[Task] | None, search: _Search, shar
         run = Run(config, prepared_task(config, task, world), world, None, cleanup)
         examples = Demanding(run.feed.data, search.top)
         while size := search.next_size():
-            content, rounds = examples.micro_batch(size), 1 + (size < share)  # a second one meets the first's gradients
+            # A second round meets the first's gradients. With several optimizers, ctx.cache grows in each.
+            content, rounds = examples.micro_batch(size), min(-(-share // size), share if len(run.updaters) > 1 else 2)
             own = [MicroBatch(turn, [0] * size, run.position, False, content) for turn in range(rounds)]
             whole = GlobalBatch([0] * (size * rounds * world.size), run.position, run.position)
-            for index in telling_steps(config):
+            for index in examples.telling_steps(config):
                 run.step = index
                 run.train_step(LocalBatch(whole, own))
             search.record(size, fits=True)

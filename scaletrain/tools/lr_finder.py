@@ -69,6 +69,7 @@ def _sweep(config: Config, task: Any, name: str | None, rates: list[float]) -> t
         with closing(run.feed.batches(run.position, run.place, UNKNOWN)) as batches:
             while len(curve) < len(rates):
                 tested.base_rates = [rates[len(curve)] * share for share in shares]
+                overflows = tested.overflows
                 run.train_step(next(batches))
                 if (loss := run.journal.take_loss(name)) is None:
                     if (waited := next(idle)) == _IDLE_STEPS and not curve:
@@ -76,12 +77,7 @@ def _sweep(config: Config, task: Any, name: str | None, rates: list[float]) -> t
                     elif waited > _IDLE_STEPS * (2 + len(curve)):
                         raise UsageError(f"train_step hardly ever updates {name}, so its rate can't be tested.")
                     continue
-                if (
-                    tested.loss_scale
-                    and not tested.updates_at_this_scale
-                    and math.isfinite(loss)
-                    and tested.loss_scale > 1
-                ):
+                if tested.overflows > overflows and math.isfinite(loss):
                     continue  # fp16 skipped it, and will try again with a lower scale
                 mean = _SMOOTHING * mean + (1 - _SMOOTHING) * loss
                 smoothed = mean / (1 - _SMOOTHING ** (len(curve) + 1))

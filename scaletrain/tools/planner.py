@@ -69,8 +69,8 @@ def with_backend(config: Config, task: Task | type[Task] | None, nproc: int | No
         raise OutOfMemory(f"backend: by the plan, no backend fits in {human_bytes(budget)}. See `scaletrain plan`.")
 
     choice = run_apart(choose, nproc).result()
-    if config.micro_batch_size or config.micro_batch_tokens:
-        del choice["micro_batch_size"]
+    if config.micro_batch_size:
+        choice.pop("micro_batch_size", None)
     if "activation_checkpointing" in config.model_fields_set:
         del choice["activation_checkpointing"]
     return noted(config, choice | {"backend": BackendConfig.model_validate(choice["backend"])}, "the planner chose")
@@ -94,7 +94,13 @@ def plan_here(
     if binding and "activation_checkpointing" in config.model_fields_set:
         recompute = bool(config.activation_checkpointing)
         found = replace(found, activations={recompute: found.activations.get(recompute, found.activations[False])})
-    return lay_out(found, ranks, config.batch_size, config.precision != "fp32", budget, fixed, binding and bool(fixed))
+    mixed = config.precision != "fp32"
+    if not (config.micro_batch_tokens and found.longest):
+        return lay_out(found, ranks, config.batch_size, mixed, budget, fixed, binding and bool(fixed))
+    fixed = min(fixed or config.batch_size, max(1, int(config.micro_batch_tokens // found.longest)))
+    report = lay_out(found, ranks, config.batch_size, mixed, budget, fixed, keep_micro=True)
+    (report.get("recommended") or {}).pop("micro_batch_size", None)  # it would hold back the shorter examples
+    return report
 
 
 def lay_out(

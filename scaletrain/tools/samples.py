@@ -6,7 +6,7 @@ from typing import Any
 
 from scaletrain.config.schema import Config
 from scaletrain.data.batches import collated
-from scaletrain.data.order import Position
+from scaletrain.data.order import Order, Position
 from scaletrain.data.sets import is_stream
 from scaletrain.errors import UsageError
 from scaletrain.task import Data
@@ -19,11 +19,13 @@ class Demanding:
 
     def __init__(self, data: Data, most: int) -> None:
         self._data, self._examples = data, list[Any]()
+        self.longest: float | None = None
         if is_stream(data.dataset):
             self._source = iter(data.dataset)
             return
         indices = range(0, len(data.dataset), 1 + len(data.dataset) // _MOST_MEASURED)
         chosen = heapq.nlargest(most, indices, key=data.length) if data.length else indices
+        self.longest = float(data.length(chosen[0])) if data.length else None
         self._source = map(data.dataset.__getitem__, chosen)
 
     def micro_batch(self, size: int) -> Any:
@@ -32,8 +34,11 @@ class Demanding:
             raise UsageError("The training set is empty. Check its path and filters.")
         return collated(self._data, list(islice(cycle(self._examples), size)), Position(0, 0, 0), 0)
 
-
-def telling_steps(config: Config) -> list[int]:
-    """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
-    last = (config.steps or 10**6) - 1
-    return [0, max(0, last - 1), last]
+    def telling_steps(self, config: Config) -> list[int]:
+        """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
+        data, total = self._data, config.steps or 10**6  # a stream's epochs give no number
+        if config.epochs and not is_stream(data.dataset):
+            total = config.epochs * Order(
+                len(data.dataset), config.batch_size, False, data.drop_last, 0
+            ).steps_left_in_epoch(0)
+        return [0, max(0, total - 2), total - 1]

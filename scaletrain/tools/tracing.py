@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -23,7 +24,7 @@ from scaletrain.data.batches import to_device
 from scaletrain.data.sets import checked_sets
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.task import Context, Model, Task
-from scaletrain.tools.samples import Demanding, telling_steps
+from scaletrain.tools.samples import Demanding
 from scaletrain.training.blocks import checkpoint_in_place
 from scaletrain.training.hollow import like, swap_tensors
 from scaletrain.training.huggingface import turn_off_attention_cache
@@ -44,18 +45,19 @@ class Survey:
     kept: float = 0.0  # bytes for an example in ctx.cache
     updates: dict[str, int] | None = None  # of each optimizer in a step
     optimizers: Sequence[tuple[Part, OptimizerPlan]] = ()
+    longest: float | None = None  # example, where lengths are known
     allocated: bool = False  # the step needs values, so the models were built after all
 
 
 def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
     """It runs the task's step, which may change the task, so it belongs in a process of its own."""
-    batch = Demanding(checked_sets(task.data(), config, config.seed)["train"], _EXAMPLES).micro_batch(_EXAMPLES)
+    examples = Demanding(checked_sets(task.data(), config, config.seed)["train"], _EXAMPLES)
     specs = {name: own if isinstance(own, Model) else Model(own) for name, own in task.models().items()}
     size = 0
     try:
         models = _models(task, specs, config, dtype, hollow=True)
         size = sum(total for total, _ in models.sizes.values())
-        return _measure(task, models, config, dtype, batch, FakeTensorMode(allow_non_fake_inputs=True))
+        return _measure(task, models, config, dtype, examples, FakeTensorMode(allow_non_fake_inputs=True))
     except ScaletrainError:
         raise
     except Exception as error:
@@ -65,27 +67,33 @@ def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
                 f"build here. Plan from their size alone: scaletrain plan --params {size}"
             ) from error
     return replace(
-        _measure(task, _models(task, specs, config, dtype, False), config, dtype, batch, None), allocated=True
+        _measure(task, _models(task, specs, config, dtype, False), config, dtype, examples, None), allocated=True
     )
 
 
 def _models(task: Task, specs: dict[str, Model], config: Config, dtype: torch.dtype, hollow: bool) -> Models:
-    plain = {}
-    for name, own in specs.items():
-        built = isinstance(own.build, nn.Module)
-        build = _twin(own.build, hollow) if isinstance(own.build, nn.Module) else own.build
-        plain[name] = replace(own, build=build, weights=None, init=None, meta=hollow and not built)
+    plain = {
+        name: replace(own, build=partial(_own_copy, own.build, hollow), weights=None, init=None, meta=hollow)
+        for name, own in specs.items()
+    }
     (stand_in := copy(task)).models = lambda: plain  # type: ignore[method-assign]
     return Models(
         stand_in, config.model_copy(update={"weights": {}, "activation_checkpointing": False}), dtype, True, fills=False
     )
 
 
-def _twin(module: nn.Module, hollow: bool) -> nn.Module:
+def _own_copy(build: Any, hollow: bool) -> Any:
+    """Tracing changes a module, and a builder may return one that was built before."""
+    module = build if isinstance(build, nn.Module) or not callable(build) else build()
+    if not isinstance(module, nn.Module) or (
+        module is not build and all(p.is_meta or not hollow for p in module.parameters())
+    ):
+        return module
     return deepcopy(module, {id(p): like(p, "meta") for p in module.parameters()} if hollow else {})
 
 
-def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, batch: Any, fake: Any) -> Survey:
+def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, fake: Any) -> Survey:
+    batch = examples.micro_batch(_EXAMPLES)
     anywhere = config.model_copy(update={"backend": config.backend.model_copy(update={"name": "ddp"})})
     specs = plan_optimizers(task, anywhere, models.parts, _CPU)
     averaged = (config.ema.optimizers or list(specs)) if config.ema else []
@@ -106,7 +114,7 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, bat
                 for block in models.blocks[name][:: int(config.activation_checkpointing or 1)]:
                     checkpoint_in_place(block, _CPU)
             traced: dict[Any, tuple[int, float]] = {}
-            steps = [_Step(index, models, batch, dtype, traced) for index in telling_steps(config)]
+            steps = [_Step(index, models, batch, dtype, traced) for index in examples.telling_steps(config)]
             for step in steps:
                 task.train_step(step)  # type: ignore[arg-type]
             activations[recompute] = max((peak for peak, _ in traced.values()), default=0) / _EXAMPLES
@@ -114,7 +122,7 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, bat
     assert first is not None
     kept = sum(t.numel() * t.itemsize for t in tree_leaves(dict(first.cache)) if isinstance(t, torch.Tensor))
     plans = [(part, specs[part.name].plan) for part in models.parts]
-    return Survey(sizes, activations, first.flops / _EXAMPLES, kept / _EXAMPLES, first.updates, plans)
+    return Survey(sizes, activations, first.flops / _EXAMPLES, kept / _EXAMPLES, first.updates, plans, examples.longest)
 
 
 def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
@@ -123,9 +131,9 @@ def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
     total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     largest = max((p.numel() for p in parameters), default=0)
     outside = max(0, total - sum(blocks))
-    return Sizes(
-        total, trainable, max(blocks, default=0), outside, largest, slot_bytes, ema, part.shard, part.needs_fp32
-    )
+    width = sum(p.numel() * p.itemsize for p in parameters) / total if total else 4
+    block = max(blocks, default=0)
+    return Sizes(total, trainable, block, outside, largest, slot_bytes, ema, part.shard, part.needs_fp32, width)
 
 
 class _Step:

@@ -6,7 +6,6 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -118,19 +117,19 @@ class _Trials:
         self.folders[name] = self.folder / str(len(self.folders))
         config = self.base | changes | {"output_dir": self.folders[name]}
 
-        def work(note: Note) -> None:
-            for stop in (self.steps // 2, self.steps)[not resumed :]:
-                loaded = load_config(config | {"stop_at_step": stop})
-                seed_all(loaded.seed)
-                train(loaded, _observed(copy(build_task(loaded, self.task)), note, still))
+        def work(stop: int, note: Note) -> None:
+            loaded = load_config(config | {"stop_at_step": stop})
+            seed_all(loaded.seed)
+            train(loaded, _observed(build_task(loaded, self.task), note, still))
 
-        (outcome := run_apart(work, nproc)).result()
+        for stop in (self.steps // 2, self.steps)[not resumed :]:  # in fresh processes, as a real resume is
+            (outcome := run_apart(partial(work, stop), nproc)).result()
         return outcome.notes
 
     def split_differently(self) -> dict[str, Any] | None:
         """With dropout off. None if the loss still draws noise."""
-        size = min(self.micro, self.batch)
-        name = f"micro-batches of {(other := size // 2 or 2)}, no dropout"
+        other = 1 if self.base.get("micro_batch_tokens") else min(self.micro, self.batch) // 2 or 2
+        name = f"micro-batches of {other}, no dropout"
         if "noise" in self.run("no dropout", still=True):
             return None
         self.run(name, still=True, micro_batch_size=other)

@@ -43,7 +43,8 @@ def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
     for piece in pieces:
         if piece.replicas == world.size:
             flat = piece.view.detach().reshape(-1)
-            sums[piece.name] = flat[:: 1 + len(flat) // _SAMPLE].contiguous().view(torch.uint8).long().sum().item()
+            sample = flat[:: 1 + len(flat) // _SAMPLE].contiguous()
+            sums[piece.name] = sample.view(torch.uint8 if sample.itemsize % 4 else torch.int32).sum().item()
     if difference := _first_difference(sums, world):
         raise UsageError(
             f"{difference[0]} is no longer the same on every rank, so the task writes to it. Make it a buffer if the "

@@ -52,6 +52,8 @@ class Models:
         self._to_fill: dict[str, Any] = {}  # the hollow models' weights
         for name, spec in self.specs.items():
             module = self.modules[name] = _build(name, spec, dtype)
+            if fills and (spec.meta or spec.init) and not any(p.is_meta for p in module.parameters()):
+                raise UsageError(f"The model {name!r} has values, so `meta` and `init` can't apply. Pass its builder.")
             self.blocks[name] = find_blocks(name, module, named_classes(name, module, spec.blocks, config.blocks))
             weights = sources.get(name, spec.weights)
             if fills and any(tensor.is_meta for tensor in chain(module.parameters(), module.buffers())):
@@ -217,8 +219,6 @@ def _build(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
         raise UsageError(f"The model {name!r} should be an nn.Module, but it is {describe(module)}.")
     if hasattr(module, "_orig_mod") or isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"The model {name!r} is already wrapped. Return the plain module, and use the config's keys.")
-    if (spec.meta or spec.init) and not any(parameter.is_meta for parameter in module.parameters()):
-        raise UsageError(f"The model {name!r} already has values, so `meta` and `init` can't apply. Pass its builder.")
     if spec.frozen and spec.parts:
         raise UsageError(f"The model {name!r} is frozen, so it can't have parts.")
     for key, parameter in module.named_parameters():

@@ -55,9 +55,8 @@ class Run:
         seed_all(self.first_seed, world.device)
         self.feeds = self._feeds(checked_sets(task.data(), config, self.first_seed))
         self.feed = self.feeds["train"]
-        if config.micro_batch_tokens and not self.feed.data.length:
-            raise UsageError("micro_batch_tokens needs the examples' sizes. Give them: st.Data(..., length=fn).")
         self.evaluates = self._can_evaluate()
+        self._check_lengths()
 
         seed_all(self.first_seed, world.device)
         self.models = Models(task, config, self.dtype, resuming=resumed_seed is not None)
@@ -120,8 +119,8 @@ class Run:
             self.ema.update(step._stepped, self.step)
         self.move_to(self.step + 1, batch.whole.end, batch.place)
         self.world.pulse.enter("training")
-        flops = [self.task.flops(micro.content) for micro in batch.micro_batches if not micro.filler]
-        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, sum(filter(None, flops)))
+        flops = sum(float(self.task.flops(micro.content) or 0) for micro in batch.micro_batches if not micro.filler)
+        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops)
         self._stragglers.after_step(batch.waited)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
@@ -151,6 +150,14 @@ class Run:
         if len(self.feeds) > 1 or settings.every_steps or settings.every_epochs or settings.at_start:
             log.warning("Nothing will be evaluated: %s", NEEDS)
         return False
+
+    def _check_lengths(self) -> None:
+        config = self.config
+        unbounded = self.evaluates and not (config.eval.batch_size or config.micro_batch_size)
+        for name, feed in self.feeds.items() if config.micro_batch_tokens else ():
+            if not feed.data.length and (name == "train" or unbounded):
+                fix = "st.Data(..., length=fn)" + ", or set eval.batch_size" * (name != "train")
+                raise UsageError(f"micro_batch_tokens needs the examples' sizes in the set {name!r}. Give them: {fix}.")
 
     def _check_plans(self) -> None:
         if self.monitors.records and not self.evaluates:
