@@ -1,12 +1,14 @@
 """Task code that a backend would get wrong is stopped, and told what to do instead."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import jobs
-from harness import train_job
+from harness import distance, train_job, weights
 from toy import Toy, examples, network, train
 
 
@@ -24,6 +26,14 @@ class DifferentUpdates(Toy):
         step.update(["net", "other"][torch.distributed.get_rank()], self.loss)
 
 
+class SkipsLater(Toy):
+    """The ranks first agree, so the one on the usual path no longer asks the other."""
+
+    def train_step(self, step):
+        if step.index != 3 or torch.distributed.get_rank() == 0:
+            step.update("net", self.loss, lambda batch: len(batch["x"]))
+
+
 class DifferentData(Toy):
     def data(self):
         return {"train": examples(20 - 4 * torch.distributed.get_rank())}
@@ -38,6 +48,7 @@ class DifferentModels(Toy):
     ("task", "message"),
     [
         (DifferentUpdates, "rank 0 updates net, while rank 1 updates other"),
+        (SkipsLater, "rank 0 updates net, while rank 1 ends its step"),
         (DifferentData, "the size of the set 'train': 20 on rank 0, but 16 on rank 1"),
         (DifferentModels, "the shape of net/0.weight: (6, 4) on rank 0, but (7, 4) on rank 1"),
     ],
@@ -68,6 +79,22 @@ class Codebook(jobs.Regression):
 class WeightPenalty(jobs.Regression):
     def loss(self, models, batch, cache):
         return super().loss(models, batch, cache) + sum(p.square().sum() for p in models["net"].parameters())
+
+
+class LateWeightPenalty(WeightPenalty):
+    def updates(self, step):
+        return [(["net"], self.loss if step else partial(jobs.Regression.loss, self))]
+
+
+def test_weights_that_zero3_keeps_gathered_get_their_whole_gradient(ranks, tmp_path):
+    ranks(2).run(train_job, job := LateWeightPenalty(), tmp_path, "zero3")
+    assert distance(weights(tmp_path), jobs.plain_loop(job)[0]) < 1e-5
+
+
+def test_weights_that_zero3_releases_are_refused_late_too(ranks, tmp_path):
+    zero = {"stage": 3, "reduce_bucket_size": 64, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
+    job, backend = LateWeightPenalty(), {"name": "zero3", "deepspeed_config": {"zero_optimization": zero}}
+    assert "used outside its own module's call" in refusal(ranks(2), train_job, job, tmp_path, backend)
 
 
 class Balancing(jobs.Block):

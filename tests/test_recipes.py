@@ -80,6 +80,9 @@ def test_images_as_people_have_them(tmp_path, photos):
     assert [read_image(tmp_path / name).unique().item() for name in ("deep.png", "clear.png")] == pytest.approx(
         [128 / 255, 1]
     )
+    Image.fromarray(np.full((4, 4), 0.5, np.float32)).save(tmp_path / "float.tif")
+    with pytest.raises(st.UsageError, match="floating-point"):
+        read_image(tmp_path / "float.tif")
     (exif := Image.Exif())[0x0112] = 6
     picture(size=(24, 8)).save(photos / "dog/turned.jpg", exif=exif)
     assert read_image(photos / "dog/turned.jpg").shape == (3, 24, 8)

@@ -65,7 +65,7 @@ class Backend:
         size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
         if size >= _LARGE and not config.name.startswith("ddp"):
             return_freed_memory()
-        self._device = world.device
+        self._device, self._step_so_far = world.device, ""
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, accumulates, self._lockstep, cleanup)
@@ -76,8 +76,6 @@ class Backend:
     @contextmanager
     def updating(self, names: Sequence[str]) -> Iterator[None]:
         """Freeze every other optimizer's parameters, so that no gradient leaks into them."""
-        self._lockstep.start_pass("update")
-        self._lockstep.reach(f"updates {' and '.join(names)}", "train_step must make the same updates on every rank.")
         others = [engine for name, engine in self.engines.items() if name not in names]
         frozen = [p for engine in others for p in engine.parameters.values() if p.requires_grad]
         for parameter in frozen:
@@ -87,6 +85,20 @@ class Backend:
         finally:
             for parameter in frozen:
                 parameter.requires_grad = True
+
+    def announce_update(self, names: Sequence[str]) -> None:
+        """Precedes all of an update's collectives, which a rank that is elsewhere would never join."""
+        self._reach_in_step(f"updates {' and '.join(names)}")
+
+    def end_step(self) -> None:
+        self._reach_in_step("ends its step")
+        self._step_so_far = ""
+
+    def _reach_in_step(self, event: str) -> None:
+        """A step's updates are one path, so the ranks compare notes only where steps have differed."""
+        self._lockstep.start_pass(f"step{self._step_so_far}")
+        self._lockstep.reach(event, "train_step must make the same updates on every rank.")
+        self._step_so_far += f", {event}"
 
     def accumulate(self, names: Sequence[str], compute: Callable[[], torch.Tensor], live: bool, last: bool) -> None:
         """Add the gradient of `compute()`, averaged over the ranks, to the optimizers `names`.

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -169,6 +170,12 @@ class Engine(ABC):
         if self.setting.config.half_weights is not None:
             return self.setting.config.half_weights
         return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= HALF_WEIGHTS_FROM
+
+
+def smallest(sizes: Mapping[str, int], room: int) -> set[str]:
+    """The names of the smallest `sizes` that fit in `room` together."""
+    names = sorted(sizes, key=sizes.__getitem__)
+    return {name for name, total in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True) if total <= room}
 
 
 def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:

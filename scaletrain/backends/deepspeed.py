@@ -19,9 +19,10 @@ from scaletrain.backends.base import (
     Setting,
     Shell,
     match_norm_inputs,
+    smallest,
     step_scaled,
 )
-from scaletrain.backends.footprint import zero_bucket
+from scaletrain.backends.footprint import MIN_BUCKET, zero_bucket
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.zero_internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
 from scaletrain.cluster.device import pins_memory, synchronize
@@ -91,6 +92,13 @@ class ZeroEngine(Engine):
             setting.cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
         world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
         config = self._config()
+        # Gathering a small parameter is all latency, so the smallest stay gathered for a whole update.
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()} if stage == 3 else {}
+        room = min(MIN_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
+        self._small = [self.parameters[name] for name in smallest(sizes, room)]
+        self._kept: list[
+            torch.Tensor
+        ] = []  # none in the first update, so a small trial fails where a large model would
         if stage == 3 and part.hollow:
             self._partition_first(deepspeed, config)
         self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
@@ -224,6 +232,7 @@ class ZeroEngine(Engine):
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(last)
+        self._partitions.keep(self._kept)
         yield
 
     def before_backward(self, leaves: set[int]) -> None:
@@ -276,6 +285,7 @@ class ZeroEngine(Engine):
             self._engine.step()
         self._factor = self._norms = None
         self._used.clear()
+        self._kept = self._small
         self._finish_writing()
 
     def refresh(self) -> None:

@@ -4,11 +4,11 @@ from dataclasses import astuple, dataclass
 
 from scaletrain.backends.base import HALF_WEIGHTS_FROM
 
-_MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
+MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
 
 
 def zero_bucket(total: int, block: int) -> int:
-    return min(total, max(_MIN_BUCKET, min(block, _MAX_BUCKET)))
+    return min(total, max(MIN_BUCKET, min(block, _MAX_BUCKET)))
 
 
 @dataclass(frozen=True)

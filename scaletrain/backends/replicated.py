@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from scaletrain.backends.base import (
     Setting,
     Shell,
     local_norm,
+    smallest,
     step_scaled,
 )
 from scaletrain.pieces import Piece
@@ -71,10 +71,10 @@ class ReplicatedEngine(Engine):
             # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
             self._ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
             # The smallest tensors, up to a bucket's worth, take less memory than their hooks would take time.
-            by_size, spared = sorted(self._tensors, key=torch.numel), self._ddp.bucket_bytes_cap
-            for tensor, so_far in zip(by_size, accumulate(tensor.nbytes for tensor in by_size), strict=True):
-                if so_far > spared:
-                    setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(self._into_bucket).remove)
+            tensors = self._local_tensors()
+            spared = smallest({name: tensor.nbytes for name, tensor in tensors.items()}, self._ddp.bucket_bytes_cap)
+            for name in tensors.keys() - spared:
+                setting.cleanup.callback(tensors[name].register_post_accumulate_grad_hook(self._into_bucket).remove)
 
     def _into_bucket(self, tensor: torch.Tensor) -> None:
         """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""

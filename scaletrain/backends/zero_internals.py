@@ -99,6 +99,11 @@ class Partitions:
             coordinator._invalidate_trace()
         for parameter in parameters:
             parameter.all_gather()
+        self.keep(parameters)
+
+    def keep(self, parameters: list[Any]) -> None:
+        """Stage 3: once gathered, `parameters` stay so until `release` or the step."""
+        for parameter in parameters:
             parameter.ds_active_sub_modules.add(-1)  # a user that is no module, and so never finishes
 
     def release(self) -> None:

@@ -43,6 +43,8 @@ def read_image(path: Path, size: int | None = None) -> torch.Tensor:
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
+            if image.mode == "F":  # a plain conversion would make 0 to 1 black
+                raise ValueError("it holds floating-point values, whose range is unknown")
             if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion would clip to white
                 image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -114,6 +114,7 @@ class Run:
 
     def train_step(self, batch: LocalBatch) -> None:
         self.task.train_step(step := Step(self, batch))
+        self.backend.end_step()
         self.buffers.sync()
         if self.ema:
             self.ema.update(step._stepped, self.step)

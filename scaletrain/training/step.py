@@ -48,6 +48,7 @@ class Step:
             count: Takes `batch` and returns what that mean is over. The default is the task's `count`.
         """
         run, names = self._run, self._checked(name)
+        run.backend.announce_update(names)
         counts, total = self._counts(count := count or (run.task.count if overrides(run.task, "count") else None))
         if count and self._tokens is None:
             self._tokens = total
