@@ -43,7 +43,7 @@ class ReplicatedEngine(Engine):
         self.values = {name: self._whole_piece(name) for name in self.parameters}
         self._tensors = list(self._local_tensors().values())
         groups = plan.groups_over(self.parameters)
-        self._ddp = None
+        self._ddp, self._last = None, True
         self._views: dict[torch.Tensor, torch.Tensor] = {}  # of DDP's buckets
         self._spread = spread_state and world.size > 1
         self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
@@ -83,10 +83,12 @@ class ReplicatedEngine(Engine):
             tensor.grad = view.copy_(gradient)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
-        return self._ddp(call) if self._ddp and updating else call()
+        # Going round the wrapper is no_sync without its cost: DDP's hooks note the used parameters either way.
+        return self._ddp(call) if self._ddp and updating and self._last else call()
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return self._ddp.no_sync() if self._ddp and not last else nullcontext()
+        self._last = last
+        return nullcontext()
 
     def grad_norm(self) -> float | None:
         gradients = [t.grad for t in self._tensors if t.grad is not None]

@@ -16,7 +16,8 @@ class Cache(UserDict[str, Any]):
     """Holds values without their graph, which belongs to an update that is over by the time they are read."""
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, tree_map_only(torch.Tensor, torch.Tensor.detach, value))
+        plain = isinstance(value, torch.Tensor)
+        self.data[key] = value.detach() if plain else tree_map_only(torch.Tensor, torch.Tensor.detach, value)
 
 
 def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
@@ -26,7 +27,7 @@ def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
         raise UsageError(
             f"{_name(function)} should return a scalar tensor, the mean over the micro-batch, but it returned {found}."
         )
-    return loss.reshape(()).float()
+    return (loss.reshape(()) if loss.ndim else loss).float()
 
 
 def call_count(function: CountFunction | None, micro: MicroBatch) -> float:
