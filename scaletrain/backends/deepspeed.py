@@ -96,9 +96,7 @@ class ZeroEngine(Engine):
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()} if stage == 3 else {}
         room = min(MIN_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
         self._small = [self.parameters[name] for name in smallest(sizes, room)]
-        self._kept: list[
-            torch.Tensor
-        ] = []  # none in the first update, so a small trial fails where a large model would
+        self._first_update = True
         if stage == 3 and part.hollow:
             self._partition_first(deepspeed, config)
         self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
@@ -232,7 +230,8 @@ class ZeroEngine(Engine):
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._partitions.keep(self._kept)
+        if not self._first_update:  # which keeps none, so that a small trial fails where a large model would
+            self._partitions.keep(self._small)
         yield
 
     def before_backward(self, leaves: set[int]) -> None:
@@ -285,7 +284,7 @@ class ZeroEngine(Engine):
             self._engine.step()
         self._factor = self._norms = None
         self._used.clear()
-        self._kept = self._small
+        self._first_update = False
         self._finish_writing()
 
     def refresh(self) -> None:

@@ -23,13 +23,8 @@ from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 
-_PLAIN = (
-    list,
-    tuple,
-    torch.Tensor,
-    np.ndarray,
-    TensorDataset,
-)  # they draw no noise, and seeding costs more than they do
+# These draw no noise, and seeding would cost more than reading them.
+_PLAIN = (list, tuple, torch.Tensor, np.ndarray, TensorDataset)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,6 @@ class Demanding:
         """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
         data, total = self._data, config.steps or 10**6  # a stream's epochs give no number
         if config.epochs and not is_stream(data.dataset):
-            total = config.epochs * Order(
-                len(data.dataset), config.batch_size, False, data.drop_last, 0
-            ).steps_left_in_epoch(0)
+            order = Order(len(data.dataset), config.batch_size, False, data.drop_last, 0)
+            total = order.steps_until(config.epochs, Position(0, 0, 0))
         return [0, max(0, total - 2), total - 1]

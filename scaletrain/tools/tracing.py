@@ -85,9 +85,9 @@ def _models(task: Task, specs: dict[str, Model], config: Config, dtype: torch.dt
 def _own_copy(build: Any, hollow: bool) -> Any:
     """Tracing changes a module, and a builder may return one that was built before."""
     module = build if isinstance(build, nn.Module) or not callable(build) else build()
-    if not isinstance(module, nn.Module) or (
-        module is not build and all(p.is_meta or not hollow for p in module.parameters())
-    ):
+    if not isinstance(module, nn.Module):
+        return module  # Models names the mistake
+    if module is not build and (not hollow or all(p.is_meta for p in module.parameters())):
         return module
     return deepcopy(module, {id(p): like(p, "meta") for p in module.parameters()} if hollow else {})
 
