@@ -1,6 +1,7 @@
 """Stopping early, and what a user sees when a rank fails, hangs or lags."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import scaletrain as st
 from harness import checkpoints, rows
 from scripted import assert_finished, config_file, finish, settings, start, until
-from toy import Toy, config, train
+from toy import Toy, config, examples, train
 
 
 def test_signals_the_stop_file_and_the_clock_each_save_and_stop(tmp_path, monkeypatch):
@@ -121,6 +122,34 @@ def test_a_steadily_slow_rank_is_named_once(ranks, tmp_path, backend):
     ranks(2).run(train, tmp_path, Lagging, backend=backend, steps=22, micro_batch_size=4)
     assert ranks(2).output.count("steadily slow") == 1 and "warning: rank 1 on" in ranks(2).output
     assert len(rows(tmp_path)) == 22
+
+
+class Ragged(Toy):
+    """A forward costs what attention does, and rank 1 may lag on top of that."""
+
+    def __init__(self, lengths, lag):
+        super().__init__()
+        self.lengths, self.lag = lengths, lag
+
+    def data(self):
+        length = self.lengths.__getitem__ if len(set(self.lengths)) > 1 else None
+        return {"train": st.Data(examples(len(self.lengths)), length=length)}
+
+    def loss(self, batch, ctx):
+        longest = max(self.lengths[index] for index in batch["index"])
+        time.sleep(0.001 * len(batch["index"]) * longest**2 + self.lag * dist.get_rank())
+        return super().loss(batch, ctx)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "lag", "named"),
+    [([4] * 4 + [1] * 4, 0, []), ([4] * 5, 0, []), ([4] * 4 + [3] * 4, 0.15, ["1"])],
+    ids=["longer examples", "more examples", "a lag beside longer examples"],
+)
+def test_a_rank_is_not_called_slow_for_being_dealt_more(ranks, tmp_path, lengths, lag, named):
+    job = {"backend": "ddp", "steps": 12, "batch_size": len(lengths), "micro_batch_size": 4}
+    ranks(2).run(train, tmp_path, Ragged(lengths, lag), **job)
+    assert re.findall(r"rank (\d) on \S+ is steadily slow", ranks(2).output) == named
 
 
 def with_own_rate(folder):

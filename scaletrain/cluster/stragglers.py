@@ -19,13 +19,14 @@ class Stragglers:
     def __init__(self, world: World) -> None:
         self._world = world
         self._steps, self._since = 0, time.monotonic()
-        self._window: list[tuple[float, float]] = []
+        self._window: list[tuple[float, float, float]] = []
         self._reported: set[int] = set()
 
-    def after_step(self, data_seconds: float) -> None:
+    def after_step(self, data_seconds: float, work: float) -> None:
+        """`work` is the size of what this rank was dealt."""
         world, stopwatch = self._world, self._world.stopwatch
         if stopwatch.enabled:
-            self._window.append((data_seconds, stopwatch.read()))
+            self._window.append((data_seconds, stopwatch.read(), max(1.0, work)))
         if len(self._window) == _WINDOW:
             if everyone := world.collect(self._window):
                 self._judge(np.array(everyone), (time.monotonic() - self._since) / _WINDOW)
@@ -35,11 +36,14 @@ class Stragglers:
         stopwatch.enabled = world.size > 1 and self._steps % _PERIOD < _WINDOW
         self._steps += 1
 
-    def _judge(self, seconds: np.ndarray, step_seconds: float) -> None:
-        """`seconds` has a row for each rank, with each step's time loading and computing."""
+    def _judge(self, windows: np.ndarray, step_seconds: float) -> None:
+        """`windows` has a row for each rank, with each step's time loading, time computing and work."""
+        seconds, work = windows[..., :2], windows[..., 2]
         own = seconds.sum(axis=2)
-        usual = np.sort(own, axis=0)[(len(own) - 1) // 2]
-        slow = (own > _SLOWER * usual) & (own - usual > max(_LEAST_SECONDS, _LEAST_SHARE * step_seconds))
+        median = np.argsort(own, axis=0)[(len(own) - 1) // 2], np.arange(_WINDOW)
+        usual = own[median]
+        fair = usual * np.maximum(1, work / work[median]) ** 2  # attention's time grows with the square of the length
+        slow = (own > _SLOWER * fair) & (own - fair > max(_LEAST_SECONDS, _LEAST_SHARE * step_seconds))
         for rank in set(np.flatnonzero(slow.sum(axis=1) >= _WINDOW - 1).tolist()) - self._reported:
             self._reported.add(rank)
             loading, computing = 1000 * np.median(seconds[rank], axis=0)

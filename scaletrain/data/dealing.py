@@ -36,6 +36,11 @@ def deal(
     ]
 
 
+def padded_size(micro: MicroBatch, data: Data) -> float:
+    """In examples, or with `data.length` in tokens."""
+    return len(micro.indices) * (float(data.length(micro.indices[0])) if data.length else 1.0)
+
+
 def _cut_by_length(
     indices: list[int], length: Callable[[int], float], size: int, budget: int | None
 ) -> tuple[list[list[int]], list[float]]:

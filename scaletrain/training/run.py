@@ -13,7 +13,7 @@ from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config, is_due
 from scaletrain.data.batches import LocalBatch, to_device
-from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.dealing import MicroBatch, padded_size
 from scaletrain.data.feed import Batches, Feed, IndexedFeed, Loading
 from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, is_stream
@@ -122,7 +122,8 @@ class Run:
         self.world.pulse.enter("training")
         flops = sum(float(self.task.flops(micro.content) or 0) for micro in batch.micro_batches if not micro.filler)
         self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops)
-        self._stragglers.after_step(batch.waited)
+        work = sum(padded_size(micro, self.feed.data) for micro in batch.micro_batches)
+        self._stragglers.after_step(batch.waited, work)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
             require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)
