@@ -5,12 +5,16 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, weights, whole_rows
-from toy import train
+from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.config.loading import load_config
+from toy import config, train
 
 
 @pytest.fixture
@@ -88,6 +92,23 @@ def test_a_failing_mirror_warns_and_catches_up_later(tmp_path, capsys):
     assert checkpoints(tmp_path / "run") == ["step-00000005", "step-00000006"]
     train(tmp_path / "run", checkpoint=settings(str(tmp_path / "mirror")))
     assert checkpoints(tmp_path / "mirror") == ["step-00000006"]
+
+
+def test_the_wait_for_a_slow_mirror_can_be_limited(tmp_path, monkeypatch, caplog):
+    train(tmp_path / "run")
+    released = threading.Event()
+    mirror = Mirror(str(tmp_path / "mirror"), tmp_path / "run", load_config(config(tmp_path / "run")))
+    monkeypatch.setattr(mirror, "_upload", lambda checkpoint: released.wait(60))
+    mirror.submit(newest(tmp_path / "run"), milestone=False)
+    started = time.monotonic()
+    mirror.finish(seconds=0.2)
+    assert 0.2 <= time.monotonic() - started < 10
+    assert "lacks the newest checkpoint. The next start copies it." in caplog.text
+
+    caplog.clear()
+    released.set()
+    mirror.finish()
+    assert not mirror.busy() and not caplog.text
 
 
 def test_another_runs_copies_are_never_overwritten_or_pruned(tmp_path, capsys):

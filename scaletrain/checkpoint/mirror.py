@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import posixpath
 import threading
@@ -61,9 +62,13 @@ class Mirror:
         with self._lock:
             return [path for path, _ in self._queue]
 
-    def finish(self) -> None:
-        if self._thread is not None and not self._await(self._thread):
-            log.warning("The mirror %s has stopped answering, and lacks the newest checkpoint.", self.title)
+    def finish(self, seconds: float = math.inf) -> None:
+        """Wait for the copies under way, for `seconds` at most."""
+        deadline = time.monotonic() + seconds
+        if self._thread is None or self._await(self._thread, deadline):
+            return
+        cause = "has stopped answering" if time.monotonic() < deadline else "can't be waited for any longer"
+        log.warning("The mirror %s %s, and lacks the newest checkpoint. The next start copies it.", self.title, cause)
 
     def restore(self, store: Store, local: Manifest | None = None) -> Path | None:
         """Bring back the newest intact checkpoint and the metrics. With `local`, only a later save of that run."""
@@ -220,9 +225,12 @@ class Mirror:
         fs, root = fsspec.core.url_to_fs(self._url, skip_instance_cache=True)
         return fs, root.rstrip("/")
 
-    def _await(self, thread: threading.Thread) -> bool:
-        while thread.is_alive() and time.monotonic() - self._moved_at < _SILENT_SECONDS:
-            thread.join(0.5)
+    def _await(self, thread: threading.Thread, deadline: float = math.inf) -> bool:
+        while thread.is_alive():
+            left = min(deadline, self._moved_at + _SILENT_SECONDS) - time.monotonic()
+            if left <= 0:
+                break
+            thread.join(min(left, 0.5))
         return not thread.is_alive()
 
     @staticmethod
