@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -5,6 +6,12 @@ import pytest
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Every run ends with a collection, which takes long over everything that torch has imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

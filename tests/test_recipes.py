@@ -17,6 +17,7 @@ from scaletrain.recipes.images import Tiles, labelled_sets, read_image
 from scaletrain.recipes.texts import read_documents
 
 SMALL = {"steps": 4, "batch_size": 6, "micro_batch_size": 2, "loader": {"workers": 0}, "eval": {"max_examples": 5}}
+SMALL["precision"] = "fp32"  # "auto" depends on the machine
 STEADY = {"optimizer": {"eps": 1e-3}}  # Adam would blow rounding up where a gradient is nearly zero
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
 from scaletrain.cluster.device import return_freed_memory, synchronize
+from scaletrain.cluster.host import using_threads
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
@@ -56,6 +57,7 @@ class Backend:
         world: World,
         dtype: torch.dtype,
         accumulates: bool,
+        gather_once: bool,
         cleanup: ExitStack,
     ) -> None:
         advice = (
@@ -65,10 +67,12 @@ class Backend:
         size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
         if size >= _LARGE and not config.name.startswith("ddp"):
             return_freed_memory()
-        self._device, self._step_so_far = world.device, ""
+        self._world = world
+        self._gather_once = gather_once
+        self._step_so_far = ""
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
-        setting = Setting(config, world, dtype, accumulates, self._lockstep, cleanup)
+        setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
         self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
         self.frozen = {part.name: _frozen_engine(part, setting) for part in frozen}
         self._all = [*self.engines.values(), *self.frozen.values()]
@@ -85,6 +89,12 @@ class Backend:
         finally:
             for parameter in frozen:
                 parameter.requires_grad = True
+
+    def stepping(self, names: Sequence[str]) -> AbstractContextManager[Any]:
+        """Launchers leave a rank one thread, but an offloaded optimizer should have all of its cores."""
+        if any(self.engines[name].offloaded for name in names):
+            return using_threads(int(self._world.cores))
+        return nullcontext()
 
     def announce_update(self, names: Sequence[str]) -> None:
         """Precedes all of an update's collectives, which a rank that is elsewhere would never join."""
@@ -107,6 +117,9 @@ class Backend:
         """
         active = [self.engines[name] for name in names]
         self._lockstep.start_pass(f"micro-batch {names}")
+        keep = self._gather_once and not last
+        for engine in self._all:
+            engine.before_pass(keep)
         with with_hints(), ExitStack() as stack:
             for engine in active:
                 stack.enter_context(engine.accumulating(last))
@@ -119,7 +132,7 @@ class Backend:
             for engine in active:
                 engine.before_backward(reached)
             loss.backward()
-        self._finish_pass(names)
+        self._finish_pass(names, keep)
         for engine in self.engines.values() if last else ():
             engine.check_unwritten()
 
@@ -143,8 +156,8 @@ class Backend:
             self._nested(gathered if whole else call, ())()
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
-        self._finish_pass(())
-        synchronize(self._device)  # offloaded weights may still be on their way up when the caller changes them
+        self._finish_pass((), keep=False)
+        synchronize(self._world.device)  # offloaded weights may still be on their way up when the caller changes them
 
     def gathered_bytes(self) -> int:
         return sum(engine.gathered_bytes() for engine in self._all)
@@ -167,10 +180,10 @@ class Backend:
             call = partial(engine.forward, call, engine in active)
         return call
 
-    def _finish_pass(self, names: Sequence[str]) -> None:
+    def _finish_pass(self, names: Sequence[str], keep: bool) -> None:
         active = [self.engines[name] for name in names]
         for engine in self._all:
-            engine.after_pass(engine in active)
+            engine.after_pass(engine in active, keep)
 
 
 def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ unused parameters and checkpoints behave the same on all of them.
 """
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -64,6 +65,7 @@ class Setting:
     world: World
     dtype: torch.dtype
     accumulates: bool  # an update has several micro-batches on a rank
+    gather_once: bool  # sharded weights stay gathered between them
     lockstep: Lockstep
     cleanup: ExitStack  # unwinds when the run ends
 
@@ -87,6 +89,7 @@ class Engine(ABC):
     values: dict[str, Piece]  # by parameter name; a trainable one's view is the tensor that the optimizer steps
     optimizer: torch.optim.Optimizer
     half_weights = False
+    offloaded = False  # whether the host steps the optimizer
     needs_leaves = False  # whether `before_backward` looks at the graph
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
@@ -101,8 +104,12 @@ class Engine(ABC):
         """Run `call` with this engine's modules usable."""
 
     @abstractmethod
-    def grad_norm(self) -> float | None:
-        """The norm of the accumulated gradient, the same on every rank. None if there is no gradient."""
+    def measure_gradient(self) -> torch.Tensor:
+        """A few numbers about the accumulated gradient, in a flat tensor. The host doesn't wait for them."""
+
+    @abstractmethod
+    def grad_norm(self, measured: list[float]) -> float | None:
+        """The gradient's norm, from those numbers. It is the same on every rank, and None without a gradient."""
 
     @abstractmethod
     def step(self, factor: float) -> None:
@@ -116,11 +123,14 @@ class Engine(ABC):
         """Surrounds each micro-batch of an update of this engine."""
         return nullcontext()
 
+    def before_pass(self, keep: bool) -> None:  # noqa: B027
+        """Precedes each micro-batch of any engine's update. With `keep`, what it gathers is for the next one too."""
+
     def before_backward(self, leaves: set[int]) -> None:  # noqa: B027
         """`leaves` holds the id of every tensor that is about to get a gradient."""
 
-    def after_pass(self, updating: bool) -> None:  # noqa: B027
-        """Release what a forward, with or without a backward, has left gathered."""
+    def after_pass(self, updating: bool, keep: bool) -> None:  # noqa: B027
+        """Release what a forward, with or without a backward, has left gathered. With `keep`, the next pass has it."""
 
     def gathered_bytes(self) -> int:
         """The memory that `whole` adds."""
@@ -178,19 +188,50 @@ def smallest(sizes: Mapping[str, int], room: int) -> set[str]:
     return {name for name, total in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True) if total <= room}
 
 
+def gradient_norms(engines: Sequence[Engine]) -> dict[str, float]:
+    """By optimizer, for those that have a gradient. This is the one place where an update waits for the device."""
+    measures = [engine.measure_gradient() for engine in engines]
+    if len(engines) > 1:
+        device = engines[0].world.device
+        numbers = torch.cat([measure.to(device, non_blocking=True) for measure in measures]).tolist()
+    else:
+        numbers = measures[0].tolist()
+    norms = {}
+    for engine, measure in zip(engines, measures, strict=True):
+        norm = engine.grad_norm(numbers[: len(measure)])
+        numbers = numbers[len(measure) :]
+        if norm is not None:
+            norms[engine.part.name] = norm
+    return norms
+
+
 def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
-    """The norm of `tensors` taken together, with infinity for NaN so that it survives a max over ranks."""
+    """The norm of `tensors` taken together, as one element on `device`."""
     dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    if not (dense := [t for t in dense if t.numel()]):
-        return torch.zeros((), dtype=torch.float64, device=device)
-    norm = torch.nn.utils.get_total_norm(dense, norm_type).to(device, torch.float64)
-    return norm.nan_to_num(nan=math.inf, posinf=math.inf)
+    dense = [t for t in dense if t.numel()]
+    if not dense:
+        return torch.zeros(1, device=device)
+    norms = torch._foreach_norm(dense, norm_type)
+    return torch.linalg.vector_norm(torch.stack(norms), norm_type, keepdim=True).to(device, non_blocking=True)
 
 
 def step_scaled(optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float) -> None:
     if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
         torch._foreach_mul_(gradients, factor)
     optimizer.step()
+
+
+def keep_recurrent_weights_in_place(part: Part) -> None:
+    """On a GPU, `flatten_parameters` moves a recurrent layer's weights out of the memory that the engine updates."""
+    for module in part.titles:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
+            # cuDNN then copies them for each call, and would advise calling that method every time.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def match_norm_inputs(shell: Shell, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from scaletrain.backends.base import (
     Part,
     Setting,
     Shell,
+    keep_recurrent_weights_in_place,
     match_norm_inputs,
     smallest,
     step_scaled,
@@ -25,7 +26,7 @@ from scaletrain.backends.base import (
 from scaletrain.backends.footprint import MIN_BUCKET, zero_bucket
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.zero_internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
-from scaletrain.cluster.device import pins_memory, synchronize
+from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.world import World
 from scaletrain.config.deepspeed_keys import tuning
 from scaletrain.errors import UsageError
@@ -70,7 +71,7 @@ class ZeroEngine(Engine):
         world = self.world
         world.require_process_group()
         deepspeed = import_deepspeed(world)
-        self._stage, self._offload = stage, offload
+        self._stage, self.offloaded = stage, offload
         self.title = f"DeepSpeed ZeRO-{stage}" + (" with offload" if offload else "")
         # With 16-bit weights, stage 1 would also add up its micro-batches' gradients in 16 bits.
         exact_sums = stage > 1 or not setting.accumulates
@@ -83,6 +84,7 @@ class ZeroEngine(Engine):
         self._in_loss = False
         self._updates = 0
         self._install_hooks()
+        keep_recurrent_weights_in_place(part)
 
         for parameter in self.parameters.values():
             parameter.data = parameter.data.contiguous()
@@ -95,10 +97,13 @@ class ZeroEngine(Engine):
         # Gathering a small parameter is all latency, so the smallest stay gathered for a whole update.
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()} if stage == 3 else {}
         room = min(MIN_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
-        self._small = [self.parameters[name] for name in smallest(sizes, room)]
+        kept = sizes if setting.gather_once else smallest(sizes, room)
+        self._kept = [self.parameters[name] for name in kept]
         self._first_update = True
         if stage == 3 and part.hollow:
             self._partition_first(deepspeed, config)
+        elif self.half_weights:
+            self._cast_on_device()
         self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
         setting.cleanup.callback(self._engine.destroy)
         self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
@@ -126,7 +131,9 @@ class ZeroEngine(Engine):
             "reduce_bucket_size": bucket,
             "overlap_comm": self.world.device.type == "cuda" and self._stage > 1,
         }
-        if self._stage == 3:
+        if self._stage < 3:
+            zero["parameter_alignment"] = True  # fast kernels want every weight at a multiple of 16 bytes
+        else:
             zero |= {
                 "stage3_prefetch_bucket_size": bucket,
                 "stage3_max_live_parameters": 2 * max(block, bucket),
@@ -134,7 +141,7 @@ class ZeroEngine(Engine):
                 "stage3_param_persistence_threshold": min(100_000, total // 1000),
                 "sub_group_size": 4 * bucket,
             }
-        if self._offload:
+        if self.offloaded:
             parameters_too = self._stage == 3 and self.setting.config.offload_parameters
             host = {"device": "cpu", "pin_memory": pins_memory(self.world.device)}
             zero |= {"offload_optimizer": host} | ({"offload_param": dict(host)} if parameters_too else {})
@@ -161,6 +168,12 @@ class ZeroEngine(Engine):
             if name != "pin_memory" or pins_memory(self.world.device):
                 reduce(lambda section, inner: section.get(inner, {}), path, config)[name] = value
         return config
+
+    def _cast_on_device(self) -> None:
+        """One parameter at a time. DeepSpeed would first make a 16-bit copy of the whole model on the host."""
+        for parameter in self.parameters.values():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(self.world.device).to(self.setting.dtype)
 
     def _partition_first(self, deepspeed: Any, config: dict[str, Any]) -> None:
         """One parameter at a time. `initialize` would move and broadcast the whole model before it partitions any."""
@@ -231,7 +244,7 @@ class ZeroEngine(Engine):
     def accumulating(self, last: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(last)
         if not self._first_update:  # which keeps none, so that a small trial fails where a large model would
-            self._partitions.keep(self._small)
+            self._partitions.keep(self._kept)
         yield
 
     def before_backward(self, leaves: set[int]) -> None:
@@ -240,8 +253,12 @@ class ZeroEngine(Engine):
             unreached = [name for name in self.trainable if id(self.parameters[name]) not in leaves]
             self.setting.lockstep.reach(gradient_event(self.part.name, unreached))
 
-    def after_pass(self, updating: bool) -> None:
-        if self._stage == 3 and not updating:
+    def before_pass(self, keep: bool) -> None:
+        if keep and not self._first_update:
+            self._partitions.keep(self._kept)
+
+    def after_pass(self, updating: bool, keep: bool) -> None:
+        if self._stage == 3 and not updating and not keep:
             self._partitions.release()
 
     def gathered_bytes(self) -> int:
@@ -266,13 +283,15 @@ class ZeroEngine(Engine):
             if not torch.allclose(working, master.view.to(working), rtol=0, atol=0, equal_nan=True):
                 raise self._lost_write(name)
 
-    def grad_norm(self) -> float | None:
+    def measure_gradient(self) -> torch.Tensor:
         self._norms = self._partitions.norms()
+        norms = self._norms if isinstance(self._norms, list) else [self._norms]
+        return torch.stack([norm.reshape(()) for norm in norms])
+
+    def grad_norm(self, measured: list[float]) -> float | None:
         if not self._used:
             return None
-        norms = self._norms if isinstance(self._norms, list) else [self._norms]
-        values = torch.stack([norm.reshape(()) for norm in norms]).tolist()
-        return math.hypot(*values) if all(0 <= value < math.inf for value in values) else math.inf
+        return math.hypot(*measured) if all(0 <= value < math.inf for value in measured) else math.inf
 
     def step(self, factor: float) -> None:
         self._factor = factor
@@ -295,8 +314,8 @@ class ZeroEngine(Engine):
 
     def _finish_writing(self) -> None:
         """On a GPU, stage 3 gathers on a stream that doesn't wait for the one that wrote the new weights."""
-        if self._stage == 3:
-            synchronize(self.world.device)
+        if self._stage == 3 and self.world.device.type == "cuda":
+            self._partitions.gather_stream().wait_stream(torch.cuda.current_stream())
 
     def _step_partition(self, flat: torch.Tensor) -> None:
         if self._factor is None:

@@ -49,7 +49,9 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer
 
 
-def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int) -> Footprint:
+def footprint(
+    backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int, gather_once: bool = False
+) -> Footprint:
     """`group` ranks share a copy under hsdp, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
     total, trained = sizes.total, sizes.trainable
     half = mixed and total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32 and bool(trained)
@@ -57,9 +59,8 @@ def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, r
     ring, casts = (ranks - 1) / ranks, max(0, sizes.width - 2) * total * mixed
     if backend.startswith("zero") and trained:
         stage = min(int(backend[4]), 3 if sizes.shard else 2)
-        return _zero(
-            stage, backend.endswith("offload"), sizes, ranks, half and (stage > 1 or rounds == 1), mixed, rounds
-        )
+        half = half and (stage > 1 or rounds == 1)
+        return _zero(stage, backend.endswith("offload"), sizes, ranks, half, mixed, rounds, gather_once)
     if not sizes.shard or backend.startswith("ddp"):
         spread = ranks if backend == "ddp-zero1" else 1
         return Footprint(
@@ -73,13 +74,14 @@ def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, r
         )
     shards, width = group if backend == "hsdp" else ranks, 2 if half else sizes.width
     # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
-    buffers = width * (3 * sizes.block + sizes.outside) + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
-    sent = rounds * (2 * width * total + 4 * trained) * (shards - 1) / shards + 8 * trained / shards * (
-        1 - shards / ranks
-    )
+    gathered = total + sizes.block if gather_once else 3 * sizes.block + sizes.outside
+    buffers = width * gathered + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
+    gathers = 1 if gather_once else 2 * rounds
+    sent = (gathers * width * total + rounds * 4 * trained) * (shards - 1) / shards
+    sent += 8 * trained / shards * (1 - shards / ranks)  # between hsdp's groups
     weights, casts = sizes.width * total / shards, casts * (not half)
     if backend.endswith("offload"):
-        moved = rounds * (8 * total + 4 * trained) / shards
+        moved = (gathers * 4 * total + rounds * 4 * trained) / shards
         return Footprint(
             host=weights + (4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
         )
@@ -87,14 +89,18 @@ def footprint(backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, r
     return Footprint(weights, gradients, slots / shards, 0, buffers, casts, gradients, sent)
 
 
-def _zero(stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int) -> Footprint:
+def _zero(
+    stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int, gather_once: bool
+) -> Footprint:
+    gathers = 1 if gather_once else 2 * rounds
     total, trained, width, ring = sizes.total, sizes.trainable, 2 if half else 4, (ranks - 1) / ranks
     bucket, casts = zero_bucket(total, sizes.block or total), 2 * total * (mixed and not half)
     optimizer = trained * (4 + sizes.slot_bytes + 4 * sizes.ema) / ranks
     if stage == 3:
         weights, gradients, freed = width * total / ranks, 4 * trained / ranks, 0.0
         buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
-        sent = rounds * (2 * width * total + 4 * trained) * ring
+        buffers += width * total if gather_once else 0
+        sent = (gathers * width * total + rounds * 4 * trained) * ring
     else:
         weights, gradients = width * total, width * trained if stage == 1 else 4 * trained / ranks
         freed, buffers = gradients, 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
@@ -102,5 +108,5 @@ def _zero(stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed
     if not offload:
         return Footprint(weights, gradients, optimizer, 0, buffers, casts, freed, sent)
     host, moved = optimizer + gradients + weights * (stage == 3), rounds * gradients + width * total / ranks
-    moved += rounds * 2 * weights * (stage == 3)
+    moved += gathers * weights * (stage == 3)
     return Footprint(weights * (stage < 3), gradients * (stage == 3), 0, host, buffers, casts, 0, sent, moved)

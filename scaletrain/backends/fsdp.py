@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -20,11 +21,13 @@ from scaletrain.backends.base import (
     Part,
     Setting,
     Shell,
+    keep_recurrent_weights_in_place,
     local_norm,
     match_norm_inputs,
     step_scaled,
 )
 from scaletrain.backends.graph import gradient_event
+from scaletrain.backends.vocabulary import VocabularyGroups
 from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
@@ -54,22 +57,28 @@ class FsdpEngine(Engine):
         self._replicas = world.size // self._group_size
         self.title = f"FSDP2, {self._replicas} x {self._group_size} ranks" if self._replicas > 1 else "FSDP2"
         self.half_weights = self._wants_half_weights()
+        self.offloaded = setting.config.name == "fsdp-offload"
         self.needs_leaves = world.size > 1
         # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
         self._whole = [name for name, p in self.parameters.items() if not p.ndim or name in part.loose]
         shell = Shell(part)
         self._shell: Any = shell  # fully_shard changes its class, and the blocks'
-        self._blocks: list[Any] = _untied_blocks(part, shell)
+        self._blocks: list[Any] = _untied(part.blocks, shell)
+        self._vocabulary = VocabularyGroups(_untied_layers(part, shell) if self._blocks else [])
+        self._units = [self._shell, *self._blocks, *self._vocabulary.modules]
+        self._leaves_before_head: set[int] | None = None  # of a backward that has yet to reduce the head
         self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
         self._used: set[str] = set()
-        self._in_loss = self._pinned = self._last = False
+        self._in_loss = self._pinned = self._last = self._keep = False
+        self._reshards_after_forward = setting.config.reshard_after_forward and not setting.gather_once
         self._first_event: str | None = None
+        keep_recurrent_weights_in_place(part)
         self._shard()
 
         # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
         with torch.no_grad():
-            self._shell(partial(self._note_gathered, self._in_root))
-        self.after_pass(updating=False)
+            self.forward(partial(self._note_gathered, self._in_root), updating=False)
+        self.after_pass(updating=False, keep=False)
         self.parameters = part.parameters()
         self.values = {name: self._piece(name, p) for name, p in self.parameters.items()}
         self._tensors = self._local_tensors()
@@ -80,14 +89,14 @@ class FsdpEngine(Engine):
         self.optimizer = plan.create(plan.groups_over(self._tensors))
 
     def _shard(self) -> None:
-        world, config = self.world, self.setting.config
+        world = self.world
         for name, parameter in self.parameters.items():
             parameter.data = parameter.data.to(world.device) if name in self._whole else parameter.data.contiguous()
         policy = MixedPrecisionPolicy()
         if self.half_weights:
             policy = MixedPrecisionPolicy(self.setting.dtype, torch.float32, cast_forward_inputs=False)
             match_norm_inputs(self._shell, world.device)
-        offload = CPUOffloadPolicy(pins_memory(world.device)) if config.name == "fsdp-offload" else OffloadPolicy()
+        offload = CPUOffloadPolicy(pins_memory(world.device)) if self.offloaded else OffloadPolicy()
         shard = partial(
             fully_shard,
             mesh=self._mesh(),
@@ -101,9 +110,10 @@ class FsdpEngine(Engine):
             own = {names[id(p)] for p in block.parameters() if id(p) in names}
             self._in_root -= own
             block.register_forward_hook(self._watch_outputs)
-            shard(block, reshard_after_forward=config.reshard_after_forward)
+            shard(block, reshard_after_forward=self._reshards_after_forward)
             block.register_forward_pre_hook(partial(self._announce, f"runs {self.part.titles[block]}"), prepend=True)
             block.register_forward_pre_hook(partial(self._note_gathered, own))
+        self._vocabulary.shard(shard)
         shard(self._shell, reshard_after_forward=False)
 
     def _mesh(self) -> DeviceMesh:
@@ -122,11 +132,20 @@ class FsdpEngine(Engine):
         return Piece(name, VALUE, first_row * math.prod(shape[1:]), local, shape, replica, self._replicas)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        def with_vocabulary() -> Any:
+            self._vocabulary.gather()
+            return call()
+
         self._in_loss = True
         try:
-            return self._shell(call)
+            return self._shell(with_vocabulary)
         finally:
             self._in_loss = False
+
+    def before_pass(self, keep: bool) -> None:
+        if self.setting.gather_once:
+            self._keep = keep
+            self._shell.set_reshard_after_backward(not keep)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -141,6 +160,8 @@ class FsdpEngine(Engine):
             self._shell.set_requires_gradient_sync(False)
         if self.world.size == 1:
             return
+        if self._vocabulary.head is not None and not self._pinned:
+            self._leaves_before_head = leaves
         # Zeros keep the root's collective the same on every rank, so a head outside the blocks may go unused.
         for name in self._optional:
             gathered = self._gathered[name]
@@ -155,7 +176,8 @@ class FsdpEngine(Engine):
                 f"another {event}. Use the backend fsdp or ddp."
             )
 
-    def after_pass(self, updating: bool) -> None:
+    def after_pass(self, updating: bool, keep: bool) -> None:
+        self._leaves_before_head = None
         if self._pinned:
             self._pin(False)
             if updating:
@@ -163,8 +185,10 @@ class FsdpEngine(Engine):
                 self._shell.set_requires_gradient_sync(True)
                 self._shell.set_requires_all_reduce(self._last)
                 self._shell._get_fsdp_state()._root_post_backward_final_callback()
-        if not updating:
-            for unit in (self._shell, *self._blocks):
+        if not keep:
+            self._keep = False
+            # After a backward, FSDP has released the rest by itself.
+            for unit in self._vocabulary.modules if updating else self._units:
                 unit.reshard()
 
     def gathered_bytes(self) -> int:
@@ -182,28 +206,47 @@ class FsdpEngine(Engine):
         for module in marked:
             module._is_fsdp_managed_module = True
 
-    def grad_norm(self) -> float | None:
-        world, norm_type = self.world, self.plan.norm_type
+    def measure_gradient(self) -> torch.Tensor:
+        """Whether each optional parameter was used anywhere, and then the norm."""
+        device, norm_type = self.world.device, self.plan.norm_type
+        shards = []
         for name, tensor in self._tensors.items():
             gradient = self.parameters[name].grad
-            if name not in self._whole:
-                tensor.grad = None if gradient is None else gradient._local_tensor.view(-1)
-            elif gradient is not None and world.size > 1:
-                dist.all_reduce(gradient.div_(world.size))
-        counted = [t.grad for n, t in self._tensors.items() if t.grad is not None and not self.values[n].replica]
-        norm = local_norm(counted, norm_type, world.device)
-        summed = math.isfinite(norm_type)
-        flags = torch.tensor([name in self._used for name in self._optional], dtype=torch.float64)
-        message = torch.cat([(norm**norm_type if summed else norm).view(1), flags.to(world.device, non_blocking=True)])
-        if world.size > 1:
-            dist.all_reduce(message, dist.ReduceOp.SUM if summed else dist.ReduceOp.MAX)
-        total, *used = message.tolist()
+            if name not in self._whole and gradient is not None:
+                tensor.grad = gradient._local_tensor.view(-1)
+                if not self.values[name].replica:
+                    shards.append(tensor.grad)
+        whole = [self.parameters[name].grad for name in self._whole if self.parameters[name].grad is not None]
+        used = torch.tensor([name in self._used for name in self._optional], dtype=torch.float32, device="cpu")
+        used = used.to(device, non_blocking=True)
+        norms = local_norm(shards, norm_type, device)
+        if self.world.size > 1:
+            used, norms = self._exchange(used, norms, whole)
+        if whole:
+            norms = torch.cat([norms, local_norm(whole, norm_type, device)])
+        return torch.cat([used, torch.linalg.vector_norm(norms, norm_type, keepdim=True)])
+
+    def _exchange(
+        self, used: torch.Tensor, norm: torch.Tensor, whole: list[torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """In one all-reduce: sum `used`, gather every rank's `norm`, and average the gradients `whole` in place."""
+        rank, ranks = self.world.rank, self.world.size
+        parts = [used, F.pad(norm, (rank, ranks - rank - 1)), *(gradient.flatten() / ranks for gradient in whole)]
+        message = torch.cat(parts)
+        dist.all_reduce(message)
+        used, norms, *means = message.split([len(part) for part in parts])
+        for gradient, mean in zip(whole, means, strict=True):
+            gradient.copy_(mean.view(gradient.shape))
+        return used, norms
+
+    def grad_norm(self, measured: list[float]) -> float | None:
+        *used, norm = measured
         for name, somewhere in zip(self._optional, used, strict=True):
             if not somewhere:
                 self._tensors[name].grad = None
         if all(tensor.grad is None for tensor in self._tensors.values()):
             return None
-        return total ** (1 / norm_type) if summed else total
+        return norm
 
     def step(self, factor: float) -> None:
         for tensor in self._tensors.values():
@@ -251,15 +294,40 @@ class FsdpEngine(Engine):
         if self._in_loss and not self._pinned:
             self.setting.lockstep.reach(f"calls autograd.grad through {self.part.name}")
             self._pin(True)
+        if self._leaves_before_head is not None:
+            self._reduce_head(self._leaves_before_head)
+
+    def _reduce_head(self, leaves: set[int]) -> None:
+        """As the backward reaches the blocks. Otherwise FSDP reduces the head when the backward ends."""
+        self._leaves_before_head = None
+        head = self.part.titles[self._vocabulary.head]
+        if self._vocabulary.head_is_done(leaves):
+            self.setting.lockstep.reach(f"uses {head} after the blocks only")
+            self._vocabulary.reduce_head()
+        else:
+            self.setting.lockstep.reach(f"uses {head} before the blocks")
 
     def _pin(self, pinned: bool) -> None:
         self._pinned = pinned
-        self._shell.set_reshard_after_backward(not pinned)
+        self._shell.set_reshard_after_backward(not pinned and not self._keep)
         for block in self._blocks:
-            block.set_reshard_after_forward(not pinned and self.setting.config.reshard_after_forward)
+            block.set_reshard_after_forward(not pinned and self._reshards_after_forward)
 
 
-def _untied_blocks(part: Part, shell: Shell) -> list[nn.Module]:
+def _untied_layers(part: Part, shell: Shell) -> list[nn.Module]:
+    """The plain layers outside the blocks that could be gathered by themselves."""
+    in_blocks = {module for block in part.blocks for module in block.modules()}
+    parameters = part.parameters()
+    loose = {id(parameters[name]) for name in part.loose}
+    layers = [
+        module
+        for module in shell.modules()
+        if type(module) in (nn.Embedding, nn.Linear) and module not in in_blocks and id(module.weight) not in loose
+    ]
+    return _untied(layers, shell)
+
+
+def _untied(blocks: list[nn.Module], shell: Shell) -> list[nn.Module]:
     """The blocks that share no parameter with the outside. Tied parameters must be gathered together."""
 
     def uses(root: nn.Module) -> Counter[int]:
@@ -269,6 +337,6 @@ def _untied_blocks(part: Part, shell: Shell) -> list[nn.Module]:
     mounts = Counter(id(module) for _, module in shell.named_modules(remove_duplicate=False))
     return [
         block
-        for block in part.blocks
+        for block in blocks
         if all(everywhere[key] == count * mounts[id(block)] for key, count in uses(block).items())
     ]

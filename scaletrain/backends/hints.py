@@ -14,12 +14,23 @@ _SIDE_CHANNEL = (
     "A sharded block's tensor reached the loss by another way than the block's return value. Return it in a tuple or "
     "dict, or declare the model with other blocks or with shard=False."
 )
+_COMPILED = (
+    "Compiled code can't be differentiated twice. Set compile_options.loss to false if that passes through the head "
+    "and the loss alone, and otherwise compile to false."
+)
 _HINTS = {
     "mixed torch.Tensor and DTensor": _OUTSIDE,
     "expected shape compatible with [0]": _OUTSIDE,
     "got [0] but expected shape": _OUTSIDE,
     "storage of size 0": _SIDE_CHANNEL,
     "data is not allocated yet": _SIDE_CHANNEL,
+    "unsafe to autocast": (
+        "BCELoss and binary_cross_entropy can't run in 16 bits on a GPU. Leave out the sigmoid, and use "
+        "BCEWithLogitsLoss or binary_cross_entropy_with_logits."
+    ),
+    "does not currently support double backward": _COMPILED,
+    "non-empty donated buffers": _COMPILED,
+    "does not have a deterministic implementation": 'Replace that operation, or turn "deterministic" off.',
     "mark a variable ready only once": (
         "DDP can't run checkpoint(..., use_reentrant=True). Pass False, or set activation_checkpointing in the config."
     ),

@@ -16,6 +16,7 @@ from scaletrain.backends.base import (
     Part,
     Setting,
     Shell,
+    keep_recurrent_weights_in_place,
     local_norm,
     smallest,
     step_scaled,
@@ -28,7 +29,7 @@ class _AnchoredShell(Shell):
         super().__init__(part)
         # DDP joins the all-reduce only once some parameter gets a gradient, and this rank's loss may reach none.
         self.anchor = nn.Parameter(torch.zeros(()))
-        # Never used: without one unused parameter, DDP advises users to turn off a search that they didn't ask for.
+        # In no loss: without one unused parameter, DDP advises users to turn off a search that they didn't ask for.
         self.spare = nn.Parameter(torch.zeros(()))
 
     def forward(self, call: Callable[[], Any]) -> Any:
@@ -51,7 +52,10 @@ class ReplicatedEngine(Engine):
             from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
 
             create: Any = plan.create
-            self.optimizer = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=True)
+            # Its buckets have no padding, and fast kernels want every weight at a multiple of 16 bytes.
+            aligned = all(tensor.nbytes % 16 == 0 for tensor in self._tensors)
+            keep_recurrent_weights_in_place(part)
+            self.optimizer = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=aligned)
             self._local: torch.optim.Optimizer = self.optimizer.optim
         else:
             self.optimizer = self._local = plan.create(groups)
@@ -84,15 +88,25 @@ class ReplicatedEngine(Engine):
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         # Going round the wrapper is no_sync without its cost: DDP's hooks note the used parameters either way.
-        return self._ddp(call) if self._ddp and updating and self._last else call()
+        if self._ddp is None or not updating or not self._last:
+            return call()
+        if self.world.device.type == "cuda":
+            # For a parameter without any gradient, DDP makes the host wait to learn whether other ranks have one.
+            self._shell.spare.backward()
+        return self._ddp(call)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         self._last = last
         return nullcontext()
 
-    def grad_norm(self) -> float | None:
+    def measure_gradient(self) -> torch.Tensor:
         gradients = [t.grad for t in self._tensors if t.grad is not None]
-        return local_norm(gradients, self.plan.norm_type, self.world.device).item() if gradients else None
+        return local_norm(gradients, self.plan.norm_type, self.world.device)
+
+    def grad_norm(self, measured: list[float]) -> float | None:
+        if all(tensor.grad is None for tensor in self._tensors):
+            return None
+        return measured[0]
 
     def step(self, factor: float) -> None:
         step_scaled(self.optimizer, self._tensors, factor)
@@ -101,7 +115,7 @@ class ReplicatedEngine(Engine):
     def discard(self) -> None:
         if self._ddp and len(self._views) < len(self._tensors):
             self._views |= {t: t.grad for t in self._tensors if t.grad is not None and not t.grad.is_sparse}
-        for tensor in (*self._tensors, self._shell.anchor):
+        for tensor in (*self._tensors, self._shell.anchor, self._shell.spare):
             tensor.grad = None
 
     @property

@@ -106,6 +106,12 @@ class Partitions:
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(-1)  # a user that is no module, and so never finishes
 
+    def gather_stream(self) -> Any:
+        """Stage 3 on a GPU: the stream that gathers parameters."""
+        name = "_DeepSpeedZeRoOffload__allgather_stream"
+        self._require(self._zero.parameter_offload, name)
+        return getattr(self._zero.parameter_offload, name)
+
     def release(self) -> None:
         self._zero._partition_all_parameters()
 

@@ -28,7 +28,7 @@ class Saver:
     ) -> None:
         self._before_commit = before_commit
         self._store, self._settings, self._mirror, self._world = store, settings, mirror, world
-        self._group = world.side_group("save")  # two threads on one group would abort the process
+        self._channel = world.channel()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self.staging = Staging(world.device)
@@ -98,13 +98,13 @@ class Saver:
             return final.name
 
         started = time.monotonic()
-        partial = self._store.folder / world.on_main(begin, self._group)
+        partial = self._store.folder / self._channel.on_main(begin)
         outcome: Receipt | ScaletrainError
         try:
             with explained(f"{action} on rank {world.rank}"):
                 outcome = write_share(partial, world.rank, share, counters)
         except ScaletrainError as error:
             outcome = error
-        outcomes = world.collect(outcome, self._group)
-        self.latest = self._store.folder / world.on_main(commit, self._group)
+        outcomes = self._channel.collect(outcome)
+        self.latest = self._store.folder / self._channel.on_main(commit)
         self.seconds = time.monotonic() - started

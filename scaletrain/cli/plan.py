@@ -39,6 +39,7 @@ def _describe(report: dict[str, Any]) -> str:
     lines = [
         table(rows),
         f"A checkpoint takes {human_bytes(report['ddp']['checkpoint_bytes'])}. Traffic is for one step.",
+        f"Background saves take another {human_bytes(report['ddp']['save_buffer_bytes'])} of each rank's host memory.",
     ]
     for key, title in (("without_checkpointing", "Without"), ("with_checkpointing", "With")):
         if first := report["ddp"].get(key):

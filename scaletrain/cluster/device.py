@@ -1,20 +1,21 @@
 """What differs between a GPU and a CPU."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
 import re
 import socket
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
+import torch.utils.deterministic
 
 from scaletrain.errors import UsageError
 
@@ -37,6 +38,36 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
+@contextmanager
+def kernel_settings(tf32: bool | None, cudnn_benchmark: bool | None, deterministic: bool | None) -> Iterator[None]:
+    """Set torch's global switches for the length of a run. None leaves one as the process has it."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
+
+        def switch(owner: Any, name: str, value: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if tf32 is not None:
+            # The compiler still reads the older switches, which raise once the newer ones disagree with them.
+            switch(torch.backends.cuda.matmul, "allow_tf32", tf32)
+            switch(cudnn, "allow_tf32", tf32)
+        if cudnn_benchmark is not None:
+            switch(cudnn, "benchmark", cudnn_benchmark)
+        if deterministic is not None:
+            before = torch.are_deterministic_algorithms_enabled()
+            warns = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, before, warn_only=warns)
+            torch.use_deterministic_algorithms(deterministic)
+            switch(cudnn, "deterministic", deterministic)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            switch(cudnn, "benchmark", False)  # its choice of kernels depends on timing
+            # Filling would touch all of a model that is built without values.
+            switch(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        yield
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
@@ -50,14 +81,6 @@ def identity(device: torch.device) -> str:
 
 def pins_memory(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def host_memory(size: int, device: torch.device) -> torch.Tensor:
-    """Bytes that `device` can copy to at full speed: pinned, or at least with their pages in place."""
-    if pins_memory(device):
-        with torch.cuda.device(device):  # a new thread would otherwise start CUDA on the first GPU
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return torch.from_numpy(np.ones(size, np.uint8))  # NumPy asks for huge pages
 
 
 def copy_aside(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], device: torch.device) -> None:
@@ -96,6 +119,21 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def is_busy(device: torch.device) -> bool:
+    """Whether the device has work that it hasn't finished. Any thread may ask."""
+    try:
+        return device.type == "cuda" and not torch.cuda.default_stream(device).query()
+    except RuntimeError:  # after a fault on the device, which the training thread reports
+        return False
+
+
+def release_memory() -> None:
+    """Engines and their hooks refer to each other, so only the collector frees them, and it ignores a GPU's memory."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def affinity() -> frozenset[int]:
@@ -146,6 +184,11 @@ def return_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**20)
         libc.mallopt(trim_threshold, 2**24)
         libc.malloc_trim(0)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -14,6 +14,7 @@ trap : TERM
 export SCALETRAIN_OUTCOME_FILE=$folder/.outcome-$SLURM_JOB_ID
 rm -f "$SCALETRAIN_OUTCOME_FILE"
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1800 # the launcher would kill a save after 30 s
+ulimit -n hard # the launcher on the first node keeps connections to every rank
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

@@ -14,18 +14,18 @@ from scaletrain.errors import explained
 
 log = logging.getLogger("scaletrain")
 
-REASONS = (None, "SIGTERM", "SIGUSR1", "SIGINT", "stop file", "max_minutes", "SLURM time limit")
+REASONS = (None, "SLURM time limit", "max_minutes", "stop file", "SIGUSR1", "SIGTERM", "SIGINT")
 STOP_FILE = "STOP"
 _FILE_SECONDS = 1.0  # between looks at the stop file; a network filesystem makes each one slow
 _SLURM_MARGIN_SECONDS = 60.0
+_LONG_STEP_SECONDS = 10.0
 
 
 class Stopping:
-    """Rank 0 decides for all. Other ranks pass their signals to it through the store, so no step waits for a vote."""
+    """Knows whether this rank wants the run to stop. Any rank may get a signal, and rank 0 watches the rest."""
 
     def __init__(self, folder: Path, max_minutes: float | None, signals: Signals, world: World) -> None:
         self._file, self._signals, self._world = folder / STOP_FILE, signals, world
-        self._store = world.store("stop")
         self._last = now = time.monotonic()
         self._looked = -math.inf
         self._step_seconds = 0.0
@@ -33,19 +33,24 @@ class Stopping:
         self._job_end = now + (_job_seconds_left() if world.is_main else math.inf)
         self._margin = min(_SLURM_MARGIN_SECONDS, (self._job_end - now) / 4)
         self._turns = 0
+        self._reason: str | None = None
+
+    @property
+    def steps_are_long(self) -> bool:
+        """A scheduler's grace time may then be too short for one more step, and a vote's wait is nothing beside it."""
+        return self._step_seconds >= _LONG_STEP_SECONDS
 
     def poll(self, save_seconds: float) -> int:
-        """Once a step, on every rank. Rank 0 gets an index into REASONS."""
-        received = self._signals.received
-        if not self._world.is_main:
-            if received:
-                self._store.set("signal", received.name)
-            return 0
-        if received:
-            return REASONS.index(received.name)
-        if self._store is not None and self._store.check(["signal"]):
-            return REASONS.index(self._store.get("signal").decode())
-        return REASONS.index(self._other_reason(save_seconds))
+        """This rank's vote, as an index into REASONS. The ranks go by the highest."""
+        if self._signals.received:
+            return REASONS.index(self._signals.received.name)
+        if self._world.is_main and self._reason is None:
+            self._reason = self._other_reason(save_seconds)
+        return REASONS.index(self._reason)
+
+    def spare_seconds(self) -> float:
+        """On rank 0: the time that may still be spent, if the batch script is to get its turn before the job ends."""
+        return max(0.0, self._job_end - self._margin / 2 - time.monotonic())
 
     def record(self, reason: str | None, progressed: bool) -> None:
         """Rank 0 tells the batch script what to do next. A launcher's exit code can't: it is 143 after a clean save."""
@@ -65,7 +70,8 @@ class Stopping:
         if self._turns > 2:  # start-up and the first step say nothing about the later ones
             self._step_seconds = max(now - self._last, 0.9 * self._step_seconds)
         self._last = now
-        done = now + self._step_seconds + 2 * save_seconds  # with one more step, a save in progress, and the last save
+        steps = 1 if self._world.size == 1 or self.steps_are_long else 2  # the others read this vote a step late
+        done = now + steps * self._step_seconds + 2 * save_seconds  # with a save in progress, and the last save
         if done >= self._budget_end:
             return "max_minutes"
         if done + self._margin >= self._job_end:

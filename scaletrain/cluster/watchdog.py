@@ -20,6 +20,7 @@ import psutil
 import torch.distributed as dist
 
 from scaletrain.cluster.board import Board, Unreachable
+from scaletrain.cluster.device import is_busy
 from scaletrain.cluster.signals import held_back
 from scaletrain.cluster.verdict import Verdict, quit_now, wait_until
 from scaletrain.cluster.whereabouts import Whereabouts, explain_hang, locate, name_ranks
@@ -163,7 +164,8 @@ class Watchdog:
         """Answer a roll call, if there is one. Returns whether a failure has been told."""
         if (call := self._board.add("calls", 0)) > self._answered:
             self._answered = call
-            self._board.post(f"answer/{self._world.rank}", asdict(locate(self._trainer, call)))
+            whereabouts = locate(self._trainer, call, is_busy(self._world.device))
+            self._board.post(f"answer/{self._world.rank}", asdict(whereabouts))
         return self._verdict.listen()
 
     def _leave(self, exit_code: int) -> None:

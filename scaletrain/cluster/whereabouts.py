@@ -14,7 +14,7 @@ from scaletrain.errors import abridge
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parent.parent), "<")
 _COMPILING = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)|backends/cpu_adam")
-_WAITING = re.compile(r"torch/distributed/|deepspeed/comm/|scaletrain/cluster/(world|lockstep)")
+_WAITING = re.compile(r"torch/distributed/|deepspeed/comm/|scaletrain/cluster/(world|lockstep|messages)")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Whereabouts:
     stack: str
 
 
-def locate(thread: int, call: int) -> Whereabouts:
+def locate(thread: int, call: int, device_busy: bool = False) -> Whereabouts:
+    """Under NCCL a collective returns at once, and the rank waits wherever it next needs its busy GPU."""
     stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
     frames = stacks[thread]
     inner = frames[-1]
@@ -35,6 +36,9 @@ def locate(thread: int, call: int) -> Whereabouts:
     where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
     if waits := bool(_WAITING.search(inner.filename)):
         doing = f"waits in the collective {inner.name}(){where}"
+    elif device_busy:
+        waits = True
+        doing = "waits for its GPU, which is likely held up in a collective"
     elif inner.name == "_engine_run_backward":
         doing = "is in a backward, where ranks wait for each other's gradients"
     elif any(frame.filename.endswith("data/batches.py") for frame in frames):

@@ -5,8 +5,9 @@ import os
 import secrets
 import socket
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,11 +17,13 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from scaletrain.cluster.device import affinity, core_quota, identity
+from scaletrain.cluster.host import raise_open_file_limit
 from scaletrain.cluster.joining import join
+from scaletrain.cluster.messages import Channel, Reduction, attempt, unpack
 from scaletrain.cluster.pulse import Pulse, Stopwatch
 from scaletrain.config.environment import launcher_flag, rank_variables
 from scaletrain.config.schema import WatchdogConfig
-from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.errors import UsageError
 
 T = TypeVar("T")
 
@@ -40,6 +43,7 @@ class Member(NamedTuple):
 class World:
     def __init__(self, limits: WatchdogConfig | None = None) -> None:
         os.environ.update(rank_variables())
+        raise_open_file_limit()
         cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", launched))
@@ -72,6 +76,7 @@ class World:
         self._check_devices()
         self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
         self.pulse, self.stopwatch = Pulse(), Stopwatch(self.device)
+        self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
 
     def _check_devices(self) -> None:
         first: dict[str, int] = {}
@@ -88,7 +93,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
+    @cached_property
     def cores(self) -> float:
         """This rank's share of them. SLURM may bind each rank to cores of its own, or leave all to share."""
         here = [member.cores for member in self.members if member.host == self.host]
@@ -121,20 +126,27 @@ class World:
             f"{purpose}/{self.token}", self.shared("store", store.clone) if own_connection else store
         )
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        if self.size == 1:
-            return list(values)
-        total = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(total, group=self._control)
-        return total.tolist()
+    def channel(self) -> Channel:
+        """For a background thread. Its tag is this start's own, so that it never meets a failed run's messages."""
+        return Channel(self._control, self.rank, self.size, tag=int(self.token[:7], 16))
 
-    def flags_of_main(self, *flags: int) -> list[int]:
-        """Rank 0's `flags`, each below 256. Cheap enough for every step."""
+    def start_sum(self, values: Sequence[float]) -> Reduction:
+        return Reduction(values, dist.ReduceOp.SUM, self._control)
+
+    def start_max(self, values: Sequence[float]) -> Reduction:
+        return Reduction(values, dist.ReduceOp.MAX, self._control)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self.start_sum(values).result()
+
+    def gather_integers(self, *values: int) -> list[tuple[int, ...]]:
+        """Every rank's `values`, on every rank. It takes one collective, where `gather` takes two."""
         if self.size == 1:
-            return list(flags)
-        message = torch.tensor(flags, dtype=torch.uint8)
-        dist.broadcast(message, src=0, group=self._control)
-        return message.tolist()
+            return [values]
+        table = torch.zeros(self.size, len(values), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(values, device="cpu")
+        dist.all_reduce(table, group=self._control)
+        return [tuple(row) for row in table.tolist()]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -144,47 +156,52 @@ class World:
         dist.all_gather_object(values, value, group=self._control)
         return values
 
-    def collect(self, value: T, group: Any = None) -> list[T]:
+    def collect(self, value: T) -> list[T]:
         """Every rank's `value` on rank 0, and an empty list elsewhere."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
-        dist.gather_object(value, values or None, dst=0, group=group or self._control)
+        dist.gather_object(value, values or None, dst=0, group=self._control)
         return values
 
-    def on_main(self, action: Callable[[], T], group: Any = None) -> T:
+    def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""
         if self.size == 1:
             return action()
-        outcome: list[Any] = [None, None]
-        if self.is_main:
-            try:
-                outcome[0] = action()
-            except ScaletrainError as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome, src=0, group=group or self._control)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        message = [attempt(action) if self.is_main else []]
+        dist.broadcast_object_list(message, src=0, group=self._control)
+        return unpack(message[0])
 
     def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite `tensors`, wherever they live, with rank 0's. They travel in bundles, as raw bytes."""
         if self.size == 1:
             return
-        bundles: dict[torch.dtype, list[list[torch.Tensor]]] = {}
-        filled: dict[torch.dtype, int] = {}
-        for tensor in filter(torch.Tensor.numel, tensors):
-            if filled.get(tensor.dtype, _BROADCAST_BYTES) + tensor.nbytes > _BROADCAST_BYTES:
-                bundles.setdefault(tensor.dtype, []).append([])
-                filled[tensor.dtype] = 0
-            bundles[tensor.dtype][-1].append(tensor.detach())
-            filled[tensor.dtype] += tensor.nbytes
-        for bundle in (bundle for group in bundles.values() for bundle in group):
-            flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in bundle])
-            dist.broadcast(flat.view(torch.uint8), src=0)
+        for bundle in _bundles(tensors):
+            flat = torch.cat([_raw_bytes(tensor).to(self.device) for tensor in bundle])
+            dist.broadcast(flat, src=0)
             if not self.is_main:
-                parts = flat.split([tensor.numel() for tensor in bundle])
-                torch._foreach_copy_(bundle, [part.view_as(tensor) for part, tensor in zip(parts, bundle, strict=True)])
+                parts = flat.split([tensor.nbytes for tensor in bundle])
+                values = [part.view(own.dtype).view(own.shape) for part, own in zip(parts, bundle, strict=True)]
+                torch._foreach_copy_(bundle, values)
+
+
+def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A single element counts as contiguous whatever its stride.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _bundles(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    bundles: list[list[torch.Tensor]] = []
+    filled = _BROADCAST_BYTES
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.itemsize):  # keeps every tensor aligned
+        if not tensor.numel():
+            continue
+        if filled + tensor.nbytes > _BROADCAST_BYTES:
+            bundles.append([])
+            filled = 0
+        bundles[-1].append(tensor.detach())
+        filled += tensor.nbytes
+    return bundles
 
 
 def _outlast(limits: WatchdogConfig) -> timedelta:

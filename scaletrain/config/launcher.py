@@ -17,6 +17,7 @@ _STRATEGIES = {
     "HYBRID_SHARD": ("hsdp", True),
     "HYBRID_SHARD_ZERO2": ("hsdp", False),
 }
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _REFUSED = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism_config",
@@ -38,6 +39,7 @@ def adopt_launcher(draft: Draft) -> None:
         if compiler.lower() != "inductor":
             raise UsageError(f"{_says('dynamo_backend', compiler)}, but scaletrain compiles with inductor only.")
         draft.claim("compile", True, _says("dynamo_backend", compiler))
+        _adopt_compile_options(draft)
     # Outside DeepSpeed, Accelerate accepts this flag and then drops it.
     steps = _setting("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or accelerate_option("gradient_accumulation_steps")
     if steps:
@@ -66,6 +68,18 @@ def zero_backend(stage: int, optimizer: str, parameters: str, source: str) -> st
     if stage == 3 and parameters == "cpu" and optimizer != "cpu":
         raise UsageError(f'{source}: offload_param needs offload_optimizer on the "cpu" as well.')
     return f"zero{stage}" + "-offload" * (optimizer == "cpu") if stage else "ddp"
+
+
+def _adopt_compile_options(draft: Draft) -> None:
+    mode = _setting("ACCELERATE_DYNAMO_MODE") or "default"
+    if mode != "default":
+        origin = _says("dynamo_mode", mode)
+        if mode in _WITHOUT_CUDA_GRAPHS:
+            origin += ", and CUDA graphs can't be used"
+        draft.claim("compile_options.mode", _WITHOUT_CUDA_GRAPHS.get(mode, mode), origin)
+    for option in ("fullgraph", "dynamic"):
+        if launcher_flag(f"ACCELERATE_DYNAMO_USE_{option.upper()}"):
+            draft.claim(f"compile_options.{option}", True, _says(f"dynamo_use_{option}", "true"))
 
 
 def _adopt_fsdp(draft: Draft) -> None:

@@ -51,6 +51,7 @@ SCHEDULE_KEYS = {
 }
 
 
+CompileMode = Literal["default", "max-autotune-no-cudagraphs"]
 Tracker = Literal["wandb", "tensorboard", "csv"]
 Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
 Steps = Annotated[list[Natural], BeforeValidator(listed)]
@@ -292,6 +293,17 @@ class LossScaleConfig(Section):
     """At this scale, an overflow counts towards `nonfinite_limit`."""
 
 
+class CompileConfig(Section):
+    loss: bool | None = None
+    """Compile [the head and the loss](performance.md#compiling) too. Default: if the task has one optimizer."""
+    mode: Annotated[CompileMode, spelled(*get_args(CompileMode))] = "default"
+    """Or `max-autotune-no-cudagraphs`. CUDA graphs would overwrite outputs that accumulation still needs."""
+    fullgraph: bool = False
+    """Make a graph break in a block an error. ZeRO-3's hooks break every block."""
+    dynamic: bool | None = None
+    """As in `torch.compile`. Default: sizes become dynamic once they change."""
+
+
 class WatchdogConfig(Section):
     seconds: Amount | None = 600.0
     """A rank that makes no progress for this long is [hanging](clusters.md#failures). The first step and an evaluation
@@ -336,7 +348,19 @@ class Config(Section):
     activation_checkpointing: bool | Positive = False
     """Recompute each block in the backward, or with a number k, every k-th. Turns transformers' `use_cache` off."""
     compile: bool = False
-    """`torch.compile` each block, or the whole model if it has no blocks."""
+    """[Compile](performance.md#compiling) each block, the head and the loss, or a whole model without blocks."""
+    compile_options: CompileConfig = CompileConfig()
+    gather_once: bool = False
+    """Keep sharded weights [gathered for a whole update](performance.md#trading-speed-for-memory), rather than gather
+    them for each micro-batch."""
+    tf32: bool | None = None
+    """Let a GPU round the inputs of fp32 matrix products and convolutions to TF32. Default: as the process has it;
+    torch starts with convolutions only."""
+    cudnn_benchmark: bool | None = None
+    """Let cuDNN time its kernels for each new shape, which pays where shapes repeat. Default: as the process has it."""
+    deterministic: bool | None = None
+    """Use only deterministic kernels, so that a GPU repeats a run bit for bit. An operation that has none is an error.
+    Default: as the process has it."""
     channels_last: bool = False
     """Give 4-D float inputs that memory format, and weights too where they are whole."""
     blocks: Names | None = None
@@ -408,6 +432,8 @@ class Config(Section):
             raise ValueError("set exactly one of 'steps' and 'epochs'.")
         if (split := self.validation_split or 0) > 1 and split % 1:
             raise ValueError(f"validation_split should be a share below 1 or a whole number, not {split}.")
+        if self.deterministic and self.cudnn_benchmark:
+            raise ValueError("cudnn_benchmark picks kernels by their timing, so it can't be deterministic. Remove one.")
         plateau = any(own.schedule.type == "plateau" for own in (self.optimizer, *self.optimizers.values()))
         if (self.early_stopping or plateau) and not (self.eval.every_steps or self.eval.every_epochs):
             what = "early_stopping" if self.early_stopping else "the schedule plateau"

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import UserDict, deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import islice
@@ -15,6 +16,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from scaletrain.cluster.device import pins_memory, upload
+from scaletrain.cluster.host import left_out_of_forks
 from scaletrain.cluster.signals import held_back, obey_parent_only
 from scaletrain.cluster.world import World
 from scaletrain.data.dealing import MicroBatch, deal
@@ -35,6 +37,7 @@ class LocalBatch:
     micro_batches: list[MicroBatch]
     place: Any = None  # where a stream stands after it
     waited: float = 0.0  # seconds that training stood still for it
+    upcoming: list[MicroBatch] | None = None  # the next step's, where the loader has them ready
 
 
 def load_batches(
@@ -66,6 +69,20 @@ def load_batches(
         asked = time.perf_counter()
 
 
+def with_upcoming(batches: Generator[LocalBatch, None, None]) -> Generator[LocalBatch, None, None]:
+    """Each of `batches` with the micro-batches of the next. A fault in a batch still shows only at its own step."""
+    with closing(batches):
+        current = next(batches, None)
+        while current is not None:
+            try:
+                following = next(batches, None)
+            except Exception:
+                yield current
+                raise
+            yield current if following is None else replace(current, upcoming=following.micro_batches)
+            current = following
+
+
 def start_loader(dataset: Any, world: World, workers: int, prefetch: int, **options: Any) -> Iterator[Any]:
     loader = DataLoader(
         dataset,
@@ -80,7 +97,7 @@ def start_loader(dataset: Any, world: World, workers: int, prefetch: int, **opti
         worker_init_fn=obey_parent_only,
         **options,
     )
-    with held_back():
+    with held_back(), left_out_of_forks(world.private_state() if workers else ()):
         return iter(loader)
 
 

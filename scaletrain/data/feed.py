@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from scaletrain.cluster.world import World
-from scaletrain.data.batches import LocalBatch, load_batches
+from scaletrain.data.batches import LocalBatch, load_batches, with_upcoming
 from scaletrain.data.order import GlobalBatch, Order, Position
 from scaletrain.task import Data
 
@@ -66,7 +66,7 @@ class IndexedFeed(Feed):
         own = self.loading
         rounds = -(-own.batch_size // (own.micro_batch_size * own.world.size))
         batches = islice(self._order.batches(position), steps)
-        return load_batches(
+        loaded = load_batches(
             self.data,
             batches,
             own.micro_batch_size,
@@ -75,6 +75,10 @@ class IndexedFeed(Feed):
             rounds * own.prefetch_steps,
             own.micro_batch_tokens,
         )
+        # Without workers nothing is loaded ahead, so a dataset may depend on the step before.
+        if own.workers and own.world.size > 1:
+            return with_upcoming(loaded)
+        return loaded
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
         own, start = self.loading, Position(0, 0, self.loading.seed)

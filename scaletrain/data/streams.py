@@ -86,7 +86,7 @@ class StreamFeed(Feed):
             asked = time.perf_counter()
             chunk, loaded = _next_chunk(chunks, place)
             waited, place = time.perf_counter() - asked, chunk.after
-            everyone = world.gather((chunk.size, chunk.after.ended, chunk.after.fingerprint))
+            everyone = world.gather_integers(chunk.size, chunk.after.ended, chunk.after.fingerprint)
             if not self.per_rank and len(set(everyone)) > 1:
                 raise UsageError(
                     f"The stream {self.name!r} differs between ranks after {at.offset} examples. Seed it the same "

@@ -9,13 +9,14 @@ from typing import Any
 
 from scaletrain.cluster.world import World
 from scaletrain.errors import explained
-from scaletrain.reporting.metrics import Means, combine
+from scaletrain.reporting.metrics import Means, combine, fetch
 from scaletrain.reporting.pace import FLOPS, Pace, memory_in_use
 
 METRICS = "metrics.jsonl"
 
 
 _RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
+_MOST_UNREAD = 1000  # updates whose metrics are kept on the device
 
 
 class Journal:
@@ -25,6 +26,7 @@ class Journal:
         self._facts: dict[str, float] = {}
         # By optimizer, a weight and a weighted sum. Each rank keeps its own share of the sum, so that no step waits.
         self._running: dict[str, tuple[float, float]] = {}
+        self._unread: list[tuple[str, Means]] = []  # updates that the running sums still lack
         self.pace = Pace()
         self.last_row: dict[str, Any] = {}
 
@@ -33,8 +35,16 @@ class Journal:
         self._means[optimizer] = means
         self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
         if math.isfinite(facts["grad_norm"]):
+            self._unread.append((optimizer, means))
+        if len(self._unread) >= _MOST_UNREAD:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        fetch(means for _, means in self._unread)
+        for optimizer, means in self._unread:
             weight, total = self._running.get(optimizer, (0.0, 0.0))
             self._running[optimizer] = _RUNNING_DECAY * weight + 1, _RUNNING_DECAY * total + means.total("loss")
+        self._unread = []
 
     @property
     def unwritten(self) -> bool:
@@ -46,6 +56,7 @@ class Journal:
         return None if means is None else self._world.sum([means.total("loss")])[0]
 
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
+        self._catch_up()
         totals = {name: means.totals() for name, means in self._means.items()}
         for name in totals.keys() & self._running.keys():
             weight, total = self._running[name]
@@ -68,6 +79,7 @@ class Journal:
 
     def state(self) -> dict[str, Any]:
         """Every rank must call this. The shares of the running sums move to rank 0, as they do in a resume."""
+        self._catch_up()
         sums = self._world.sum([total for _, total in self._running.values()]) if self._running else []
         running = {
             name: (weight, total) for (name, (weight, _)), total in zip(self._running.items(), sums, strict=True)

@@ -1,7 +1,8 @@
 """Weighted means over all ranks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -14,17 +15,34 @@ class Means:
     """This rank's share of some weighted means. Values stay on the device until they are asked for."""
 
     def __init__(self) -> None:
-        self._terms: dict[str, list[tuple[torch.Tensor | float, float]]] = {}
+        self._values: dict[str, list[torch.Tensor | float]] = {}
+        self._weights: dict[str, list[float]] = {}
 
     def add(self, values: Mapping[str, torch.Tensor | float], weight: float) -> None:
         for name, value in values.items():
-            self._terms.setdefault(name, []).append((value, weight))
+            self._values.setdefault(name, []).append(value)
+            self._weights.setdefault(name, []).append(weight)
 
     def total(self, name: str) -> float:
-        return sum(float(value) * weight for value, weight in self._terms.get(name, ()))
+        terms = zip(self._values.get(name, ()), self._weights.get(name, ()), strict=True)
+        return sum(float(value) * weight for value, weight in terms)
 
     def totals(self) -> Totals:
-        return {name: (math.fsum(w for _, w in terms), self.total(name)) for name, terms in self._terms.items()}
+        fetch([self])
+        return {name: (math.fsum(weights), self.total(name)) for name, weights in self._weights.items()}
+
+
+def fetch(all_means: Iterable[Means]) -> None:
+    """Turn their tensors into numbers, with one wait for the device."""
+    places: dict[torch.device, list[tuple[list[Any], int]]] = {}
+    for values in (values for means in all_means for values in means._values.values()):
+        for index, value in enumerate(values):
+            if isinstance(value, torch.Tensor):
+                places.setdefault(value.device, []).append((values, index))
+    for own in places.values():
+        numbers = torch.stack([values[index] for values, index in own]).tolist()
+        for (values, index), number in zip(own, numbers, strict=True):
+            values[index] = number
 
 
 def combine(everyone: Sequence[Mapping[str, Totals]]) -> dict[str, float]:

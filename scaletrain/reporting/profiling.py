@@ -18,6 +18,7 @@ log = logging.getLogger("scaletrain")
 
 _PREFIX = "scaletrain: "
 _OPERATIONS_SHOWN = 8
+RECOMPUTATION = _PREFIX + "recomputation"
 
 
 def phase(name: str) -> AbstractContextManager[Any]:

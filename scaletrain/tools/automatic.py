@@ -8,7 +8,7 @@ from pathlib import Path
 
 from scaletrain.checkpoint.store import Store
 from scaletrain.cluster.apart import run_apart
-from scaletrain.cluster.device import capacity
+from scaletrain.cluster.device import capacity, release_memory
 from scaletrain.cluster.world import World
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, load_config
@@ -30,7 +30,9 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
     """
     config = load_config(config)
     if "auto" not in (config.backend.name, config.micro_batch_size):
-        return loop.train(config, task, partial(_advice, config, task))
+        result = loop.train(config, task, partial(_advice, config, task))
+        release_memory()
+        return result
 
     from scaletrain.tools.batch_finder import find_batch_size
     from scaletrain.tools.planner import evened, noted, with_backend

@@ -1,8 +1,8 @@
 """Which backend and micro-batch size fit in a device's memory, and which of those is likely the fastest."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from scaletrain.backends import check_support, shards_frozen
@@ -95,10 +95,11 @@ def plan_here(
         recompute = bool(config.activation_checkpointing)
         found = replace(found, activations={recompute: found.activations.get(recompute, found.activations[False])})
     mixed = config.precision != "fp32"
+    once = config.gather_once if "gather_once" in config.model_fields_set else None
     if not (config.micro_batch_tokens and found.longest):
-        return lay_out(found, ranks, config.batch_size, mixed, budget, fixed, binding and bool(fixed))
+        return lay_out(found, ranks, config.batch_size, mixed, budget, fixed, binding and bool(fixed), once)
     fixed = min(fixed or config.batch_size, max(1, int(config.micro_batch_tokens // found.longest)))
-    report = lay_out(found, ranks, config.batch_size, mixed, budget, fixed, keep_micro=True)
+    report = lay_out(found, ranks, config.batch_size, mixed, budget, fixed, keep_micro=True, gather_once=once)
     (report.get("recommended") or {}).pop("micro_batch_size", None)  # it would hold back the shorter examples
     return report
 
@@ -111,29 +112,30 @@ def lay_out(
     budget: float | None,
     micro: int | None = None,
     keep_micro: bool = False,
+    gather_once: bool | None = None,
 ) -> dict[str, Any]:
+    """`gather_once` is the config's choice, or None to leave it to the plan."""
     share = -(-batch // ranks)
+    micro = min(micro or share, share)
     report: dict[str, Any] = {}
-    candidates: list[tuple[float, int, dict[str, Any]]] = []
+    candidates: list[tuple[float, dict[str, Any]]] = []
     for name in get_args(BackendName):
-        layout = _Layout(found, name, ranks, share, mixed)
-        report[name] = entry = layout.figures(micro := min(micro or share, share))
+        layout = _Layout(found, name, ranks, share, mixed, bool(gather_once))
+        report[name] = entry = layout.figures(micro)
+        for recompute in found.activations:
+            own = layout.activations(micro, recompute)
+            if budget is not None:
+                own["largest_micro_batch"] = layout.largest(recompute, USABLE * budget)
+            entry["with_checkpointing" if recompute else "without_checkpointing"] = own
         if refusal := _refusal(found, name):
             entry["refused"] = refusal
-        for recompute in found.activations:
-            entry["with_checkpointing" if recompute else "without_checkpointing"] = own = layout.activations(
-                micro, recompute
-            )
-            if budget is not None:
-                own["largest_micro_batch"] = size = layout.largest(recompute, USABLE * budget)
-                if size >= (micro if keep_micro else 1) and not refusal:
-                    size = micro if keep_micro else evened(size, share)
-                    choice = {"backend": name, "activation_checkpointing": recompute, "micro_batch_size": size}
-                    candidates.append((layout.seconds(size, recompute), len(candidates), choice))
-        if budget is not None and not found.activations and layout.peak(1, False) <= USABLE * budget:
-            candidates.append((layout.seconds(1, False), len(candidates), {"backend": name}))
+        elif budget is not None:
+            layouts = [layout, replace(layout, gather_once=True)] if gather_once is None else [layout]
+            for variant in layouts:
+                candidates += variant.choices(USABLE * budget, micro if keep_micro else None)
     if budget is not None:
-        report["recommended"] = min(candidates)[2] if candidates else None
+        # Of equally fast ones the first wins, which is the simplest.
+        report["recommended"] = min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
     return report | ({"note": "The step needs real values, so the models were built."} if found.allocated else {})
 
 
@@ -151,9 +153,30 @@ def _refusal(found: Survey, name: str) -> str | None:
     return None
 
 
+@dataclass(frozen=True)
 class _Layout:
-    def __init__(self, found: Survey, name: str, ranks: int, share: int, mixed: bool) -> None:
-        self.found, self.name, self.ranks, self.share, self.mixed = found, name, ranks, share, mixed
+    """A task on one backend. `share` is a rank's part of the batch."""
+
+    found: Survey
+    name: str
+    ranks: int
+    share: int
+    mixed: bool
+    gather_once: bool
+
+    def choices(self, budget: float, micro: int | None) -> Iterator[tuple[float, dict[str, Any]]]:
+        """The settings that fit, each with the likely seconds of a step. Without `micro`, the plan picks a size."""
+        settings: dict[str, Any] = {"backend": self.name}
+        if self.gather_once:
+            settings["gather_once"] = True
+        for recompute in self.found.activations:
+            largest = self.largest(recompute, budget)
+            if largest >= (micro or 1):
+                size = micro or evened(largest, self.share)
+                choice = settings | {"activation_checkpointing": recompute, "micro_batch_size": size}
+                yield self.seconds(size, recompute), choice
+        if not self.found.activations and self.peak(1, False) <= budget:
+            yield self.seconds(1, False), settings
 
     def parts(self, micro: int) -> dict[str, Footprint]:
         ranks, rounds, parts = self.ranks, -(-self.share // micro), {}
@@ -162,7 +185,7 @@ class _Layout:
             name = self.name
             if not sizes.trainable and not shards_frozen(BackendConfig.model_validate(name), ranks):
                 name = "ddp"
-            parts[owner] = footprint(name, sizes, ranks, group, self.mixed, rounds)
+            parts[owner] = footprint(name, sizes, ranks, group, self.mixed, rounds, self.gather_once)
         return parts
 
     def total(self, micro: int) -> Footprint:
@@ -179,6 +202,7 @@ class _Layout:
         }
         figures["communicated"] = self.traffic(micro, "sent")
         figures["checkpoint"] = sum(4 * own.total + own.trainable * (own.slot_bytes + 4 * own.ema) for own in trained)
+        figures["save_buffer"] = figures["checkpoint"] / self.ranks
         return {f"{name}_bytes": round(size) for name, size in figures.items()}
 
     def activations(self, micro: int, recompute: bool) -> dict[str, int]:

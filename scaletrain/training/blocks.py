@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks, and checkpoints and compiles them in place, so that no name changes."""
+"""Finds a model's repeated blocks, and checkpoints them in place, so that no name changes."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils.checkpoint import checkpoint
 
 from scaletrain.errors import UsageError
+from scaletrain.reporting.profiling import phase
 
 
 def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] | None) -> list[nn.Module]:
@@ -51,12 +52,6 @@ def named_classes(
     return found or own
 
 
-def compile_in_place(module: nn.Module) -> None:
-    # Compiling `forward` alone leaves the backend's hooks outside the graph. Eager random numbers keep dropout the
-    # same wherever a backend breaks the graph.
-    module.forward = torch.compile(module.forward, options={"fallback_random": True})
-
-
 def checkpoint_in_place(block: nn.Module, device: torch.device) -> None:
     if any(isinstance(hook, SpectralNorm) for hook in block._forward_pre_hooks.values()):
         return  # its weight is computed outside `forward`, and a second call would replace it before the replay
@@ -90,6 +85,8 @@ class _Replay:
         self._before = [(m, key, b.detach().clone()) for m in owners for key, b in m._buffers.items() if b is not None]
 
     def __enter__(self) -> None:
+        self._phase = phase("recomputation")
+        self._phase.__enter__()
         self._live = [module._buffers[key] for module, key, _ in self._before]
         for module, key, buffer in self._before:
             module._buffers[key] = buffer.clone()
@@ -97,6 +94,7 @@ class _Replay:
     def __exit__(self, *error: object) -> None:
         for (module, key, _), buffer in zip(self._before, self._live, strict=True):
             module._buffers[key] = buffer
+        self._phase.__exit__(None, None, None)
 
 
 def _outermost(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> list[nn.Module]:

@@ -7,7 +7,7 @@ import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scaletrain.checkpoint.claim import claim
 from scaletrain.checkpoint.disk import write_text
@@ -15,6 +15,7 @@ from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.store import BEST, Store, step_name
 from scaletrain.checkpoint.writer import own_share
+from scaletrain.cluster.messages import Reduction
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
@@ -35,6 +36,14 @@ _IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "
 _GRACE_SECONDS = 60.0  # for a save in progress when training fails
 
 
+class _Vote(NamedTuple):
+    stop: int  # an index into REASONS
+    overdue: int  # by every_minutes
+    writing: int  # the last save, still
+    save_ahead: int  # in the background, so its memory is worth getting
+    long_steps: int
+
+
 class Checkpoints:
     def __init__(self, config: Config, world: World, cleanup: ExitStack) -> None:
         self._settings, self._world = config.checkpoint, world
@@ -50,6 +59,8 @@ class Checkpoints:
         cleanup.callback(self._abandon)
         self._saved_at = time.monotonic()
         self._saved_step: int | None = None
+        self._ballot: Reduction | None = None
+        self._saved_step_at_vote: int | None = None
         self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
 
     def start(self, run: Run) -> None:
@@ -76,20 +87,43 @@ class Checkpoints:
     def after_step(self, run: Run, stopping: Stopping) -> str | None:
         """Save if that is due. Returns why the run must stop here, if it must."""
         settings, last = self._settings, run.step == run.last_step
-        overdue = time.monotonic() - self._saved_at >= 60 * (settings.every_minutes or math.inf)
-        # Clocks and disks differ between ranks, so rank 0 decides for all.
-        flags = stopping.poll(self._saver.seconds), overdue, self._saver.writing, self._background_save_ahead(run)
-        stop, due, writing, ahead = self._world.flags_of_main(*flags)
-        due |= last or settings.is_milestone(run.step) or run.is_due(settings.every_steps, settings.every_epochs)
-        if self._saver.pending and not writing:
+        vote = self._read_vote(run, stopping)
+        if self._saver.pending and not vote.writing:
             self._saver.wait()
-        if stop and not last:
-            return REASONS[stop]
-        if due:
+        if vote.stop and not last:
+            return REASONS[vote.stop]
+        scheduled = settings.is_milestone(run.step) or run.is_due(settings.every_steps, settings.every_epochs)
+        if last or scheduled or vote.overdue:
             self.save(run, background=settings.background and not last)
-        elif ahead and not self._saver.staging.reserved:
+        elif vote.save_ahead and not self._saver.staging.reserved:
             self._saver.staging.reserve(own_share(capture(run, milestone=False)[0]))
+        if self._world.size > 1 and not vote.long_steps and not last:
+            self._cast_vote(run, stopping)
         return None
+
+    def _cast_vote(self, run: Run, stopping: Stopping) -> None:
+        """Clocks, disks and signals differ between ranks, so they vote, and each flag is raised if any raises it."""
+        overdue = time.monotonic() - self._saved_at >= 60 * (self._settings.every_minutes or math.inf)
+        own = _Vote(
+            stop=stopping.poll(self._saver.seconds),
+            overdue=overdue,
+            writing=self._saver.writing,
+            save_ahead=self._background_save_ahead(run),
+            long_steps=stopping.steps_are_long,
+        )
+        self._ballot = self._world.start_max(own)
+        self._saved_step_at_vote = self._saved_step
+
+    def _read_vote(self, run: Run, stopping: Stopping) -> _Vote:
+        """The vote that was cast a step ago, which has long arrived. Without one, the ranks vote now."""
+        if self._ballot is None:
+            self._cast_vote(run, stopping)
+        assert self._ballot is not None
+        vote = _Vote(*map(int, self._ballot.result()))
+        self._ballot = None
+        if self._saved_step != self._saved_step_at_vote:  # an evaluation has saved since
+            return vote._replace(overdue=False, writing=True)
+        return vote
 
     def save(self, run: Run, background: bool = False) -> None:
         if self._saved_step != run.step:
@@ -125,13 +159,15 @@ class Checkpoints:
         return record
 
     def finish(self) -> Path:
-        """Returns the newest checkpoint."""
+        """Wait for the last save. Returns the newest checkpoint."""
         with self._world.pulse.during("saving"):
             self._saver.wait()
-        with self._world.pulse.during("copying the mirror"):
-            self._world.on_main(self._finish_mirror)
         assert self._saver.latest is not None
         return self._saver.latest
+
+    def finish_mirror(self, seconds: float) -> None:
+        with self._world.pulse.during("copying the mirror"):
+            self._world.on_main(lambda: self._finish_mirror(seconds))
 
     def _background_save_ahead(self, run: Run) -> bool:
         settings = self._settings
@@ -162,11 +198,11 @@ class Checkpoints:
             shutil.copy(path, copy := self._folder / "config.original.json")
         log.warning("%s will be replaced by the resolved config. A copy is kept as %s.", path, copy.name)
 
-    def _finish_mirror(self) -> None:
+    def _finish_mirror(self, seconds: float) -> None:
         if self._mirror and (latest := self._saver.latest):
             if latest.parent == self._store.folder:
                 self._mirror.submit(latest, milestone=True)  # again, for the last metrics or in case it failed
-            self._mirror.finish()
+            self._mirror.finish(seconds)
             self._saver.prune()  # the ones that were kept while they were being copied
 
     def _abandon(self) -> None:

@@ -1,6 +1,7 @@
 """What transformers models need, done without importing transformers."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,15 @@ def turn_off_attention_cache(model: nn.Module) -> None:
     for inner in filter(_is_pretrained, model.modules()):
         if getattr(inner.config, "use_cache", False):
             inner.config.use_cache = False
+
+
+def compile_own_loss(model: nn.Module, compiler: Callable[[Any], Any]) -> None:
+    """Compile the loss that a model computes when it is given `labels`."""
+    inner: Any
+    for inner in filter(_is_pretrained, model.modules()):
+        # The default is for causal models, and asking any other model for it prints a warning.
+        if getattr(inner, "loss_type", None) or (hasattr(type(inner), "loss_function") and inner.can_generate()):
+            inner.loss_function = compiler(inner.loss_function)
 
 
 def _is_pretrained(module: nn.Module) -> bool:

@@ -54,10 +54,12 @@ def train(config: Config, task: Task | type[Task] | None, advise: Callable[[Worl
         reason = (loop := _Loop(run, checkpoints, stopping, cleanup)).go()
         checkpoint = checkpoints.finish()
         log.info(closing_summary(run, reason, checkpoint))
+        # Before the uploads, which a scheduler may cut short.
+        world.on_main(lambda: stopping.record(reason, progressed=run.step > first_step))
+        checkpoints.finish_mirror(stopping.spare_seconds())
         with world.pulse.during("saving"):
             loop.trackers.close()
-        # No rank leaves before this, since a launcher ends all ranks when the first has gone.
-        world.on_main(lambda: stopping.record(reason, progressed=run.step > first_step))
+            world.sum([0])  # no rank leaves before this, since a launcher ends all ranks when the first has gone
     if reason == "SIGINT":
         raise KeyboardInterrupt
     return Result(run.step, run.journal.last_row, run.folder, checkpoint, reason, run.monitors.exhausted)
@@ -111,7 +113,9 @@ class _Loop:
         return self.interruption() if run.step < run.last_step else None
 
     def interruption(self) -> str | None:
-        return REASONS[self.run.world.flags_of_main(self.stopping.poll(self.checkpoints.save_seconds))[0]]
+        own = self.stopping.poll(self.checkpoints.save_seconds)
+        (highest,) = self.run.world.start_max([own]).result()
+        return REASONS[int(highest)]
 
     def step(self, batches: Batches) -> bool:
         run = self.run

@@ -22,8 +22,9 @@ from scaletrain.config.loading import by_name, explain
 from scaletrain.config.schema import Config, WeightsConfig
 from scaletrain.errors import UsageError, suggest
 from scaletrain.pieces import Piece
-from scaletrain.task import Model, Task, describe
-from scaletrain.training.blocks import checkpoint_in_place, compile_in_place, find_blocks, named_classes
+from scaletrain.task import LossFunction, Model, Task, describe
+from scaletrain.training.blocks import checkpoint_in_place, find_blocks, named_classes
+from scaletrain.training.compiling import Compiler
 from scaletrain.training.hollow import Hollow, meta_parameters
 from scaletrain.training.huggingface import adapter_files, pretrained_files, turn_off_attention_cache
 from scaletrain.training.parts import divide, whole_part
@@ -49,6 +50,7 @@ class Models:
         self.blocks: dict[str, list[nn.Module]] = {}
         self.parts: list[Part] = []
         self._hollow: dict[str, Hollow] = {}
+        self._compiler: Compiler | None = None
         self._to_fill: dict[str, Any] = {}  # the hollow models' weights
         for name, spec in self.specs.items():
             module = self.modules[name] = _build(name, spec, dtype)
@@ -115,6 +117,11 @@ class Models:
 
     def prepare(self, world: World, frozen: Sequence[Part]) -> None:
         """Do everything that must precede the backend's wrapping."""
+        if self._config.compile:
+            settings = self._config.compile_options
+            # Tasks with several optimizers often differentiate inside their losses, which compiled code can't.
+            tail = len(self.parts) == 1 if settings.loss is None else settings.loss
+            self._compiler = Compiler(settings, tail)
         owned = {id(p) for part in (*self.parts, *frozen) for p in part.parameters().values()}
         for name, module in self.modules.items():
             tensors = dict(chain(module.named_parameters(), module.named_buffers()))
@@ -127,18 +134,23 @@ class Models:
                 if self._config.channels_last and tensor.ndim == 4:  # sharding engines flatten theirs again
                     tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
             blocks = self.blocks[name]
-            for unit in blocks or [module] if self._config.compile else ():
-                compile_in_place(unit)
+            if self._compiler:
+                self._compiler.compile_model(module, blocks)
             if self._config.activation_checkpointing:
                 turn_off_attention_cache(module)
                 for block in blocks[:: int(self._config.activation_checkpointing)]:
                     checkpoint_in_place(block, world.device)
+            if self._compiler:
+                self._compiler.fence_off(module, blocks)
         self._fixed = [
             (f"{name}/{key}", *_home(module, key))
             for name, module in self.trained.items()
             for key, parameter in module.named_parameters()
             if not parameter.requires_grad
         ]
+
+    def compiled_loss(self, function: LossFunction) -> LossFunction:
+        return self._compiler.loss(function) if self._compiler else function
 
     def check_still_frozen(self) -> None:
         for name, module, key in self._fixed:

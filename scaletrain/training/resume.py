@@ -65,7 +65,9 @@ def resume(run: Run, candidates: list[Path], store: Store, mirror: Mirror | None
         "Resumed from %s (%s on %d rank(s)) at step %d, epoch %d, example %d.",
         *(checkpoint.path, layout.backend, layout.ranks, run.step, position.epoch + 1, position.offset),
     )
-    for change in differences(checkpoint.manifest.config, to_json(run.config)):
+    now = to_json(run.config)
+    defaults = {key: value for key, value in now.items() if key not in run.config.model_fields_set}
+    for change in differences(defaults | checkpoint.manifest.config, now):  # an earlier release had fewer keys
         log.info("  changed since the save: %s", change)
     return checkpoint
 

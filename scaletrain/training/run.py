@@ -2,10 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from scaletrain.backends import Backend, shards_frozen
 from scaletrain.cluster.device import DTYPES, default_workers, peak_flops, resolve_precision
@@ -19,11 +21,13 @@ from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, is_stream
 from scaletrain.data.streams import StreamFeed
 from scaletrain.errors import UsageError
+from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.journal import Journal
 from scaletrain.seeds import seed_all
 from scaletrain.task import Data, Task, overrides
 from scaletrain.training.agreement import require_same, require_same_weights
 from scaletrain.training.buffers import Buffers
+from scaletrain.training.counting import Counting
 from scaletrain.training.ema import Ema
 from scaletrain.training.models import Models
 from scaletrain.training.monitors import Monitors
@@ -67,7 +71,15 @@ class Run:
         plans = {name: spec.plan for name, spec in specs.items()}
         accumulates = self.rounds > 1 or bool(config.micro_batch_tokens)
         self.backend = Backend(
-            config.backend, self.models.parts, frozen, plans, world, self.dtype, accumulates, cleanup
+            config.backend,
+            self.models.parts,
+            frozen,
+            plans,
+            world,
+            self.dtype,
+            accumulates,
+            config.gather_once,
+            cleanup,
         )
         self.models.fill(self.backend, world, self.first_seed)
         self.buffers = Buffers(self.models.trained.values(), world)
@@ -80,11 +92,11 @@ class Run:
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
         self.interruption: Callable[[], str | None] = lambda: None  # asked on all ranks between an evaluation's batches
         self._stragglers = Stragglers(world)
-        self.journal = Journal(
-            self.folder,
-            world,
-            1e12 * config.peak_tflops if config.peak_tflops else peak_flops(world.device, self.dtype),
-        )
+        self.counting = Counting(world)
+        peak = 1e12 * config.peak_tflops if config.peak_tflops else peak_flops(world.device, self.dtype)
+        self.journal = Journal(self.folder, world, peak)
+        self.flops = FlopCounter(enabled=bool(peak) and not overrides(task, "flops"), compiled=config.compile)
+        world.private_state = self._private_state
         self.id = world.token
         self.move_to(0, Position(0, 0, config.seed), getattr(self.feed, "first_place", None))
         self._check_plans()
@@ -115,18 +127,29 @@ class Run:
     def train_step(self, batch: LocalBatch) -> None:
         self.task.train_step(step := Step(self, batch))
         self.backend.end_step()
+        self.counting.end_step()
         self.buffers.sync()
         if self.ema:
             self.ema.update(step._stepped, self.step)
         self.move_to(self.step + 1, batch.whole.end, batch.place)
         self.world.pulse.enter("training")
         flops = sum(float(self.task.flops(micro.content) or 0) for micro in batch.micro_batches if not micro.filler)
-        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops)
+        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops + self.flops.read())
         work = sum(padded_size(micro, self.feed.data) for micro in batch.micro_batches)
         self._stragglers.after_step(batch.waited, work)
         if self.step.bit_count() == 1:  # often at first, and then almost for free
             engines = self.backend.engines.values()
             require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)
+
+    def _private_state(self) -> Iterator[torch.Tensor]:
+        """What every step rewrites, and no dataset can refer to."""
+        for engine in self.backend.engines.values():
+            for slots in engine.state.values():
+                yield from (value for value in slots.values() if isinstance(value, torch.Tensor))
+            if engine.offloaded:
+                yield from (engine.values[name].view for name in engine.trainable)
+        if self.ema:
+            yield from (piece.view for piece in self.ema.pieces())
 
     def _feeds(self, sets: dict[str, Data]) -> dict[str, Feed]:
         config = self.config

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from scaletrain.checkpoint.store import Store, damage_report, open_newest
 from scaletrain.checkpoint.tensorfile import DamagedError
+from scaletrain.cluster.device import release_memory
 from scaletrain.config.loading import Source, load_config
-from scaletrain.config.schema import BackendConfig
+from scaletrain.config.schema import BackendConfig, Config
 from scaletrain.errors import UsageError
 from scaletrain.task import Task
 from scaletrain.training import evaluation
@@ -34,6 +35,14 @@ def evaluate(
     # What "auto" would choose is a matter of training's memory.
     chosen = {"backend": BackendConfig()} if config.backend.name == "auto" else {}
     config = config.model_copy(update=chosen | ({"micro_batch_size": 1} if config.micro_batch_size == "auto" else {}))
+    metrics = _evaluate(config, task, checkpoint)
+    release_memory()
+    return metrics
+
+
+def _evaluate(
+    config: Config, task: Task | type[Task] | None, checkpoint: str | os.PathLike[str] | None
+) -> dict[str, float]:
     with supervised(config) as (world, _, cleanup):
         task = prepared_task(config, task, world)
         folder = Path(checkpoint or config.output_dir).expanduser()

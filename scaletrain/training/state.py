@@ -46,11 +46,15 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
     for name, files in run.models.files.items():
         models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
-    loop = {"monitors": run.monitors.state(), "journal": run.journal.state()}
+    loop: dict[str, Any] = {"monitors": run.monitors.state(), "journal": run.journal.state()}
     places = None if run.place is None else [list(vars(run.place).values())]
     if run.feed.per_rank:
         places = [place for (place,) in run.world.collect(places or [])]
     places = encode_value(places, "The stream's state_dict()", loose)
+    task_state = encode_value(run.task.state_dict(), "state_dict()", loose)
+    module_state = encode_value(extra, "get_extra_state()", loose)
+    optimizers = {name: _describe(updater, loose) for name, updater in run.updaters.items()}
+    loop["on_device"] = [key for key, tensor in loose.items() if tensor.device != torch.device("cpu")]
     progress = Progress(
         run_id=run.id,
         step=run.step,
@@ -67,9 +71,9 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
         config=to_json(run.config),
         data=StoredData(size=run.feed.size, places=places, **asdict(position)),
         models=models,
-        optimizers={name: _describe(updater, loose) for name, updater in run.updaters.items()},
-        task_state=encode_value(run.task.state_dict(), "state_dict()", loose),
-        module_state=encode_value(extra, "get_extra_state()", loose),
+        optimizers=optimizers,
+        task_state=task_state,
+        module_state=module_state,
         loop_state=encode_value(loop, "the loop's state", loose),
     )
     if run.world.is_main:
@@ -126,12 +130,19 @@ def read_tensors(run: Run, checkpoint: Checkpoint, training: bool = True) -> Any
                 updater.engine.state[value.view] = own
     checkpoint.fill(pieces)
     settings = {name: [group.settings for group in stored.groups] for name, stored in manifest.optimizers.items()}
+    loop = decode_value(manifest.loop_state, checkpoint.read) or {}
+    on_device = set(loop.get("on_device", ()))
+
+    def read(key: str) -> torch.Tensor:
+        tensor = checkpoint.read(key)
+        return tensor.to(run.world.device) if key in on_device else tensor
+
     return {
-        "task": decode_value(manifest.task_state, checkpoint.read),
-        "modules": decode_value(manifest.module_state, checkpoint.read),
-        "loop": decode_value(manifest.loop_state, checkpoint.read) or {},
+        "task": decode_value(manifest.task_state, read),
+        "modules": decode_value(manifest.module_state, read),
+        "loop": loop,
         "places": decode_value(manifest.data.places, checkpoint.read),
-        "groups": {name: decode_value(groups, checkpoint.read) for name, groups in settings.items()},
+        "groups": {name: decode_value(groups, read) for name, groups in settings.items()},
     }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,7 +16,8 @@ from scaletrain.reporting.metrics import Means
 from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Context, CountFunction, LossFunction, overrides
-from scaletrain.training.losses import Cache, call_count, call_loss
+from scaletrain.training.counting import Count
+from scaletrain.training.losses import Cache, call_loss
 from scaletrain.training.updater import finish_update, shared_scale
 
 if TYPE_CHECKING:
@@ -36,7 +37,6 @@ class Step:
         self._tokens: float | None = None  # the first count that the task gave
         self._stepped: set[str] = set()
         self._caches = [Cache() for _ in batch.micro_batches]
-        self._counted: list[tuple[CountFunction | None, list[float], float]] = []
         self._seed("between")
 
     def update(self, name: str | Sequence[str], fn: LossFunction, count: CountFunction | None = None) -> None:
@@ -49,13 +49,15 @@ class Step:
         """
         run, names = self._run, self._checked(name)
         run.backend.announce_update(names)
-        counts, total = self._counts(count := count or (run.task.count if overrides(run.task, "count") else None))
-        if count and self._tokens is None:
-            self._tokens = total
-        if total:
-            self._optimize(names, fn, [own / total for own in counts])
-        else:
+        if count is None and overrides(run.task, "count"):
+            count = run.task.count
+        counted = run.counting.count(count, self._batch)
+        if counted.is_zero():
             log.warning("step %d: the batch's count is zero, so the update of %s is skipped.", self.index + 1, names[0])
+        else:
+            self._optimize(names, run.models.compiled_loss(fn), counted)
+        if count and self._tokens is None:
+            self._tokens = counted.total()
         self._updates += 1
         self._seed("between")
 
@@ -72,52 +74,56 @@ class Step:
                     fn(key.partition("/")[2], view)
         engine.refresh()
 
-    def _optimize(self, names: list[str], fn: LossFunction, shares: list[float]) -> None:
-        run, means = self._run, Means()
+    def _optimize(self, names: list[str], fn: LossFunction, count: Count) -> None:
+        run = self._run
         updaters = [run.updaters[name] for name in names]
         scale = shared_scale(updaters)
         run.models.check_still_frozen()
         run.buffers.start_update()
         with run.backend.updating(names):
-            for slot, share in enumerate(shares):
-                if slot:
-                    run.buffers.next_micro_batch()
-                compute = partial(self._weighted_loss, fn, slot, share, scale, means)
-                with phase("micro-batch"):
-                    run.backend.accumulate(names, compute, live=share > 0, last=slot == len(shares) - 1)
+            logged = self._accumulate(names, fn, count, scale)
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
             run.before_optimizer_step()
-            with phase("optimizer"):
-                norms, stepped = finish_update(updaters, self.index, run.config.nonfinite_limit)
+            excess = count.total() / count.divisor()
+            with phase("optimizer"), run.backend.stepping(names):
+                norms, stepped = finish_update(updaters, excess, self.index, run.config.nonfinite_limit)
         if stepped:
             self._stepped.update(norms)
         else:
             run.buffers.undo_update()
+        means = Means()
+        for values, own in zip(logged, count.own, strict=True):
+            if own:
+                means.add(values, own / count.total())
         for updater in updaters:
             facts = {"lr": rates[updater.name], "grad_norm": norms.get(updater.name, 0.0)}
             run.journal.note(updater.name, means, facts | ({"loss_scale": scale} if updater.loss_scale else {}))
 
-    def _weighted_loss(self, fn: LossFunction, slot: int, share: float, scale: float, means: Means) -> torch.Tensor:
+    def _accumulate(self, names: list[str], fn: LossFunction, count: Count, scale: float) -> list[dict[str, Any]]:
+        """Run every micro-batch's forward and backward. Returns what each logged, its loss included."""
+        run, micro_batches = self._run, self._batch.micro_batches
+        logged = []
+        for slot, micro in enumerate(micro_batches):
+            if slot:
+                run.buffers.next_micro_batch()
+            ctx = Context(run.models.modules, self.index, run.world.device, self._caches[slot])
+            compute = partial(self._weighted_loss, fn, slot, ctx, count, scale)
+            with run.flops.watching(tuple(names), micro.content, micro.filler), phase("micro-batch"):
+                run.backend.accumulate(names, compute, live=count.own[slot] > 0, last=slot == len(micro_batches) - 1)
+            logged.append(ctx._logged)
+        return logged
+
+    def _weighted_loss(self, fn: LossFunction, slot: int, ctx: Context, count: Count, scale: float) -> torch.Tensor:
         run, micro = self._run, self._batch.micro_batches[slot]
-        ctx = Context(run.models.modules, self.index, run.world.device, self._caches[slot])
         self._seed(micro.number)
         run.world.pulse.beat()
         with autocast(run.world.device, run.dtype), run.world.stopwatch.running(), phase("forward"):
             loss = call_loss(fn, run.on_device(micro), ctx)
-        if share:
-            means.add({**ctx._logged, "loss": loss.detach()}, share)
+        ctx._logged["loss"] = loss.detach()
         if not loss.requires_grad:  # a constant; this rank still has to join the backward
             loss = loss.detach().requires_grad_()
+        share = count.own[slot] / count.divisor()  # asked for only now, so that it has had the forward to arrive in
         return loss * (share * run.world.size * scale)  # engines average over the ranks
-
-    def _counts(self, function: CountFunction | None) -> tuple[list[float], float]:
-        for known, counts, total in self._counted:
-            if known == function:
-                return counts, total
-        counts = [call_count(function, micro) for micro in self._batch.micro_batches]
-        total = len(self._batch.whole.indices) if function is None else self._run.world.sum([sum(counts)])[0]
-        self._counted.append((function, counts, total))
-        return counts, total
 
     def _checked(self, name: str | Sequence[str]) -> list[str]:
         names = [name] if isinstance(name, str) else list(dict.fromkeys(name))

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 
-from scaletrain.backends import Engine
+from scaletrain.backends import Engine, gradient_norms
 from scaletrain.config.schema import LossScaleConfig
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.training.optimizers import OptimizerSpec
@@ -59,17 +59,23 @@ def shared_scale(updaters: Sequence[Updater]) -> float:
     return min(updater.loss_scale or 1.0 for updater in updaters)
 
 
-def finish_update(updaters: Sequence[Updater], step: int, nonfinite_limit: int) -> tuple[dict[str, float], bool]:
-    """Step all of `updaters` or none. Returns their pre-clip gradient norms, and whether they stepped."""
+def finish_update(
+    updaters: Sequence[Updater], excess: float, step: int, nonfinite_limit: int
+) -> tuple[dict[str, float], bool]:
+    """Step all of `updaters` or none. Returns their pre-clip gradient norms, and whether they stepped.
+
+    The gradients are too large by the loss scale times `excess`.
+    """
     scale = shared_scale(updaters)
-    norms = {u.name: norm / scale for u in updaters if (norm := u.engine.grad_norm()) is not None}
+    scaled_norms = gradient_norms([updater.engine for updater in updaters])
+    norms = {name: norm / (scale * excess) for name, norm in scaled_norms.items()}
     names = " and ".join(updater.name for updater in updaters)
     if not norms:
         raise UsageError(f"The loss doesn't depend on any parameter of {names}. Is it detached, or for another model?")
     finite = all(map(math.isfinite, norms.values()))
     for updater in updaters:
         if finite and updater.name in norms:
-            updater.step(norms[updater.name], scale)
+            updater.step(norms[updater.name], scale * excess)
         else:
             updater.engine.discard()
     if finite:

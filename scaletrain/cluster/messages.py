@@ -1,0 +1,90 @@
+"""Messages between the ranks' hosts that don't hold up a step."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from scaletrain.errors import ScaletrainError
+
+T = TypeVar("T")
+
+
+class Reduction:
+    """An all-reduce of a few numbers, which travels while training goes on. Without a group, there is one rank."""
+
+    def __init__(self, values: Sequence[float], operation: Any, group: Any) -> None:
+        self._result = list(values)
+        self._work = None
+        if group is not None:
+            self._tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+            self._work = dist.all_reduce(self._tensor, operation, group=group, async_op=True)
+
+    def result(self) -> list[float]:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+            self._result = self._tensor.tolist()
+        return self._result
+
+
+class Channel:
+    """Exchanges with rank 0, for a background thread.
+
+    Collectives from two threads would need a group each. Tagged messages share one with the collectives.
+    """
+
+    def __init__(self, group: Any, rank: int, size: int, tag: int) -> None:
+        self._group = group
+        self._rank = rank
+        self._size = size
+        self._tag = tag
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and an empty list elsewhere."""
+        if self._rank != 0:
+            self._send(value, [0])
+            return []
+        return [value, *(self._receive(rank) for rank in range(1, self._size))]
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or raises its error."""
+        if self._rank != 0:
+            return unpack(self._receive(0))
+        outcome = attempt(action)
+        self._send(outcome, range(1, self._size))
+        return unpack(outcome)
+
+    def _send(self, value: Any, ranks: Sequence[int]) -> None:
+        if not ranks:
+            return
+        content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        length = torch.tensor([len(content)], device="cpu")
+        for tensor in (length, content):
+            sent: list[Any] = [dist.isend(tensor, rank, self._group, self._tag) for rank in ranks]
+            for work in sent:
+                work.wait()
+
+    def _receive(self, rank: int) -> Any:
+        length = torch.zeros(1, dtype=torch.int64, device="cpu")
+        dist.recv(length, rank, self._group, self._tag)
+        content = bytearray(int(length))
+        dist.recv(torch.frombuffer(content, dtype=torch.uint8), rank, self._group, self._tag)
+        return pickle.loads(content)  # from this job's own ranks, as in torch's object collectives
+
+
+def attempt(action: Callable[[], Any]) -> list[Any]:
+    """The result of `action` and its error, in a form that can be sent."""
+    try:
+        return [action(), None]
+    except ScaletrainError as error:
+        return [None, error]
+
+
+def unpack(outcome: list[Any]) -> Any:
+    result, error = outcome
+    if error is not None:
+        raise error
+    return result

@@ -1,0 +1,83 @@
+"""Sums a step's counts over the ranks, so that no rank has to wait for the sum."""
+
+import math
+
+from scaletrain.cluster.messages import Reduction
+from scaletrain.cluster.world import World
+from scaletrain.data.batches import LocalBatch
+from scaletrain.task import CountFunction
+from scaletrain.training.losses import call_count
+
+
+class Count:
+    """One function's counts of this rank's micro-batches, and their sum over all ranks, which may be on its way.
+
+    `message` carries that sum and the next batch's. `forecast` is the sum as it came with the last step's message.
+    """
+
+    def __init__(self, own: list[float], message: Reduction, forecast: float) -> None:
+        self.own = own
+        self._message = message
+        self._forecast = forecast
+
+    def is_zero(self) -> bool:
+        return not any(self.own) and not self.total()
+
+    def divisor(self) -> float:
+        """What the counts are shares of in the backward: the total, unless the function has changed since its forecast.
+
+        It is the same on every rank, so the update can make up for any difference.
+        """
+        if self._forecast > 0:
+            return self._forecast
+        return self.total()
+
+    def total(self) -> float:
+        return self._message.result()[0]
+
+    def next_total(self) -> float:
+        """NaN if some rank couldn't count its next batch."""
+        return self._message.result()[1]
+
+
+class Counting:
+    """Counts each batch a step ahead where the loader has it ready, and again when its turn comes."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._counted: list[tuple[CountFunction, Count]] = []  # in this step
+        self._earlier: list[Count] = []  # in the last step
+
+    def end_step(self) -> None:
+        self._earlier = [count for _, count in self._counted]
+        self._counted = []
+
+    def count(self, function: CountFunction | None, batch: LocalBatch) -> Count:
+        """None counts examples. Every rank must call this alike."""
+        for known, count in self._counted:
+            if known == function:
+                return count
+        own = [call_count(function, micro) for micro in batch.micro_batches]
+        if function is None:
+            examples = Reduction([len(batch.whole.indices), math.nan], None, group=None)
+            return Count(own, examples, math.nan)
+        message = self._world.start_sum([sum(own), _count_ahead(function, batch)])
+        count = Count(own, message, self._forecast())
+        self._counted.append((function, count))
+        return count
+
+    def _forecast(self) -> float:
+        """Functions are matched by their order in a step, since a lambda is a new object each time."""
+        position = len(self._counted)
+        if position < len(self._earlier):
+            return self._earlier[position].next_total()
+        return math.nan
+
+
+def _count_ahead(function: CountFunction, batch: LocalBatch) -> float:
+    if batch.upcoming is None:
+        return math.nan
+    try:
+        return sum(call_count(function, micro) for micro in batch.upcoming)
+    except Exception:  # if the fault is real, that batch's own step raises it
+        return math.nan
