@@ -1,5 +1,6 @@
 """Write a training step once; run it on DDP, FSDP, ZeRO or CPU offload and get the same training."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from scaletrain.training.loop import Result
     from scaletrain.training.standalone import evaluate
     from scaletrain.training.step import Step
+
+# The tools fork their ranks, and a child can't use CUDA if its parent has started the driver.
+# With this, torch.cuda.is_available() asks NVML instead of the driver.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 __version__ = VERSION
 __all__ = [

@@ -1,7 +1,6 @@
 """The `scaletrain` command. Each subcommand imports what it needs only when it runs, to keep mistakes quick."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
@@ -37,8 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
     arguments.words = list(sys.argv[1:] if argv is None else argv)
-    # So that asking for a GPU leaves this process able to fork.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
         return arguments.run(arguments)
     except Exception as error:

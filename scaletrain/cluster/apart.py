@@ -3,6 +3,7 @@
 A rank that runs out of memory leaves the others in the middle of a collective, and no process group recovers from that.
 """
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -32,6 +33,7 @@ from scaletrain.errors import OutOfMemory, ScaletrainError, UsageError, is_out_o
 Note = Callable[[Any], None]
 _MEETING_SECONDS = 3600.0
 _FAULTS = {"interrupt": KeyboardInterrupt, "memory": OutOfMemory, "usage": UsageError, "error": ScaletrainError}
+_FORKED = 'The tools and the settings "auto" work in forked processes, which can\'t use CUDA if their parent has.'
 _kept: list[
     Any
 ] = []  # rank 0's store serves the forked ranks too, and a parent's groups must not be torn down in a child
@@ -57,7 +59,10 @@ def run_apart(
     After a fault, the other ranks get `patience` seconds to end by themselves.
     """
     if torch.cuda.is_initialized():
-        raise UsageError("This needs a process that hasn't used the GPU yet. Call it first, or use the command line.")
+        raise UsageError(
+            f"This needs a process that hasn't used the GPU yet. {_FORKED} "
+            "Call it before any training or other work on the GPU, or use the command line."
+        )
     os.environ.update(rank_variables())
     store, rank, size = meet(_MEETING_SECONDS) if nproc is None and launched_ranks() > 1 else (None, 0, 1)
     _kept[:] = [store] if store else _kept
@@ -70,7 +75,7 @@ def run_apart(
             child.end()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    faults = [child.outcome.fault for child in children]
+    faults = [_blame_early_driver(child.outcome.fault) for child in children]
     if store:
         store.set(f"fault/{rank}", "\n".join(faults[0] or ()))
         told = [store.get(f"fault/{other}").decode().partition("\n") for other in range(size)]
@@ -83,6 +88,32 @@ def run_apart(
         filter(None, faults), key=lambda fault: (list(_FAULTS).index(fault[0]), "gloo" in fault[1]), default=None
     )
     return Outcome(children[0].outcome.notes, children[0].outcome.value, worst)
+
+
+def _blame_early_driver(fault: tuple[str, str] | None) -> tuple[str, str] | None:
+    """Only after a failure, because work that needs no GPU may succeed under a parent that has started the driver."""
+    if fault is None or fault[0] != "error" or not _driver_started():
+        return fault
+    messages = [line for line in fault[1].splitlines() if not line.startswith(" ")]  # a traceback indents its frames
+    said = next((message for message in messages if "CUDA" in message), None)
+    if said is None:
+        return fault
+    return "usage", (
+        f"This process had already started the CUDA driver. {_FORKED} The usual cause is a call of "
+        "torch.cuda.is_available() before `import scaletrain`, so import scaletrain first, and leave "
+        "PYTORCH_NVML_BASED_CUDA_CHECK at 1. A backward pass or another GPU library can start it too: move those "
+        f"after this call, or use the command line. The forked process said: {said}"
+    )
+
+
+def _driver_started() -> bool:
+    """torch.cuda.is_initialized() misses a driver that was only asked for its number of devices."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:  # nothing has loaded it
+        return False
+    count = ctypes.c_int()
+    return driver.cuDeviceGetCount(ctypes.byref(count)) == 0  # before cuInit it fails, and starts nothing
 
 
 def _environments(nproc: int | None, launched: bool) -> list[dict[str, str | None]]:
