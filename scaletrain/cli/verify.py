@@ -9,7 +9,7 @@ from scaletrain.config.loading import load_config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--backends", default="ddp,fsdp,zero3", help="default: %(default)s")
-    parser.add_argument("--nproc", type=int, default=2, metavar="N", help="default: %(default)s")
+    parser.add_argument("--nproc", type=int, metavar="N", help="default: 2, or 1 on a machine with one GPU")
     parser.add_argument("--steps", type=int, default=6, help="default: %(default)s")
     parser.add_argument("--tolerance", type=float, help="default: 0.001 in fp32, and 0.2 in 16 bits")
     parser.add_argument("--json", action="store_true")
@@ -18,11 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 past the tolerance."""
     at_least(1, nproc=arguments.nproc)
-    config = load_config(arguments.configs, arguments.set, arguments.nproc)
 
     from scaletrain.reporting.console import human_bytes, table
-    from scaletrain.tools.verification import verify
+    from scaletrain.tools.verification import default_ranks, verify
 
+    config = load_config(arguments.configs, arguments.set, arguments.nproc or default_ranks())
     backends = [name.strip() for name in arguments.backends.split(",")]
     found = verify(
         config, backends=backends, nproc=arguments.nproc, steps=arguments.steps, tolerance=arguments.tolerance

@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from scaletrain.checkpoint.store import open_newest
 from scaletrain.cluster.apart import Note, run_apart
-from scaletrain.config.environment import launched_ranks
+from scaletrain.config.environment import launched_ranks, launcher_flag
 from scaletrain.config.loading import Source, given_values, load_config
 from scaletrain.config.schema import Config
 from scaletrain.errors import ScaletrainError, UsageError
@@ -29,6 +29,10 @@ from scaletrain.training.tasks import build_task
 _TOLERANCES = {"fp32": 1e-3}  # 16 bits get _LOOSE
 _LOOSE = 0.2
 _CHUNK = 2**22
+_ONE_GPU = (
+    "This machine has one GPU, so each backend ran on one rank, and differences between ranks can't show. "
+    "For two ranks on the CPU, set CUDA_VISIBLE_DEVICES= (empty)."
+)
 _CAUSES = {
     "randomness": "unseeded randomness: two identical runs differ. Draw from torch, NumPy or `random`, not from a "
     "generator of your own, the clock or the order of a set. On a GPU, a kernel may also be nondeterministic.",
@@ -45,26 +49,34 @@ def verify(
     task: Task | type[Task] | None = None,
     *,
     backends: Sequence[str] = ("ddp", "fsdp", "zero3"),
-    nproc: int = 2,
+    nproc: int | None = None,
     steps: int = 6,
     tolerance: float | None = None,
 ) -> dict[str, Any]:
     """`passed`, the `runs` with their differences from one process, and the likely `causes`.
 
     Args:
+        nproc: The ranks that each backend runs on. Default: 2, or 1 on a machine with one GPU.
         tolerance: For the weights' difference as a share of their movement, and for the gradient norms' as a share.
+            Default: by the precision that the runs used.
     """
     if launched_ranks() > 1:
         raise UsageError("verify starts its own ranks. Run it in one plain process, with --nproc.")
+    remarks = []
+    if nproc is None:
+        nproc = default_ranks()
+        if nproc == 1:
+            remarks.append(_ONE_GPU)
     if steps < 2 or nproc < 1 or not (tolerance is None or tolerance >= 0):
         raise UsageError("verify needs 2 or more steps, 1 or more ranks, and a tolerance from 0 up.")
     config = load_config(config, ranks=nproc)
     layouts = [load_config([config, {"backend": name}], ranks=nproc).backend for name in backends]
-    tolerance = _TOLERANCES.get(config.precision, _LOOSE) if tolerance is None else tolerance
     with tempfile.TemporaryDirectory(prefix="scaletrain-verify-") as scratch:
         trials = _Trials(config, task, Path(scratch), steps, nproc)
         trials.run("start", max_minutes=1e-9)
         notes = trials.run("one process")
+        if tolerance is None:
+            tolerance = _TOLERANCES.get(trials.precision("one process"), _LOOSE)
         runs = [trials.compare("one process", "one process")]
         trials.run("one process, again")
         runs.append(trials.compare("one process, again", "one process"))
@@ -75,7 +87,7 @@ def verify(
                 runs.append(trials.compare(name, "one process"))
             except ScaletrainError as error:
                 runs.append({"name": name, "error": str(error)})
-        split, remarks = trials.split_differently(), []
+        split = trials.split_differently()
         if split:
             runs.append(split)
         else:
@@ -87,6 +99,15 @@ def verify(
     causes = _causes(runs, split, set(notes))
     passed = not causes and all(run["passed"] for run in runs)
     return {"passed": passed, "tolerance": tolerance, "runs": runs, "causes": causes, "remarks": remarks}
+
+
+def default_ranks() -> int:
+    """Two, unless they would have to share a GPU."""
+    if launcher_flag("ACCELERATE_USE_CPU"):
+        return 2
+    # Counted in a child: where NVML has no answer, torch starts the CUDA driver to count.
+    gpus = run_apart(lambda _: torch.cuda.device_count(), nproc=1).result()
+    return 1 if gpus == 1 else 2
 
 
 def _causes(runs: list[dict[str, Any]], split: dict[str, Any] | None, notes: set[str]) -> list[str]:
@@ -162,6 +183,10 @@ class _Trials:
             "step_seconds": statistics.median(row["speed/step_seconds"] for row in rows),
             "memory_bytes": rows[-1].get("memory/device_peak_bytes") or rows[-1]["memory/process_peak_bytes"],
         }
+
+    def precision(self, name: str) -> str:
+        """What the run really used, where the config may say "auto"."""
+        return open_newest(self.folders[name]).manifest.layout.precision
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (self.folders[name] / METRICS).read_text().splitlines()]
