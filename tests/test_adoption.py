@@ -7,6 +7,7 @@ import os
 from unittest.mock import patch
 
 import pytest
+import torch
 
 import jobs
 import scaletrain as st
@@ -90,6 +91,60 @@ def test_conflicts_and_mistakes_are_named(load, theirs, ours, words):
     with pytest.raises(st.UsageError) as raised:
         load(theirs, **ours)
     assert all(word in str(raised.value) for word in words), raised.value
+
+
+@pytest.mark.parametrize(
+    ("switches", "precision"),
+    [
+        ({"fp16": False}, "fp32"),
+        ({"bf16": False}, "fp32"),
+        ({"fp16": False, "bf16": False}, "fp32"),
+        ({"fp16": False, "bf16": "auto"}, "fp32"),
+        ({"fp16": False, "bf16": True}, "bf16"),
+        ({"fp16": True, "bf16": False}, "fp16"),
+        ({"fp16": "auto", "bf16": "auto"}, "auto"),
+        ({}, "auto"),
+    ],
+)
+def test_our_auto_precision_gives_way_to_the_file(load, switches, precision):
+    config = load({name: {"enabled": enabled} for name, enabled in switches.items()}, precision="auto")
+    assert config.precision == precision
+    assert any(note.startswith("precision = ") for note in config._adopted) == (precision != "auto")
+
+
+@pytest.mark.slow
+def test_an_fp16_section_brings_deepspeeds_defaults(load):
+    from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+
+    theirs = DeepSpeedFP16Config()
+    scale = load({"fp16": {"enabled": True}}).loss_scale
+    assert (scale.window, scale.hysteresis) == (theirs.loss_scale_window, theirs.hysteresis)
+    assert (scale.initial, scale.minimum) == (2**theirs.initial_scale_power, theirs.min_loss_scale)
+    assert load({"fp16": {"enabled": True}}, loss_scale={"window": 7}).loss_scale.window == 7
+    assert load({}, precision="fp16").loss_scale == load_config(BASE).loss_scale
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "arguments"), [("WarmupLR", {}), ("WarmupDecayLR", {"total_num_steps": 10})])
+def test_the_default_peak_is_deepspeeds(load, kind, arguments):
+    from deepspeed.runtime import lr_schedules
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
+    peak = getattr(lr_schedules, kind)(optimizer, **arguments).max_lrs[0]
+    scheduler = {"scheduler": {"type": kind, "params": arguments}}
+    config = load(scheduler | {"optimizer": {"type": "SGD", "params": {"lr": 0.3}}})
+    assert config.optimizer.lr == peak
+    assert to_json(load_config(to_json(config), ranks=2)) == to_json(config)
+    assert load(scheduler, optimizer={"lr": 0.5}).optimizer.lr == 0.5
+
+
+def test_omitted_clipping_is_noted_at_start(load, tmp_path, capsys):
+    note = "DeepSpeed itself would clip at 1.0"
+    train(tmp_path / "run", backend={"deepspeed_config": {"steps_per_print": 1}})
+    output = capsys.readouterr().out
+    assert note in output and "clipped at" not in output
+    for config in (load({"gradient_clipping": 0}), load({}, optimizer={"clip_norm": 2})):
+        assert note not in str(config._adopted)
 
 
 def test_a_later_backend_replaces_the_file_and_the_reverse():

@@ -15,6 +15,7 @@ from scaletrain.errors import UsageError
 _OPTIMIZERS = {"adam": "AdamW", "adamw": "AdamW", "sgd": "SGD", "adagrad": "Adagrad", "rmsprop": "RMSprop"}
 _SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 _SCHEDULE_KEYS = {"warmup_num_steps", "warmup_type", "total_num_steps"}
+_DECAY_PEAK = 0.001  # WarmupDecayLR's default. The other schedulers rise to the optimizer's own rate.
 
 
 def adopt_deepspeed_file(draft: Draft) -> None:
@@ -65,18 +66,24 @@ class _File:
         for name in filter(switches.get, switches):
             self.draft.claim("precision", name, self.says(f"{name}.enabled"))
         ours = str(self.draft.get("precision")).lower()
-        for name, enabled in switches.items():
-            if enabled is False and ours in (name, "auto"):
-                raise self.draft.conflict(self.says(f"{name}.enabled"), "precision")
-        if ours not in ("fp16", "auto"):
-            return
+        disabled = [name for name, enabled in switches.items() if enabled is False]
+        if ours in disabled:
+            raise self.draft.conflict(self.says(f"{ours}.enabled"), "precision")
+        if ours == "auto" and disabled:
+            self.draft.put("precision", "fp32", self.says(f"{disabled[0]}.enabled"))
+        elif ours in ("fp16", "auto"):
+            self._loss_scale()
+
+    def _loss_scale(self) -> None:
         if self.values.get("fp16.loss_scale"):
             self.claim("loss_scale.initial", "fp16.loss_scale")
             self.draft.claim("loss_scale.dynamic", False, self.says("fp16.loss_scale"))
             return
         self.claim("loss_scale.initial", "fp16.initial_scale_power", lambda power: 2 ** min(power, 100))
-        self.claim("loss_scale.window", "fp16.loss_scale_window")
-        self.claim("loss_scale.hysteresis", "fp16.hysteresis", lambda overflows: max(1, overflows))
+        # A file that says nothing of fp16 leaves it to us, with our own defaults.
+        window, hysteresis = (1000, 2) if "fp16.enabled" in self.written else (UNSET, UNSET)
+        self.claim("loss_scale.window", "fp16.loss_scale_window", default=window)
+        self.claim("loss_scale.hysteresis", "fp16.hysteresis", lambda overflows: max(1, overflows), default=hysteresis)
         self.claim("loss_scale.minimum", "fp16.min_loss_scale", lambda scale: scale or 1)
 
     def batch(self) -> None:
@@ -85,6 +92,11 @@ class _File:
         if (key := "gradient_accumulation_steps") in self.values:
             self.draft.claim_accumulation(self.values[key], self.says(key))
         self.claim("optimizer.clip_norm", "gradient_clipping", lambda limit: limit or None)
+        if "gradient_clipping" not in self.written and self.draft.get("optimizer.clip_norm") is UNSET:
+            self.draft.notes.append(
+                f"no optimizer.clip_norm, as {self.says('gradient_clipping')}. "
+                "DeepSpeed itself would clip at 1.0; for that, set optimizer.clip_norm to 1"
+            )
 
     def optimizer(self) -> None:
         arguments = self._parameters("optimizer")
@@ -100,7 +112,7 @@ class _File:
                 self.claim("optimizer.weight_decay", "optimizer.params.weight_decay", default=0.0)
         if arguments.get("bias_correction") is False:
             raise UsageError(f"{self.says('optimizer.params.bias_correction')}, which torch's Adam can't honour.")
-        if "scheduler.params.warmup_max_lr" in self.values:
+        if "scheduler.params.warmup_max_lr" in self.values or self._has_default_peak():
             arguments.pop("lr", None)  # the scheduler overrides it in DeepSpeed too
         for name in sorted(arguments.keys() - {"torch_adam", "adam_w_mode", "bias_correction"}):
             self.claim(f"optimizer.{name}", f"optimizer.params.{name}")
@@ -121,6 +133,9 @@ class _File:
             raise self.draft.conflict(self.says("scheduler.params.total_num_steps"), "epochs")
         self.claim("steps", "scheduler.params.total_num_steps")
         self.claim("optimizer.lr", "scheduler.params.warmup_max_lr")
+        if self._has_default_peak() and self.draft.get("optimizer.lr") in (UNSET, None):
+            origin = f"{self.says('scheduler.params.warmup_max_lr')}, and WarmupDecayLR ignores the optimizer's lr"
+            self.draft.put("optimizer.lr", _DECAY_PEAK, origin)
         if kind == "cosine":
             self.claim(f"{schedule}.warmup_from", "scheduler.params.warmup_min_ratio")
             self.claim(f"{schedule}.min_factor", "scheduler.params.cos_min_ratio", default=1e-4)
@@ -131,6 +146,10 @@ class _File:
                 raise UsageError(f"{self.says('scheduler.params.warmup_min_lr')}, which needs optimizer.lr. Set that.")
             for key in ("warmup_from", "min_factor")[: 1 + (kind == "linear")]:
                 self.claim(f"{schedule}.{key}", "scheduler.params.warmup_min_lr", lambda rate: rate / peak)
+
+    def _has_default_peak(self) -> bool:
+        decays = self.values.get("scheduler.type", "").lower() == "warmupdecaylr"
+        return decays and "scheduler.params.warmup_max_lr" not in self.written
 
     def _parameters(self, section: str) -> dict[str, Any]:
         prefix = f"{section}.params."
