@@ -9,6 +9,8 @@ import threading
 import time
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, weights, whole_rows
@@ -109,6 +111,48 @@ def test_the_wait_for_a_slow_mirror_can_be_limited(tmp_path, monkeypatch, caplog
     released.set()
     mirror.finish()
     assert not mirror.busy() and not caplog.text
+
+
+@pytest.fixture
+def buckets(monkeypatch):
+    """The names of the buckets behind s3:// URLs, which lead to a store in memory."""
+    names = {"bucket"}
+
+    class Buckets(MemoryFileSystem):
+        """As in s3fs, a path starts with its bucket, and making a folder creates that bucket."""
+
+        protocol = "s3"
+        root_marker = ""
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("s3://").strip("/")
+
+        def makedirs(self, path, exist_ok=False):
+            names.add(path.partition("/")[0])
+
+        def exists(self, path):
+            return path in names or super().exists(path)
+
+    Buckets.store = {}
+    Buckets.pseudo_dirs = [""]
+    monkeypatch.setitem(_registry, "s3", Buckets)
+    return names
+
+
+def test_a_misspelt_bucket_is_named_and_not_created(tmp_path, buckets, capsys):
+    assert train(tmp_path, checkpoint={"mirror": "s3://bukcet/run"}).step == 6
+    warnings = capsys.readouterr().err.splitlines()
+    assert buckets == {"bucket"}
+    assert "can't be read" in warnings[0] and "was not copied" in warnings[-1]
+    assert all("there is no bucket 'bukcet'" in warning for warning in warnings)
+
+
+def test_an_empty_bucket_takes_a_new_run(tmp_path, buckets, capsys):
+    for node in ("a", "b"):
+        train(tmp_path / node, checkpoint={"mirror": "s3://bucket/runs/first"})
+    output = capsys.readouterr()
+    assert "Fetching step-00000006" in output.out and "warning" not in output.err
 
 
 def test_another_runs_copies_are_never_overwritten_or_pruned(tmp_path, capsys):

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import posixpath
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -208,6 +209,7 @@ class Mirror:
         try:
             names = [posixpath.basename(path.rstrip("/")) for path in fs.ls(f"{root}/checkpoints", detail=False)]
         except FileNotFoundError:
+            self._require_bucket(fs, root)
             return {}
         found: dict[str, Manifest | None] = {}
         for name in names:
@@ -219,6 +221,12 @@ class Mirror:
                     found[name] = None
                 self._moved_at = time.monotonic()
         return found
+
+    def _require_bucket(self, fs: Any, root: str) -> None:
+        """s3fs creates a missing bucket along with a folder, so a misspelt name would become a new bucket."""
+        bucket = root.partition("/")[0]
+        if re.search(r"(^|::)s3a?://", self._url) and not fs.exists(bucket):
+            raise FileNotFoundError(f"there is no bucket {bucket!r}. Correct its name, or create it")
 
     def _connect(self) -> tuple[Any, str]:
         # A new connection each time: servers drop idle ones, and cached listings go stale.
