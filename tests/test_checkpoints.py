@@ -4,7 +4,13 @@ import os
 import resource
 import shutil
 import signal
+import socket
+import subprocess
+import sys
+import threading
 import time
+from contextlib import contextmanager
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +19,7 @@ from torch import nn
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, stored, weights
-from scaletrain.checkpoint import staging
+from scaletrain.checkpoint import claim, staging
 from toy import Toy, examples, network, train, variant
 
 EVERY_2 = {"every_steps": 2, "keep": None}
@@ -366,6 +372,49 @@ def test_a_second_live_run_is_refused(ranks, tmp_path):
             train(tmp_path)
     finally:
         ranks(1).stop()
+
+
+HOLDER = """
+import fcntl, sys
+lock = open(sys.argv[1], "r+")
+fcntl.lockf(lock, fcntl.LOCK_EX)
+print("locked", flush=True)
+sys.stdin.read()
+"""
+
+
+@contextmanager
+def locked_from(host, folder):
+    """Another process holds the folder's lock in the name of `host`, until its input is closed."""
+    (folder / ".lock").write_text(f"process 7 on {host}".ljust(100))
+    words = [sys.executable, "-c", HOLDER, folder / ".lock"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield holder
+
+
+def test_the_lock_of_a_dead_node_is_waited_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0.1)
+    warnings = []
+    with locked_from("dead-node", tmp_path) as holder:
+
+        def expire_soon(message, *values):
+            warnings.append(message % values)
+            threading.Timer(0.5, holder.stdin.close).start()
+
+        monkeypatch.setattr(claim, "log", Mock(warning=expire_soon))
+        assert train(tmp_path).step == 6
+    assert len(warnings) == 1 and "locked by process 7 on dead-node" in warnings[0]
+    assert (tmp_path / ".lock").read_text().strip() == f"process {os.getpid()} on {socket.gethostname()}"
+
+
+@pytest.mark.parametrize(("host", "waits"), [("live-node", True), (socket.gethostname(), False)], ids=["other", "same"])
+def test_a_live_run_is_refused_and_only_another_hosts_is_waited_for(tmp_path, monkeypatch, capsys, host, waits):
+    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(claim, "_LEASE_SECONDS", 0.3)
+    with locked_from(host, tmp_path), pytest.raises(st.UsageError, match=f"Another run .*process 7 on {host}"):
+        train(tmp_path)
+    assert ("waits for up to 0.3 s" in capsys.readouterr().err) == waits
 
 
 def in_a_folder_of_its_own(parent):

@@ -17,6 +17,7 @@ from scaletrain.errors import UsageError, abridge, explained
 log = logging.getLogger("scaletrain")
 
 _LOCK_SECONDS = 3.0  # a run that was just killed may still be on its way out
+_LEASE_SECONDS = 120.0  # NFS keeps the lock of a dead node until its lease ends, usually after 90 s
 _VISIBLE_SECONDS = 65.0  # NFS caches a folder's listing for up to a minute
 _held: set[Path] = set()  # a process's own lock never stops it
 
@@ -43,6 +44,7 @@ def _locked(folder: Path) -> Iterator[None]:
         _held.add(key)
         with explained(f"write to {folder}"):
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode())
+            os.fsync(descriptor)  # other hosts need the name even if this one dies
         yield
     finally:
         _held.discard(key)
@@ -50,19 +52,42 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _acquire(descriptor: int, folder: Path) -> None:
-    deadline = time.monotonic() + _LOCK_SECONDS
+    if _lock_within(_LOCK_SECONDS, descriptor, folder):
+        return
+    owner = _owner(descriptor)
+    host = owner.partition(" on ")[2]
+    if host and host != socket.gethostname():
+        log.warning(
+            "%s is locked by %s. If that node has died, its lock will expire, so this run waits for up to %g s.",
+            folder,
+            owner,
+            _LEASE_SECONDS,
+        )
+        if _lock_within(_LEASE_SECONDS, descriptor, folder):
+            return
+    raise _busy(folder, _owner(descriptor))
+
+
+def _lock_within(seconds: float, descriptor: int, folder: Path) -> bool:
+    """False if another process holds the lock for all that time."""
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
                 log.warning(
                     "%s can't be locked (%s), so a second run there would go unnoticed.", folder, error.strerror
                 )
-                return
-            if time.monotonic() > deadline:
-                raise _busy(folder, os.read(descriptor, 100).decode(errors="replace").strip()) from None
-            time.sleep(0.1)
+                return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+
+
+def _owner(descriptor: int) -> str:
+    return os.pread(descriptor, 100, 0).decode(errors="replace").strip()
 
 
 def _busy(folder: Path, owner: str) -> UsageError:
