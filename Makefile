@@ -1,10 +1,17 @@
-# Each target sets up .venv for itself. PYTHON and TORCH choose the interpreter and the torch release.
+# Most targets set up .venv for themselves. PYTHON and TORCH choose the interpreter and the torch release.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+PART ?= 1,2,3
+DEVICE ?= cuda
+LIMIT ?= 450
+REPORT ?= gpu-report.md
+WHEELS ?= wheels
+NODE_PYTHON ?= 3.12
+NODE_CPU ?= x86_64
+demo test quick lint soak benchmark device-check: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint soak benchmark gpu-check
+.PHONY: demo test quick lint soak benchmark device-check gpu-check gpu-wheels
 
 demo: .venv/.recipes
 	$(BIN)/python launch/demo.py
@@ -29,19 +36,25 @@ lint: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python tests/soak.py --kills 100
 
-# Each test worker has ranks of its own, which on one GPU share it.
-gpu-check: .venv/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(BIN)/pytest -q -n 4 tests/test_parity.py tests/test_resume.py \
-		-k "(same_weights and 2-) or bf16 or fp16 or (resumes_from_every and language)"
-	$(BIN)/python benchmarks/step_time.py --ranks 1 --no-frameworks --work ddp,fsdp,zero2,zero3 --precision bf16 \
-		--layers 12 --heads 12 --width 768 --context 1024 --vocabulary 50304 --batch 32 --micro 16 --steps 10 --turns 2
+device-check: .venv/.dev
+	$(BIN)/pytest -q tests/test_device.py
+
+# These two use PYTHON as it is, with no .venv: a compute node has its own torch and no network.
+gpu-check:
+	$(PYTHON) tests/gpu/check.py --part "$(PART)" --device "$(DEVICE)" --seconds "$(LIMIT)" \
+		--wheels "$(WHEELS)" --report "$(REPORT)"
+
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" "deepspeed>=0.20.3,<0.21"
+	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --only-binary :all: --python-version $(NODE_PYTHON) \
+		--platform manylinux_2_28_$(NODE_CPU) --platform manylinux2014_$(NODE_CPU) --requirement tests/gpu/wheels.txt
 
 benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/memory.py --large
 	$(BIN)/python benchmarks/long_run.py
+	$(BIN)/python benchmarks/control_traffic.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/manifest_scale.py
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import torch
+from accelerate.state import AcceleratorState, GradientState
 
 from scaletrain.cluster.device import device_name
 from scaletrain.cluster.port import free_local_port
@@ -19,6 +20,12 @@ def start_ranks(count: int) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(count), "--master-port", port]
     environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | dict(os.environ)
     sys.exit(subprocess.call([*launcher, *sys.argv], env=environment))
+
+
+def forget_accelerate() -> None:
+    """Allow a new Accelerator with other settings."""
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
 
 
 def hardware(device: torch.device, ranks: int) -> str:

@@ -6,19 +6,14 @@ import warnings
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader
 
+from common import forget_accelerate
 from work import Text
 
 
-def _forget_accelerate() -> None:
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
-
-
 def accelerate_loop(work: Text) -> None:
-    _forget_accelerate()
+    forget_accelerate()
     precision = work.options.precision.replace("fp32", "no")
     accelerator = Accelerator(
         cpu=work.device.type == "cpu", gradient_accumulation_steps=work.rounds, mixed_precision=precision
@@ -35,7 +30,7 @@ def accelerate_loop(work: Text) -> None:
                 accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-    _forget_accelerate()
+    forget_accelerate()
 
 
 def hf_trainer(work: Text, grouped: bool = False) -> None:
@@ -50,7 +45,7 @@ def hf_trainer(work: Text, grouped: bool = False) -> None:
         def compute_loss(self, model: torch.nn.Module, inputs: dict[str, torch.Tensor], **_: object) -> torch.Tensor:
             return work.loss(model, inputs["input_ids"])
 
-    _forget_accelerate()
+    forget_accelerate()
     model, options = work.build(), work.options
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
@@ -80,7 +75,7 @@ def hf_trainer(work: Text, grouped: bool = False) -> None:
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    _forget_accelerate()
+    forget_accelerate()
 
 
 def lightning_trainer(work: Text) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from scaletrain.cluster.port import free_local_port
+from scaletrain.cluster.world import World
 
 CUDA = torch.cuda.device_count() > 0
 BACKENDS = [
@@ -22,11 +23,9 @@ BACKENDS = [
 ]
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 
-_context = multiprocessing.get_context("forkserver")
 # Importing DeepSpeed starts CUDA, which a forked process can't use.
-_context.set_forkserver_preload(
-    ["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", *([] if CUDA else ["deepspeed"])]
-)
+_context = multiprocessing.get_context("spawn" if CUDA else "forkserver")
+_context.set_forkserver_preload(["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", "deepspeed"])
 
 
 @dataclass
@@ -52,7 +51,7 @@ class Ranks:
         """The outcomes of the ranks that answered. If one fails and leaves others waiting, the group is replaced."""
         self.send(function, *args, **kwargs)
         outcomes, patience = {}, 400
-        while len(outcomes) < self.size and (ready := wait([p for p in self.pipes if p not in outcomes], patience)):
+        while len(outcomes) < self.size and (ready := self.wait_for_others(outcomes, patience)):
             for pipe in ready:
                 try:
                     outcomes[pipe] = pipe.recv()
@@ -69,6 +68,13 @@ class Ranks:
             self.stop()
         assert len(answered) == self.size or errors - {"None"}, "the ranks hang"
         return answered
+
+    def wait_for_others(self, answered, seconds):
+        try:
+            return wait([pipe for pipe in self.pipes if pipe not in answered], seconds)
+        except BaseException:  # the test's time is up, and the next test must not get this one's answers
+            self.stop()
+            raise
 
     def send(self, function, *args, **kwargs):
         if not self.processes:
@@ -88,6 +94,21 @@ class Ranks:
         for process in self.processes:
             process.join()
         self.processes, self.pipes = [], []
+
+
+def meet():
+    """Raises unless two ranks can add up a number on their devices."""
+    group = Ranks(2)
+    try:
+        assert group.run(_add_up) == [2, 2]
+    finally:
+        group.stop()
+
+
+def _add_up():
+    one = torch.ones((), device=World().device)
+    torch.distributed.all_reduce(one)
+    return one.item()
 
 
 def _serve(pipe, rank, size, port):

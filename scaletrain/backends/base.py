@@ -168,6 +168,10 @@ class Engine(ABC):
         """The values whose optimizer state belongs on this rank, with that state's replicas."""
         return (self.values[name] for name in self.trainable if self.values[name].view.numel())
 
+    def _after_gradient(self, tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+        """The collector can't see through such a hook, so it would keep the engine alive after the run."""
+        self.setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(hook).remove)
+
     def _whole_piece(self, name: str) -> Piece:
         return Piece.whole(name, self.parameters[name], self.world.rank, self.world.size)
 

@@ -194,7 +194,7 @@ class ZeroEngine(Engine):
         """Before DeepSpeed installs its own, so that ours run first."""
         for name in self.trainable:
             hook = partial(self._note_gradient, name, f"finishes the gradient of {name}")
-            self.parameters[name].register_post_accumulate_grad_hook(hook)
+            self._after_gradient(self.parameters[name], hook)
 
     def _watch_modules(self) -> None:
         if self.half_weights:

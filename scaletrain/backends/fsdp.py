@@ -85,7 +85,7 @@ class FsdpEngine(Engine):
         self._optional = [name for name in self.trainable if name in self._in_root]
         self._required = [name for name in self.trainable if name not in self._in_root]
         for name in self._optional:
-            self._gathered[name].register_post_accumulate_grad_hook(partial(self._note_used, name))
+            self._after_gradient(self._gathered[name], partial(self._note_used, name))
         self.optimizer = plan.create(plan.groups_over(self._tensors))
 
     def _shard(self) -> None:

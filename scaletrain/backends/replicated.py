@@ -78,7 +78,7 @@ class ReplicatedEngine(Engine):
             tensors = self._local_tensors()
             spared = smallest({name: tensor.nbytes for name, tensor in tensors.items()}, self._ddp.bucket_bytes_cap)
             for name in tensors.keys() - spared:
-                setting.cleanup.callback(tensors[name].register_post_accumulate_grad_hook(self._into_bucket).remove)
+                self._after_gradient(tensors[name], self._into_bucket)
 
     def _into_bucket(self, tensor: torch.Tensor) -> None:
         """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""

@@ -4,6 +4,7 @@ The profiler changes no result, runs no code twice, and sees through sharding an
 """
 
 import math
+import os
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -46,6 +47,7 @@ class FlopCounter:
 
     @contextmanager
     def _tracing(self, update: Hashable, size: int) -> Iterator[None]:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # every rank would print that the profiler starts and stops
         profiler: Any = torch.autograd.profiler.profile(record_shapes=True, use_kineto=True)
         with profiler:
             yield
