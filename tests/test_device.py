@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from standin import DEVICE, MIXED, on_device, stand_in
 from torch import nn
 
 import jobs
@@ -19,6 +18,7 @@ from scaletrain.cluster import device
 from scaletrain.cluster.world import World
 from scaletrain.training.losses import call_loss
 from scaletrain.training.probe import Counter
+from standin import DEVICE, MIXED, on_device, stand_in
 
 pytestmark = pytest.mark.skipif(CUDA, reason="the shared ranks have joined on a real GPU, where all other tests run")
 

@@ -65,7 +65,7 @@ class FsdpEngine(Engine):
         self._shell: Any = shell  # fully_shard changes its class, and the blocks'
         self._blocks: list[Any] = _untied(part.blocks, shell)
         self._vocabulary = VocabularyGroups(_untied_layers(part, shell) if self._blocks else [])
-        self._units = [self._shell, *self._blocks, *self._vocabulary.modules]
+        self._units: list[Any] = [self._shell, *self._blocks, *self._vocabulary.modules]
         self._leaves_before_head: set[int] | None = None  # of a backward that has yet to reduce the head
         self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
         self._used: set[str] = set()

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from scaletrain.backends.base import (
     Engine,
@@ -21,30 +19,20 @@ from scaletrain.backends.base import (
     smallest,
     step_scaled,
 )
+from scaletrain.backends.reducer import DEFAULT_BUCKET_MB, Reducer
 from scaletrain.pieces import Piece
-
-
-class _AnchoredShell(Shell):
-    def __init__(self, part: Part) -> None:
-        super().__init__(part)
-        # DDP joins the all-reduce only once some parameter gets a gradient, and this rank's loss may reach none.
-        self.anchor = nn.Parameter(torch.zeros(()))
-        # In no loss: without one unused parameter, DDP advises users to turn off a search that they didn't ask for.
-        self.spare = nn.Parameter(torch.zeros(()))
-
-    def forward(self, call: Callable[[], Any]) -> Any:
-        return call() + self.anchor
 
 
 class ReplicatedEngine(Engine):
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, index: int, spread_state: bool) -> None:
         super().__init__(part, plan, setting)
         world = self.world
-        self._shell = _AnchoredShell(part).to(world.device)
+        Shell(part).to(world.device)
         self.values = {name: self._whole_piece(name) for name in self.parameters}
         self._tensors = list(self._local_tensors().values())
         groups = plan.groups_over(self.parameters)
-        self._ddp, self._last = None, True
+        self._reducer: Reducer | None = None
+        self._reducing = False  # in this micro-batch
         self._views: dict[torch.Tensor, torch.Tensor] = {}  # of DDP's buckets
         self._spread = spread_state and world.size > 1
         self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
@@ -60,23 +48,13 @@ class ReplicatedEngine(Engine):
         else:
             self.optimizer = self._local = plan.create(groups)
         if world.size > 1:
-            self._ddp = DistributedDataParallel(
-                self._shell,
-                # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
-                process_group=world.shared(("ddp", index), dist.new_group) if index else None,
-                init_sync=False,
-                gradient_as_bucket_view=True,
-                bucket_cap_mb=setting.config.bucket_mb,
-                # Besides allowing branches, this keeps the first buckets for good, so a resumed run adds up
-                # gradients in the same order as an uninterrupted one.
-                find_unused_parameters=True,
-                **_no_buffer_sync(),
-            )
-            # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
-            self._ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+            # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
+            group = world.shared(("ddp", index), dist.new_group) if index else None
+            bucket_mb = setting.config.bucket_mb or DEFAULT_BUCKET_MB
+            self._reducer = Reducer(part, self._tensors, group, bucket_mb)
             # The smallest tensors, up to a bucket's worth, take less memory than their hooks would take time.
             tensors = self._local_tensors()
-            spared = smallest({name: tensor.nbytes for name, tensor in tensors.items()}, self._ddp.bucket_bytes_cap)
+            spared = smallest({name: tensor.nbytes for name, tensor in tensors.items()}, int(bucket_mb * 2**20))
             for name in tensors.keys() - spared:
                 self._after_gradient(tensors[name], self._into_bucket)
 
@@ -87,35 +65,47 @@ class ReplicatedEngine(Engine):
             tensor.grad = view.copy_(gradient)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
-        # Going round the wrapper is no_sync without its cost: DDP's hooks note the used parameters either way.
-        if self._ddp is None or not updating or not self._last:
-            return call()
-        if self.world.device.type == "cuda":
-            # For a parameter without any gradient, DDP makes the host wait to learn whether other ranks have one.
-            self._shell.spare.backward()
-        return self._ddp(call)
+        # Going round the wrapper is no_sync without its cost.
+        if self._reducer and self._reducing:
+            return self._reducer.forward(call)
+        return call()
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        self._last = last
+        self._reducing = self.needs_leaves = last and self._reducer is not None
         return nullcontext()
 
+    def before_backward(self, leaves: set[int]) -> None:
+        if self._reducer and self._reducing:
+            self._reducer.before_backward(leaves)
+
+    def after_pass(self, updating: bool, keep: bool) -> None:
+        if self._reducer and self._reducing:
+            self._reducer.after_backward()
+        self._reducing = False
+
     def measure_gradient(self) -> torch.Tensor:
+        """The norm and, on several ranks, whether each tensor was used on any."""
         gradients = [t.grad for t in self._tensors if t.grad is not None]
-        return local_norm(gradients, self.plan.norm_type, self.world.device)
+        norm = local_norm(gradients, self.plan.norm_type, self.world.device)
+        return torch.cat([norm, self._reducer.used()]) if self._reducer else norm
 
     def grad_norm(self, measured: list[float]) -> float | None:
+        norm, *used = measured
+        for tensor, somewhere in zip(self._tensors, used, strict=False):
+            if not somewhere:
+                tensor.grad = None
         if all(tensor.grad is None for tensor in self._tensors):
             return None
-        return measured[0]
+        return norm
 
     def step(self, factor: float) -> None:
         step_scaled(self.optimizer, self._tensors, factor)
         self.discard()
 
     def discard(self) -> None:
-        if self._ddp and len(self._views) < len(self._tensors):
+        if self._reducer and len(self._views) < len(self._tensors):
             self._views |= {t: t.grad for t in self._tensors if t.grad is not None and not t.grad.is_sparse}
-        for tensor in (*self._tensors, self._shell.anchor, self._shell.spare):
+        for tensor in self._tensors:
             tensor.grad = None
 
     @property
@@ -127,9 +117,3 @@ class ReplicatedEngine(Engine):
             return super().stateful()
         own = {id(p) for group in self._local.param_groups for p in group["params"]}
         return (replace(piece, replica=0, replicas=1) for piece in super().stateful() if id(piece.view) in own)
-
-
-def _no_buffer_sync() -> dict[str, Any]:
-    """Buffers are synced once a step, for all backends alike. Newer torch releases rename the switch."""
-    renamed = "forward_sync_buffers" in DistributedDataParallel.__init__.__code__.co_varnames
-    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

@@ -12,15 +12,15 @@ from scaletrain.errors import ScaletrainError
 T = TypeVar("T")
 
 
-class Reduction:
-    """An all-reduce of a few numbers, which travels while training goes on. Without a group, there is one rank."""
+class Message:
+    """A few numbers in a collective that travels while training goes on. Without `start`, they stay as they are."""
 
-    def __init__(self, values: Sequence[float], operation: Any, group: Any) -> None:
+    def __init__(self, values: Sequence[float], start: Callable[[torch.Tensor], Any] | None = None) -> None:
         self._result = list(values)
         self._work = None
-        if group is not None:
+        if start is not None:
             self._tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-            self._work = dist.all_reduce(self._tensor, operation, group=group, async_op=True)
+            self._work = start(self._tensor)
 
     def result(self) -> list[float]:
         if self._work is not None:
@@ -31,9 +31,9 @@ class Reduction:
 
 
 class Channel:
-    """Exchanges with rank 0, for a background thread.
+    """Exchanges with rank 0, in tagged messages.
 
-    Collectives from two threads would need a group each. Tagged messages share one with the collectives.
+    Collectives from two threads would need a group each, but each thread can have a tag on the same group.
     """
 
     def __init__(self, group: Any, rank: int, size: int, tag: int) -> None:

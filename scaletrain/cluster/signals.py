@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ class Signals:
 
     def __init__(self, speaks: bool) -> None:
         self.received: signal.Signals | None = None
+        self.on_receipt: Callable[[], None] = lambda: None
         self._speaks, self._impatient = speaks, False
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -52,6 +53,7 @@ class Signals:
         if number == signal.SIGINT and self._impatient:
             raise KeyboardInterrupt
         self.received = self.received or signal.Signals(number)
+        self.on_receipt()
 
     def _listen(self, reader: int) -> None:
         # torch's launcher answers a second Ctrl-C with SIGTERM.

@@ -5,7 +5,10 @@ import math
 import os
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import torch.distributed as dist
 
 from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.world import World
@@ -14,7 +17,7 @@ from scaletrain.errors import explained
 
 log = logging.getLogger("scaletrain")
 
-REASONS = (None, "SLURM time limit", "max_minutes", "stop file", "SIGUSR1", "SIGTERM", "SIGINT")
+REASONS = (None, "SIGTERM", "SIGUSR1", "SIGINT", "stop file", "max_minutes", "SLURM time limit")
 STOP_FILE = "STOP"
 _FILE_SECONDS = 1.0  # between looks at the stop file; a network filesystem makes each one slow
 _SLURM_MARGIN_SECONDS = 60.0
@@ -22,10 +25,11 @@ _LONG_STEP_SECONDS = 10.0
 
 
 class Stopping:
-    """Knows whether this rank wants the run to stop. Any rank may get a signal, and rank 0 watches the rest."""
+    """Rank 0 decides for all. Other ranks pass their signals to it through the store, so no step waits for a vote."""
 
     def __init__(self, folder: Path, max_minutes: float | None, signals: Signals, world: World) -> None:
         self._file, self._signals, self._world = folder / STOP_FILE, signals, world
+        self._store = world.store("stop")
         self._last = now = time.monotonic()
         self._looked = -math.inf
         self._step_seconds = 0.0
@@ -34,18 +38,20 @@ class Stopping:
         self._margin = min(_SLURM_MARGIN_SECONDS, (self._job_end - now) / 4)
         self._turns = 0
         self._reason: str | None = None
+        if not world.is_main:
+            signals.on_receipt = self._pass_on_signal  # at once, so that rank 0 knows by the end of this step
 
     @property
     def steps_are_long(self) -> bool:
-        """A scheduler's grace time may then be too short for one more step, and a vote's wait is nothing beside it."""
+        """A scheduler's grace time may then be too short for one more step, and a flag's wait is nothing beside it."""
         return self._step_seconds >= _LONG_STEP_SECONDS
 
     def poll(self, save_seconds: float) -> int:
-        """This rank's vote, as an index into REASONS. The ranks go by the highest."""
-        if self._signals.received:
-            return REASONS.index(self._signals.received.name)
-        if self._world.is_main and self._reason is None:
-            self._reason = self._other_reason(save_seconds)
+        """Once a step, on every rank. Rank 0 gets an index into REASONS, and keeps to it."""
+        if not self._world.is_main:
+            self._pass_on_signal()
+            return 0
+        self._reason = self._reason or self._signal() or self._other_reason(save_seconds)
         return REASONS.index(self._reason)
 
     def spare_seconds(self) -> float:
@@ -64,13 +70,25 @@ class Stopping:
         with explained(f"write {path}"):
             Path(path).write_text(f"{outcome}\n")
 
+    def _pass_on_signal(self) -> None:
+        if self._signals.received:
+            with suppress(dist.DistError):  # the job is going down, and the watchdog says why
+                self._store.set("signal", self._signals.received.name)
+
+    def _signal(self) -> str | None:
+        if self._signals.received:
+            return self._signals.received.name
+        if self._store is not None and self._store.check(["signal"]):
+            return self._store.get("signal").decode()
+        return None
+
     def _other_reason(self, save_seconds: float) -> str | None:
         now = time.monotonic()
         self._turns += 1
         if self._turns > 2:  # start-up and the first step say nothing about the later ones
             self._step_seconds = max(now - self._last, 0.9 * self._step_seconds)
         self._last = now
-        steps = 1 if self._world.size == 1 or self.steps_are_long else 2  # the others read this vote a step late
+        steps = 1 if self._world.size == 1 or self.steps_are_long else 2  # the others read this a step late
         done = now + steps * self._step_seconds + 2 * save_seconds  # with a save in progress, and the last save
         if done >= self._budget_end:
             return "max_minutes"

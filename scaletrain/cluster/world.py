@@ -7,7 +7,7 @@ import socket
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,7 @@ from accelerate import PartialState
 from scaletrain.cluster.device import affinity, core_quota, identity
 from scaletrain.cluster.host import raise_open_file_limit
 from scaletrain.cluster.joining import join
-from scaletrain.cluster.messages import Channel, Reduction, attempt, unpack
+from scaletrain.cluster.messages import Channel, Message, attempt, unpack
 from scaletrain.cluster.pulse import Pulse, Stopwatch
 from scaletrain.config.environment import launcher_flag, rank_variables
 from scaletrain.config.schema import WatchdogConfig
@@ -69,6 +69,7 @@ class World:
             atexit.register(_leave)
         # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
         self._control = self.side_group("control")
+        self._channel = Channel(self._control, self.rank, self.size, tag=0)
         self.host = socket.gethostname()
         self.members = self.gather(
             Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device), affinity())
@@ -128,13 +129,18 @@ class World:
 
     def channel(self) -> Channel:
         """For a background thread. Its tag is this start's own, so that it never meets a failed run's messages."""
-        return Channel(self._control, self.rank, self.size, tag=int(self.token[:7], 16))
+        return Channel(self._control, self.rank, self.size, tag=1 + int(self.token[:7], 16))
 
-    def start_sum(self, values: Sequence[float]) -> Reduction:
-        return Reduction(values, dist.ReduceOp.SUM, self._control)
+    def start_sum(self, values: Sequence[float]) -> Message:
+        if self.size == 1:
+            return Message(values)
+        return Message(values, partial(dist.all_reduce, group=self._control, async_op=True))
 
-    def start_max(self, values: Sequence[float]) -> Reduction:
-        return Reduction(values, dist.ReduceOp.MAX, self._control)
+    def start_broadcast(self, values: Sequence[float]) -> Message:
+        """Rank 0's `values`. They go down a tree, where a sum goes round a ring of all ranks."""
+        if self.size == 1:
+            return Message(values)
+        return Message(values, partial(dist.broadcast, src=0, group=self._control, async_op=True))
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self.start_sum(values).result()
@@ -158,11 +164,7 @@ class World:
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value` on rank 0, and an empty list elsewhere."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size if self.is_main else []
-        dist.gather_object(value, values or None, dst=0, group=self._control)
-        return values
+        return self._channel.collect(value)
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""

@@ -57,7 +57,11 @@ def load_batches(
             planned.append(LocalBatch(batch, deal(batch, data, micro_batch_size, world.rank, world.size, budget)))
             yield from planned[-1].micro_batches
 
-    contents = start_loader(_Loading(data), world, workers, prefetch, sampler=plan())
+    contents: Iterator[Any]
+    if workers or pins_memory(world.device):
+        contents = start_loader(_Loading(data), world, workers, prefetch, sampler=plan())
+    else:
+        contents = map(_Loading(data).__getitem__, plan())  # a DataLoader would only add its own time
     asked = time.perf_counter()
     for first in contents:
         local = planned.popleft()

@@ -15,7 +15,7 @@ from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.store import BEST, Store, step_name
 from scaletrain.checkpoint.writer import own_share
-from scaletrain.cluster.messages import Reduction
+from scaletrain.cluster.messages import Message
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.world import World
 from scaletrain.config.jsonfile import read_json
@@ -36,7 +36,7 @@ _IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "
 _GRACE_SECONDS = 60.0  # for a save in progress when training fails
 
 
-class _Vote(NamedTuple):
+class _Flags(NamedTuple):
     stop: int  # an index into REASONS
     overdue: int  # by every_minutes
     writing: int  # the last save, still
@@ -59,8 +59,8 @@ class Checkpoints:
         cleanup.callback(self._abandon)
         self._saved_at = time.monotonic()
         self._saved_step: int | None = None
-        self._ballot: Reduction | None = None
-        self._saved_step_at_vote: int | None = None
+        self._flags: Message | None = None
+        self._saved_step_at_sending: int | None = None
         self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
 
     def start(self, run: Run) -> None:
@@ -87,43 +87,43 @@ class Checkpoints:
     def after_step(self, run: Run, stopping: Stopping) -> str | None:
         """Save if that is due. Returns why the run must stop here, if it must."""
         settings, last = self._settings, run.step == run.last_step
-        vote = self._read_vote(run, stopping)
-        if self._saver.pending and not vote.writing:
+        flags = self._read_flags(run, stopping)
+        if self._saver.pending and not flags.writing:
             self._saver.wait()
-        if vote.stop and not last:
-            return REASONS[vote.stop]
+        if flags.stop and not last:
+            return REASONS[flags.stop]
         scheduled = settings.is_milestone(run.step) or run.is_due(settings.every_steps, settings.every_epochs)
-        if last or scheduled or vote.overdue:
+        if last or scheduled or flags.overdue:
             self.save(run, background=settings.background and not last)
-        elif vote.save_ahead and not self._saver.staging.reserved:
+        elif flags.save_ahead and not self._saver.staging.reserved:
             self._saver.staging.reserve(own_share(capture(run, milestone=False)[0]))
-        if self._world.size > 1 and not vote.long_steps and not last:
-            self._cast_vote(run, stopping)
+        if self._world.size > 1 and not flags.long_steps and not last:
+            self._send_flags(run, stopping)
         return None
 
-    def _cast_vote(self, run: Run, stopping: Stopping) -> None:
-        """Clocks, disks and signals differ between ranks, so they vote, and each flag is raised if any raises it."""
+    def _send_flags(self, run: Run, stopping: Stopping) -> None:
+        """Clocks and disks differ between ranks, so rank 0 decides for all."""
         overdue = time.monotonic() - self._saved_at >= 60 * (self._settings.every_minutes or math.inf)
-        own = _Vote(
+        own = _Flags(
             stop=stopping.poll(self._saver.seconds),
             overdue=overdue,
             writing=self._saver.writing,
             save_ahead=self._background_save_ahead(run),
             long_steps=stopping.steps_are_long,
         )
-        self._ballot = self._world.start_max(own)
-        self._saved_step_at_vote = self._saved_step
+        self._flags = self._world.start_broadcast(own)
+        self._saved_step_at_sending = self._saved_step
 
-    def _read_vote(self, run: Run, stopping: Stopping) -> _Vote:
-        """The vote that was cast a step ago, which has long arrived. Without one, the ranks vote now."""
-        if self._ballot is None:
-            self._cast_vote(run, stopping)
-        assert self._ballot is not None
-        vote = _Vote(*map(int, self._ballot.result()))
-        self._ballot = None
-        if self._saved_step != self._saved_step_at_vote:  # an evaluation has saved since
-            return vote._replace(overdue=False, writing=True)
-        return vote
+    def _read_flags(self, run: Run, stopping: Stopping) -> _Flags:
+        """Those that were sent a step ago, and have long arrived. Without any, they are sent now."""
+        if self._flags is None:
+            self._send_flags(run, stopping)
+        assert self._flags is not None
+        flags = _Flags(*map(int, self._flags.result()))
+        self._flags = None
+        if self._saved_step != self._saved_step_at_sending:  # an evaluation has saved since
+            return flags._replace(overdue=False, writing=True)
+        return flags
 
     def save(self, run: Run, background: bool = False) -> None:
         if self._saved_step != run.step:

@@ -2,7 +2,7 @@
 
 import math
 
-from scaletrain.cluster.messages import Reduction
+from scaletrain.cluster.messages import Message
 from scaletrain.cluster.world import World
 from scaletrain.data.batches import LocalBatch
 from scaletrain.task import CountFunction
@@ -15,7 +15,7 @@ class Count:
     `message` carries that sum and the next batch's. `forecast` is the sum as it came with the last step's message.
     """
 
-    def __init__(self, own: list[float], message: Reduction, forecast: float) -> None:
+    def __init__(self, own: list[float], message: Message, forecast: float) -> None:
         self.own = own
         self._message = message
         self._forecast = forecast
@@ -59,7 +59,7 @@ class Counting:
                 return count
         own = [call_count(function, micro) for micro in batch.micro_batches]
         if function is None:
-            examples = Reduction([len(batch.whole.indices), math.nan], None, group=None)
+            examples = Message([len(batch.whole.indices), math.nan])
             return Count(own, examples, math.nan)
         message = self._world.start_sum([sum(own), _count_ahead(function, batch)])
         count = Count(own, message, self._forecast())

@@ -44,9 +44,9 @@ def train(config: Config, task: Task | type[Task] | None, advise: Callable[[Worl
         signals = cleanup.enter_context(Signals(speaks=world.is_main))
         stopping = Stopping(folder := Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
         task = prepared_task(config, task, world)
-        checkpoints = Checkpoints(config, world, cleanup)
-        watchdog.keep_failures_in(folder)
         with signals.impatient():  # there is nothing to save yet
+            checkpoints = Checkpoints(config, world, cleanup)
+            watchdog.keep_failures_in(folder)
             run = Run(config, task, world, checkpoints.resumed_seed, cleanup)
         checkpoints.start(run)
         log.info(summary(run))
@@ -114,8 +114,8 @@ class _Loop:
 
     def interruption(self) -> str | None:
         own = self.stopping.poll(self.checkpoints.save_seconds)
-        (highest,) = self.run.world.start_max([own]).result()
-        return REASONS[int(highest)]
+        (reason,) = self.run.world.start_broadcast([own]).result()
+        return REASONS[int(reason)]
 
     def step(self, batches: Batches) -> bool:
         run = self.run
