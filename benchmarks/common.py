@@ -1,5 +1,6 @@
 """What the benchmarks share: starting their own ranks, and reporting ratios."""
 
+import math
 import os
 import statistics
 import subprocess
@@ -30,6 +31,14 @@ def forget_accelerate() -> None:
 
 def hardware(device: torch.device, ranks: int) -> str:
     return f"{ranks} rank(s) on {device_name(device)}, torch {torch.__version__}"
+
+
+def median_within(values: list[float], digits: int) -> str:
+    """The median, and the order statistics that enclose the true one with 95% confidence."""
+    ordered = sorted(values)
+    outside = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
+    low, high = ordered[outside], ordered[-1 - outside]
+    return f"{statistics.median(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def spread(values: list[float], digits: int = 2) -> str:

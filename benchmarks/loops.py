@@ -101,7 +101,7 @@ class _TextTask(st.Task):
         step.update(
             "net",
             lambda batch, ctx: self.work.loss(ctx.models["net"], batch),
-            self.work.count if self.work.ragged else None,
+            self.work.count,
         )
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from greenlet import greenlet
 
-from common import hardware, spread, start_ranks
+from common import hardware, median_within, start_ranks
 from frameworks import accelerate_loop, hf_trainer, lightning_trainer
 from loops import raw_ddp, raw_fsdp, raw_gan, raw_zero, through_scaletrain
 from scaletrain.cluster.world import World
@@ -36,6 +36,9 @@ def contests(options: argparse.Namespace, world: World) -> dict[str, Contest]:
         {"raw ddp": raw_ddp} | frameworks | grouped,
     )
     found["gan"] = Gan(options, world), ddp, {"raw ddp": raw_gan}
+    sizes = {"layers": 1, "heads": 1, "width": 8, "context": 8, "batch": 2 * world.size, "micro": 2, "steps": 10}
+    nothing = Text(argparse.Namespace(**vars(options) | sizes), world, ragged=False)
+    found["overhead"] = nothing, ddp, {"raw ddp": raw_ddp}  # so small that a step is all overhead
     return {name: found[name] for name in options.work.split(",")}
 
 
@@ -58,14 +61,15 @@ def compare(title: str, contest: Contest) -> bool:
     work, ours, peers = contest
     # On ragged text the peers average the micro-batches' means, which is a slightly different gradient.
     tolerance, alike = 0.02 if title == "ragged" or work.options.precision != "fp32" else 1e-3, True
-    rows = [(title, "its ms per step", "scaletrain's", "scaletrain's speed over it", "losses")]
+    rows = [(title, "its ms per step", "scaletrain's ms more", "scaletrain's speed over it", "losses")]
     for name, peer in peers.items():
         own, theirs = in_turns(work, ours, peer)
         speeds = [a / b for a, b in zip(theirs.milliseconds, own.milliseconds, strict=True)]
         losses = theirs.noted_loss(), own.noted_loss()
         alike &= abs(losses[0] / losses[1] - 1) < (0.1 if "grouped" in name else tolerance)
-        times = (spread(side.milliseconds, 1) for side in (theirs, own))
-        rows.append((f"  {name}", *times, spread(speeds), "{:.4f} and {:.4f}".format(*losses)))
+        extra = [b - a for a, b in zip(theirs.milliseconds, own.milliseconds, strict=True)]
+        figures = median_within(theirs.milliseconds, 1), median_within(extra, 1), median_within(speeds, 3)
+        rows.append((f"  {name}", *figures, "{:.4f} and {:.4f}".format(*losses)))
     if work.world.is_main:
         print(table(rows), flush=True)
     return alike
@@ -73,12 +77,12 @@ def compare(title: str, contest: Contest) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"ranks": 2, "turns": 10, "steps": 10, "batch": 32, "micro": 4, "tokens": 0}
+    sizes = {"ranks": 2, "turns": 200, "steps": 2, "batch": 32, "micro": 4, "tokens": 0}
     for name, default in (sizes | {"layers": 4, "heads": 4, "width": 128, "context": 64, "vocabulary": 256}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--lr", type=float, default=3e-4)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--work", default="ddp,fsdp,zero2,zero3,ragged,gan", help="default: %(default)s")
+    parser.add_argument("--work", default="ddp,fsdp,zero2,zero3,ragged,gan,overhead", help="default: %(default)s")
     parser.add_argument("--frameworks", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--text", help="default: Python's reference text")
     options = parser.parse_args()
@@ -89,7 +93,8 @@ def main() -> None:
     world = World()
     world.require_process_group()
     if world.is_main:
-        print(f"{hardware(world.device, world.size)}, {options.precision}; median and range of {options.turns} turns")
+        print(f"{hardware(world.device, world.size)}, {options.precision}")
+        print(f"Medians of {options.turns} turns, with their 95% confidence intervals")
     alike = [compare(title, contest) for title, contest in contests(options, world).items()]
     assert all(alike), "the loops didn't learn alike"
 

@@ -232,6 +232,16 @@ def launched(flags, **ours):
         ("--multi_gpu", {"backend": "zero3", "precision": "bf16"}, {"name": "zero3", "precision": "bf16"}),
         ("--multi_gpu --mixed_precision fp16", {"precision": "auto"}, {"name": "ddp", "precision": "fp16"}),
         ("--multi_gpu --dynamo_backend inductor", {}, {"compile": True}),
+        (
+            "--multi_gpu --dynamo_backend inductor --dynamo_mode max-autotune "
+            "--dynamo_use_fullgraph --dynamo_use_dynamic",
+            {},
+            {
+                "mode": "max-autotune-no-cudagraphs",
+                "fullgraph": True,
+                "dynamic": True,
+            },
+        ),
         ("--use_fsdp", {}, {"name": "fsdp", "reshard_after_forward": True}),
         ("--use_fsdp", {"backend": "hsdp"}, {"name": "hsdp"}),
         ("--use_fsdp --fsdp_sharding_strategy SHARD_GRAD_OP", {}, {"name": "fsdp", "reshard_after_forward": False}),
@@ -249,7 +259,7 @@ def launched(flags, **ours):
 )
 def test_the_launchers_settings_are_adopted(flags, ours, expected):
     config = to_json(launched(flags, **ours))
-    assert {key: (config | config["backend"])[key] for key in expected} == expected
+    assert {key: (config | config["backend"] | config["compile_options"])[key] for key in expected} == expected
 
 
 @pytest.mark.parametrize(

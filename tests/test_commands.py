@@ -99,7 +99,7 @@ def test_a_few_random_kills(tmp_path):
 
 
 def recipe(name, folder, *overrides):
-    settings = [word for item in (f"output_dir={folder}", *overrides) for word in ("--set", item)]
+    settings = [word for item in (f"output_dir={folder}", "precision=fp32", *overrides) for word in ("--set", item)]
     return main(["train", str(ROOT / f"configs/{name}.json"), *settings])
 
 

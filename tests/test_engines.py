@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import jobs
-from harness import JobTask, train_job
+from harness import JobTask, distance, train_job, weights
 from ranks import BACKENDS
 from scaletrain.cluster.device import usable_cores
 from test_parity import assert_parity, named
@@ -74,6 +75,63 @@ def addresses(folder, backend, precision):
 )
 def test_weights_of_odd_sizes_are_aligned(ranks, tmp_path, backend, precision):
     assert ranks(2).run(addresses, tmp_path, backend, precision) == [{0}, {0}]
+
+
+def host_dtypes_when_deepspeed_starts(folder):
+    import deepspeed
+
+    initialize, found = deepspeed.initialize, set()
+
+    def watched(model, **arguments):
+        found.update(weight.dtype for weight in model.parameters())
+        return initialize(model=model, **arguments)
+
+    with patch.object(deepspeed, "initialize", watched):
+        train_job(jobs.Regression(), folder, {"name": "zero2", "half_weights": True}, precision="bf16", steps=1)
+    return found
+
+
+def test_deepspeed_is_left_nothing_to_cast_on_the_host(ranks, tmp_path):
+    assert ranks(1).run(host_dtypes_when_deepspeed_starts, tmp_path) == [{torch.bfloat16}]
+
+
+class Sparse(jobs.LanguageModel):
+    clip, optimizer = None, {"type": "SGD", "lr": 0.1}
+
+    def modules(self):
+        return {"net": nn.Sequential(nn.Embedding(13, 5, sparse=True), nn.Linear(5, 13))}
+
+
+def test_sparse_gradients_on_ddp(ranks, tmp_path):
+    class Dense(Sparse):
+        def modules(self):
+            return {"net": nn.Sequential(nn.Embedding(13, 5), nn.Linear(5, 13))}
+
+    ranks(2).run(train_job, Sparse(), tmp_path)
+    assert distance(weights(tmp_path), jobs.plain_loop(Dense())[0]) < 1e-5
+
+
+class StopGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None
+
+
+class Stopped(jobs.Regression):
+    """The backward reaches the first layer but brings it no gradient, so that layer must not decay."""
+
+    def loss(self, models, batch, cache):
+        first, *rest = models["net"]
+        return F.mse_loss(nn.Sequential(*rest)(StopGradient.apply(first(batch["z"]))), batch["x"])
+
+
+def test_ddp_leaves_a_parameter_alone_that_is_reached_without_a_gradient(ranks, tmp_path):
+    ranks(2).run(train_job, Stopped(), tmp_path)
+    assert_parity(Stopped(), tmp_path)
 
 
 def survivors(folder, backend):

@@ -14,8 +14,11 @@ from torch import nn
 import jobs
 import scaletrain as st
 from harness import ROOT, JobTask, config_for, distance, rows, weights
+from scaletrain.backends.footprint import Sizes
 from scaletrain.cli import main
 from scaletrain.tools.lr_finder import read_curve
+from scaletrain.tools.planner import lay_out
+from scaletrain.tools.tracing import Survey
 from toy import Toy, config, examples, network, variant
 
 slow = pytest.mark.slow
@@ -26,6 +29,19 @@ def test_state_matches_the_zero_paper(capsys):
     assert main(["plan", "--params", "7.5e9", "--ranks", "64", "--precision", "bf16", "--json"]) == 0
     report, paper = json.loads(capsys.readouterr().out), {"ddp": 120, "zero1": 31.4, "zero2": 16.6, "zero3": 1.9}
     assert {name: report[name]["state_bytes"] / 1e9 for name in paper} == pytest.approx(paper, rel=0.15)
+
+
+def test_gathering_once_is_recommended_where_it_fits():
+    size = 10**9
+    model = Survey(
+        {"net": Sizes(size, size, size // 32, size // 32, size // 128, slot_bytes=8)}, {False: 10**8}, 10**13
+    )
+    roomy, tight = (lay_out(model, 64, 64 * 8, True, budget, 1, keep_micro=True) for budget in (4e9, 1.5e9))
+    assert roomy["recommended"]["gather_once"] and "gather_once" not in tight["recommended"]
+    once = lay_out(model, 64, 64 * 8, True, None, 1, gather_once=True)["fsdp"]
+    assert once["buffers_bytes"] > 2 * size > roomy["fsdp"]["buffers_bytes"]
+    assert once["communicated_bytes"] == (2 + 8 * 4) * size * 63 / 64
+    assert "gather_once" not in lay_out(model, 64, 64 * 8, True, 4e9, 1, True, gather_once=False)["recommended"]
 
 
 @slow

@@ -31,7 +31,7 @@ class Reducer:
             process_group=group,
             init_sync=False,
             gradient_as_bucket_view=True,
-            bucket_cap_mb=bucket_mb,  # type: ignore[arg-type]
+            bucket_cap_mb=bucket_mb,
             **_no_buffer_sync(),
         )
         # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.

@@ -47,12 +47,12 @@ class Channel:
         if self._rank != 0:
             self._send(value, [0])
             return []
-        return [value, *(self._receive(rank) for rank in range(1, self._size))]
+        return [value, *self._receive(range(1, self._size))]
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""
         if self._rank != 0:
-            return unpack(self._receive(0))
+            return unpack(self._receive([0])[0])
         outcome = attempt(action)
         self._send(outcome, range(1, self._size))
         return unpack(outcome)
@@ -62,17 +62,23 @@ class Channel:
             return
         content = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         length = torch.tensor([len(content)], device="cpu")
-        for tensor in (length, content):
-            sent: list[Any] = [dist.isend(tensor, rank, self._group, self._tag) for rank in ranks]
-            for work in sent:
-                work.wait()
+        _wait([dist.isend(tensor, rank, self._group, self._tag) for rank in ranks for tensor in (length, content)])
 
-    def _receive(self, rank: int) -> Any:
-        length = torch.zeros(1, dtype=torch.int64, device="cpu")
-        dist.recv(length, rank, self._group, self._tag)
-        content = bytearray(int(length))
-        dist.recv(torch.frombuffer(content, dtype=torch.uint8), rank, self._group, self._tag)
-        return pickle.loads(content)  # from this job's own ranks, as in torch's object collectives
+    def _receive(self, ranks: Sequence[int]) -> list[Any]:
+        """From all of `ranks` at once, or their round trips would add up."""
+        lengths = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in ranks]
+        self._fill(lengths, ranks)
+        contents = [bytearray(int(length)) for length in lengths]
+        self._fill([torch.frombuffer(content, dtype=torch.uint8) for content in contents], ranks)
+        return [pickle.loads(content) for content in contents]  # from our own ranks, as in torch's object collectives
+
+    def _fill(self, tensors: list[torch.Tensor], ranks: Sequence[int]) -> None:
+        _wait([dist.irecv(tensor, rank, self._group, self._tag) for tensor, rank in zip(tensors, ranks, strict=True)])
+
+
+def _wait(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()
 
 
 def attempt(action: Callable[[], Any]) -> list[Any]:

@@ -35,7 +35,8 @@ def locate(thread: int, call: int, device_busy: bool = False) -> Whereabouts:
     own = [frame for frame in frames[outer:] if not frame.filename.startswith(_LIBRARIES)]
     where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
     if waits := bool(_WAITING.search(inner.filename)):
-        doing = f"waits in the collective {inner.name}(){where}"
+        public = next(frame for frame in reversed(frames) if not frame.name.startswith("_"))
+        doing = f"waits in the collective {public.name}(){where}"
     elif device_busy:
         waits = True
         doing = "waits for its GPU, which is likely held up in a collective"

@@ -97,6 +97,7 @@ class Run:
         self.journal = Journal(self.folder, world, peak)
         self.flops = FlopCounter(enabled=bool(peak) and not overrides(task, "flops"), compiled=config.compile)
         world.private_state = self._private_state
+        cleanup.callback(setattr, world, "private_state", list)  # a thread may hold the world for a moment longer
         self.id = world.token
         self.move_to(0, Position(0, 0, config.seed), getattr(self.feed, "first_place", None))
         self._check_plans()

@@ -1,0 +1,81 @@
+"""MFU without a `flops` method. The right counts come from torch's FlopCounterMode or from arithmetic."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import jobs
+import scaletrain as st
+import toy
+from harness import distance, train_job, weights, whole_rows
+from ranks import ENGINES
+from scaletrain.recipes.gpt import GPT
+
+
+def operations(row):
+    return row["speed/flops_per_second"] * row["speed/step_seconds"]
+
+
+def counted(model, loss):
+    with FlopCounterMode(display=False) as counter:
+        loss(model).backward()
+    return counter.get_total_flops()
+
+
+class TracedGPT(GPT):
+    flops = st.Task.flops
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_a_transformer_on_any_engine_without_its_recomputation_and_fillers(ranks, tmp_path, backend):
+    task = {"task": "test_flops:TracedGPT", "task_args": {"layers": 2, "width": 16, "context": 8}}
+    changes = {"steps": 2, "batch_size": 7, "activation_checkpointing": True, "eval": {"max_examples": 1}}
+    ranks(2).run(toy.train, tmp_path, backend=backend, peak_tflops=1, **task, **changes)
+    by_formula = GPT(**task["task_args"]).flops(torch.zeros(7, 9))
+    for row in whole_rows(tmp_path):
+        assert operations(row) == pytest.approx(by_formula)
+        assert row["speed/mfu"] == pytest.approx(row["speed/flops_per_second"] / 2e12)
+
+
+def convolutions():
+    return nn.Sequential(nn.Conv2d(4, 6, 3, 2), nn.Conv2d(6, 6, 3, padding=1), nn.ConvTranspose2d(6, 2, 4, 2))
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=31, num_key_value_heads=2, attn_implementation="eager", **sizes))
+
+
+WORK = {
+    "convolutions": (convolutions, torch.ones(8, 4, 9, 9), lambda net, x: net(x).mean()),
+    "transformers": (llama, torch.ones(8, 5).long(), lambda net, x: net(input_ids=x, labels=x).loss),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [("convolutions", False), ("transformers", False), pytest.param("transformers", True, marks=pytest.mark.slow)],
+)
+def test_the_count_is_torchs(tmp_path, name, compiled):
+    build, examples, loss = WORK[name]
+    task = toy.variant(
+        models=lambda self: {"net": build},
+        data=lambda self: {"train": examples},
+        loss=lambda self, batch, ctx: loss(ctx.models["net"], batch),
+    )
+    torch.compiler.reset()
+    toy.train(tmp_path, task, steps=3, micro_batch_size=4, peak_tflops=1, compile=compiled)
+    expected = counted(build(), lambda net: loss(net, examples))
+    assert operations(whole_rows(tmp_path)[-1]) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_late_optimizer_is_counted_and_tracing_changes_nothing(tmp_path):
+    train_job(jobs.Gan(), tmp_path / "traced", peak_tflops=1)
+    train_job(jobs.Gan(), tmp_path / "plain")
+    assert distance(weights(tmp_path / "traced"), weights(tmp_path / "plain")) == 0
+    first, second, third, *_ = map(operations, whole_rows(tmp_path / "traced"))
+    assert first == pytest.approx(second) and third > 1.1 * second
+    assert "speed/mfu" not in whole_rows(tmp_path / "plain")[-1]
