@@ -22,6 +22,7 @@ MASTER_PORT=$(python -m scaletrain.cluster.port) || exit
 export MASTER_PORT
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1800 # the launcher would kill a save after 30 s
+ulimit -n hard # the launcher on the first node keeps connections to every rank
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 ranks=$((SLURM_NNODES * ${RANKS_PER_NODE:-${SLURM_GPUS_PER_NODE##*:}}))
 

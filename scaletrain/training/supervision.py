@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from scaletrain.cluster.device import kernel_settings, reset_peak_memory
+from scaletrain.cluster.device import kernel_settings, release_memory, reset_peak_memory
 from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
@@ -28,7 +28,9 @@ def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Wa
         with watchdog.reporting() if reports else _abandoning(cleanup):
             require_same_setup(config, world)
             cleanup.enter_context(kernel_settings(config.tf32, config.cudnn_benchmark, config.deterministic))
-            reset_peak_memory(world.device)  # an earlier run's would be reported as this one's
+            if world.device.type == "cuda":
+                release_memory()  # what an earlier run's exception has kept alive
+                reset_peak_memory(world.device)
             yield world, watchdog, cleanup
         world.pulse.enter("done")
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-NODE_NEEDS = ["torch", "numpy", "accelerate", "transformers", "sklearn"]
+NODE_NEEDS = ["torch", "numpy", "accelerate", "transformers", "sklearn", "matplotlib"]
 CARRIED = ["deepspeed", "pydantic", "pytest", "pytest_timeout", "xdist"]
 TITLES = {1: "The main job", 2: "Parity with plain torch", 3: "Speed and memory"}
 
@@ -72,7 +72,7 @@ def prepare_environment(wheels, packages, on_gpu):
     for needed, fix in ((NODE_NEEDS, "Use a Python that has it"), (CARRIED, f"Bring `make gpu-wheels` to {wheels}")):
         for name in needed:
             if importlib.util.find_spec(name) is None:
-                sys.exit(f"{sys.executable} can't import {name}. {fix}; see docs/performance.md.")
+                sys.exit(f"{sys.executable} can't import {name}. {fix}; see docs/gpus.md.")
     prepend("PYTHONPATH", ROOT, packages)
     prepend("PATH", packages / "bin")
     os.environ.update(PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
