@@ -22,7 +22,7 @@ def scaletrain(*words: object) -> None:
 def train(recipe: str, options: argparse.Namespace, *settings: str) -> list[dict[str, float]]:
     shutil.rmtree(folder := options.out / recipe, ignore_errors=True)
     sets = [f"--set={setting}" for setting in (f"output_dir={folder}", f"backend={options.backend}", *settings)]
-    scaletrain("train", CONFIGS / f"{recipe}.json", *sets, f"--nproc={RANKS}")
+    scaletrain("train", CONFIGS / f"{recipe}.json", *sets, "--set=precision=fp32", f"--nproc={RANKS}")
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 

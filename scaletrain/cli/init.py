@@ -37,6 +37,7 @@ _CONFIG = {
     "task_args": {"width": 64},
     "output_dir": "runs/first",
     "backend": "ddp",
+    "precision": "auto",
     "steps": 300,
     "batch_size": 64,
     "micro_batch_size": 16,
