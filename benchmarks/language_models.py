@@ -292,6 +292,21 @@ def describe(name: str, results: dict[str, Measured], planned: dict[str, int], d
     return table(rows)
 
 
+def measure_all(loops: list[str], results: dict[str, dict[str, Measured]], device: torch.device) -> bool:
+    """Fills `results` for each of its models. Returns whether any loop failed."""
+    failed = False
+    for loop in loops:
+        for name, own in results.items():
+            started = time.monotonic()
+            try:
+                own[loop] = measure(LOOPS[loop], JOBS[name], device)
+                print(f"{name}, {loop}: {own[loop].speed:,.0f} tokens/s after {time.monotonic() - started:.0f} s")
+            except Exception:
+                failed = True
+                print(f"{name}, {loop}: FAILED\n{traceback.format_exc(-8)}")
+    return failed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", default="gpt2,llama", help="default: %(default)s")
@@ -306,16 +321,10 @@ def main() -> int:
     world = World()
     world.require_process_group()
     print(hardware(world.device, 1), flush=True)
-    failed = False
-    for loop in options.loops.split(","):
-        for name, own in results.items():
-            started = time.monotonic()
-            try:
-                own[loop] = measure(LOOPS[loop], JOBS[name], world.device)
-                print(f"{name}, {loop}: {own[loop].speed:,.0f} tokens/s after {time.monotonic() - started:.0f} s")
-            except Exception:
-                failed = True
-                print(f"{name}, {loop}: FAILED\n{traceback.format_exc(-8)}")
+    try:
+        failed = measure_all(options.loops.split(","), results, world.device)
+    except KeyboardInterrupt:  # out of time; what there is is still worth having
+        failed = True
     for name, own in results.items():
         print(describe(name, own, plans[name].result(), world.device))
         losses = [measured.loss for measured in own.values()]

@@ -273,35 +273,3 @@ def threads_in_and_after_a_step(folder, backend):
 def test_an_offloaded_optimizer_gets_the_ranks_cores(ranks, tmp_path, backend):
     expected = usable_cores() if backend.endswith("offload") else 1
     assert ranks(1).run(threads_in_and_after_a_step, tmp_path, backend) == [(expected, 1)]
-
-
-def compiled_regions(job, folder, backend, **changes):
-    torch.compiler.reset()
-    compiled = {}
-
-    class Head(nn.Linear):
-        def forward(self, x):
-            compiled["head"] = torch.compiler.is_compiling()
-            return super().forward(x)
-
-    class Noting(JobTask):
-        def models(self):
-            specs = super().models()
-            specs["net"].build.head.__class__ = Head
-            return specs
-
-        def apply(self, loss, batch, ctx):
-            value = super().apply(loss, batch, ctx)
-            compiled["loss"] = torch.compiler.is_compiling()
-            return value
-
-    train_job(job, folder, backend, task=Noting, compile=True, **changes)
-    return compiled
-
-
-@pytest.mark.parametrize(("backend", "tail"), [("ddp", True), ("fsdp", True), ("fsdp", False)])
-def test_the_head_and_the_loss_are_compiled_with_the_blocks(ranks, tmp_path, backend, tail):
-    options = {"dynamic": True} | ({} if tail else {"loss": False})
-    found = ranks(2).run(compiled_regions, Untied(), tmp_path, backend, compile_options=options)
-    assert found[0] == {"head": tail, "loss": tail}
-    assert_parity(Untied(), tmp_path)

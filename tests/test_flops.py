@@ -72,6 +72,17 @@ def test_the_count_is_torchs(tmp_path, name, compiled):
     assert operations(whole_rows(tmp_path)[-1]) == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_what_cannot_be_counted_is_said_and_trains(tmp_path, capsys):
+    def loss(self, batch, ctx):
+        nested = torch.nested.nested_tensor([torch.ones(2, 2), torch.ones(3, 3)])
+        torch.bmm(nested, nested)
+        return ctx.models["net"](batch["x"]).mean()
+
+    assert "speed/mfu" not in toy.train(tmp_path, toy.variant(loss=loss), peak_tflops=1).metrics
+    assert capsys.readouterr().err.count("can't be counted") == 1
+
+
 def test_a_late_optimizer_is_counted_and_tracing_changes_nothing(tmp_path):
     train_job(jobs.Gan(), tmp_path / "traced", peak_tflops=1)
     train_job(jobs.Gan(), tmp_path / "plain")

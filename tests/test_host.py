@@ -91,6 +91,16 @@ def test_a_switch_that_the_script_set_is_left_alone(tmp_path, monkeypatch):
     assert set(seen) == {True}
 
 
+def test_tf32_beside_torchs_newer_switch(tmp_path):
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = "tf32"
+    try:
+        toy.train(tmp_path, steps=1, tf32=False)
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.allow_tf32 = False
+
+
 def test_timed_kernels_cannot_be_deterministic(tmp_path):
     with pytest.raises(st.UsageError, match="cudnn_benchmark"):
         load_config(toy.config(tmp_path, deterministic=True, cudnn_benchmark=True))

@@ -132,7 +132,7 @@ def test_counts_arrive_with_the_prefetched_batch(ranks, tmp_path):
 
 
 class Rescaled(JobTask):
-    """Its count changes from step to step, so each forecast is wrong. The shares stay as they were."""
+    """Its count changes from step to step, so its forecast is wrong. The shares stay as they were."""
 
     def train_step(self, step):
         ((names, loss),) = self.job.updates(step.index)
@@ -147,6 +147,22 @@ def test_a_count_that_changes_after_its_forecast_still_gives_the_right_gradient(
     assert_parity(job, tmp_path)
     tokens = [job.count(job.collate(job.examples()[start : start + 7])) for start in (0, 7)]
     assert rows(tmp_path)[1]["total/tokens"] == tokens[0] + 3 * tokens[1]
+
+
+class Alternating(JobTask):
+    """Two count functions take turns."""
+
+    def train_step(self, step):
+        ((names, loss),) = self.job.updates(step.index)
+        count = self.job.count if step.index % 2 else lambda batch: 1.3 * self.job.count(batch)
+        step.update(names, lambda *args: self.apply(loss, *args), count)
+
+
+def test_counts_that_take_turns_resume_bit_for_bit(ranks, tmp_path):
+    for folder, stop in (("whole", 6), ("resumed", 3), ("resumed", 6)):
+        changes = {"task": Alternating, "loader": {"workers": 1}, "stop_at_step": stop}
+        ranks(2).run(train_job, jobs.LanguageModel(), tmp_path / folder, **changes)
+    assert distance(weights(tmp_path / "whole"), weights(tmp_path / "resumed")) == 0
 
 
 class Pausing(JobTask):
@@ -192,15 +208,16 @@ def test_a_fault_in_the_next_batch_waits_for_its_own_step(ranks, tmp_path, stage
     assert checkpoints(tmp_path)[-1] == "step-00000002"
 
 
-def stopped_at(job, long_steps):
-    with patch.object(Stopping, "steps_are_long", long_steps):
+def stopped_at(job, first_long_step):
+    is_long = property(lambda stopping: stopping._world.pulse.step >= first_long_step)
+    with patch.object(Stopping, "steps_are_long", is_long):
         return st.train(job).step
 
 
-@pytest.mark.parametrize(("long_steps", "step"), [(False, 4), (True, 3)])
-def test_a_stop_is_read_a_step_late_unless_steps_are_long(ranks, tmp_path, long_steps, step):
+@pytest.mark.parametrize(("first_long_step", "step"), [(99, 4), (0, 3), (2, 3)])
+def test_a_stop_is_read_a_step_late_unless_steps_are_long(ranks, tmp_path, first_long_step, step):
     job = settings(tmp_path, events=[[2, 0, "SIGTERM"]])
-    assert ranks(2).run(stopped_at, job, long_steps) == [step, step]
+    assert ranks(2).run(stopped_at, job, first_long_step) == [step, step]
     assert checkpoints(tmp_path / "run") == [f"step-{step:08d}"]
     ranks(2).run(st.train, job)
     assert_finished(tmp_path)

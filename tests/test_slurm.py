@@ -69,7 +69,7 @@ def test_a_job_is_pre_empted_twice_and_ends_at_the_right_weights(slurm, tmp_path
     at_step(slurm, tmp_path, 3, "sbatch", *urgent)
     ended = slurm.ended(job)
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2")
-    assert checkpoints(tmp_path / "run") == ["step-00000002", "step-00000004", "step-00000006"]
+    assert checkpoints(tmp_path / "run") == ["step-00000003", "step-00000005", "step-00000006"]
     assert logs(tmp_path).count(f"backend        {backend} on 4 rank(s)") == 3
     assert_finished(tmp_path)
 
@@ -84,7 +84,7 @@ def test_scancel_saves_and_stays_cancelled_and_odd_text_stays_text(slurm, tmp_pa
     at_step(slurm, tmp_path, 1, "scancel", job)
     ended = slurm.ended(job)
     assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0")
-    assert checkpoints(tmp_path / odd) == ["step-00000002"] and "Stopped by SIGTERM" in logs(tmp_path / odd)
+    assert checkpoints(tmp_path / odd) == ["step-00000003"] and "Stopped by SIGTERM" in logs(tmp_path / odd)
     assert json.loads((tmp_path / odd / "config.json").read_text())["task_args"]["note"] == odd
     assert not [*tmp_path.rglob("made"), *slurm.folder.rglob("made")]
 

@@ -41,7 +41,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 @contextmanager
 def kernel_settings(tf32: bool | None, cudnn_benchmark: bool | None, deterministic: bool | None) -> Iterator[None]:
     """Set torch's global switches for the length of a run. None leaves one as the process has it."""
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
 
         def switch(owner: Any, name: str, value: Any) -> None:
@@ -49,9 +49,12 @@ def kernel_settings(tf32: bool | None, cudnn_benchmark: bool | None, determinist
             setattr(owner, name, value)
 
         if tf32 is not None:
-            # The compiler still reads the older switches, which raise once the newer ones disagree with them.
-            switch(torch.backends.cuda.matmul, "allow_tf32", tf32)
-            switch(cudnn, "allow_tf32", tf32)
+            # Writing `allow_tf32` sets the newer `fp32_precision` too, but reading it raises where they disagree.
+            matmul = torch.backends.cuda.matmul
+            stack.callback(setattr, matmul, "allow_tf32", matmul.fp32_precision == "tf32")
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.conv.fp32_precision == "tf32")
+            matmul.allow_tf32 = tf32
+            cudnn.allow_tf32 = tf32
         if cudnn_benchmark is not None:
             switch(cudnn, "benchmark", cudnn_benchmark)
         if deterministic is not None:

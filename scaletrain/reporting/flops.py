@@ -3,6 +3,7 @@
 The profiler changes no result, runs no code twice, and sees through sharding and compiling.
 """
 
+import logging
 import math
 import os
 from collections.abc import Hashable, Iterator, Mapping
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 from scaletrain.reporting.profiling import RECOMPUTATION
+
+log = logging.getLogger("scaletrain")
 
 _FIRST_FACTOR = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
@@ -53,8 +56,14 @@ class FlopCounter:
             yield
         events = profiler.kineto_results.events()
         # The compiler runs each operation several times, on tensors without values.
-        if not any("dynamo_timed" in event.name() for event in events):
+        if any("dynamo_timed" in event.name() for event in events):
+            return
+        try:
             self._rates[update] = _operations(events) / size
+        except (IndexError, ValueError, TypeError, RuntimeError):  # nested tensors have no shapes, for one
+            log.warning("The task's operations can't be counted, so there is no MFU. Give it a flops(batch) method.")
+            self._enabled = False
+            self._rates.clear()
 
 
 def _largest(content: Any) -> int:

@@ -116,11 +116,14 @@ class Checkpoints:
 
     def _read_flags(self, run: Run, stopping: Stopping) -> _Flags:
         """Those that were sent a step ago, and have long arrived. Without any, they are sent now."""
-        if self._flags is None:
+        late = self._flags is not None
+        if not late:
             self._send_flags(run, stopping)
         assert self._flags is not None
         flags = _Flags(*map(int, self._flags.result()))
         self._flags = None
+        if late and flags.long_steps:  # from here on, nothing is put off by a step
+            return self._read_flags(run, stopping)
         if self._saved_step != self._saved_step_at_sending:  # an evaluation has saved since
             return flags._replace(overdue=False, writing=True)
         return flags

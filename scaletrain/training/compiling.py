@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from scaletrain.config.schema import CompileConfig
 from scaletrain.task import Context, LossFunction
@@ -21,15 +22,16 @@ class Compiler:
 
         # Eager random numbers keep dropout the same wherever a backend breaks the graph.
         options = list_mode_options(settings.mode) | {"fallback_random": True}
-        self._compile: Any = partial(torch.compile, options=options, dynamic=settings.dynamic)
-        self._fullgraph = settings.fullgraph
+        compiler: Any = partial(torch.compile, dynamic=settings.dynamic)
+        self._compile_block = partial(compiler, options=options, fullgraph=settings.fullgraph)
+        self._compile = partial(compiler, backend=partial(_compile_if_exact, options))
         self._tail = tail
         self._call = self._compile(_call)
 
     def compile_model(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         """In place, so that no name changes."""
         for unit in blocks or [model]:
-            unit.forward = self._compile(unit.forward, fullgraph=self._fullgraph)
+            unit.forward = self._compile_block(unit.forward)
         if self._tail and blocks:
             for unit in _head(model, blocks):
                 unit.forward = self._compile(unit.forward)
@@ -60,6 +62,38 @@ class Compiler:
 
 def _call(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
     return function(batch, ctx)
+
+
+def _compile_if_exact(options: dict[str, Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """A backend for `torch.compile` that leaves a graph as it is wherever compiling could change a gradient."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or reason.graph_break:  # what follows may be autograd.grad, as in a gradient penalty
+        return graph.forward
+    if not _has_one_path_for_gradients(graph.graph):
+        return graph.forward
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(graph, inputs, config_patches=options)
+
+
+def _has_one_path_for_gradients(graph: torch.fx.Graph) -> bool:
+    """Whether there is one differentiable output, and it depends on every differentiable input.
+
+    A compiled backward takes zeros for a gradient that never comes. Unused weights would decay, and 0 times inf is NaN.
+    """
+    pending = [node for node in graph.output_node().all_input_nodes if _is_differentiable(node)]
+    if len(pending) > 1:
+        return False
+    reached = set(pending)
+    while pending:
+        sources = {node for node in pending.pop().all_input_nodes if _is_differentiable(node)}
+        pending += sources - reached
+        reached |= sources
+    return all(node in reached for node in graph.find_nodes(op="placeholder") if _is_differentiable(node))
+
+
+def _is_differentiable(node: torch.fx.Node) -> bool:
+    values = tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
 def _head(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

@@ -1,6 +1,8 @@
 """Sums a step's counts over the ranks, so that no rank has to wait for the sum."""
 
 import math
+from functools import partial
+from typing import Any
 
 from scaletrain.cluster.messages import Message
 from scaletrain.cluster.world import World
@@ -46,10 +48,13 @@ class Counting:
     def __init__(self, world: World) -> None:
         self._world = world
         self._counted: list[tuple[CountFunction, Count]] = []  # in this step
-        self._earlier: list[Count] = []  # in the last step
+        self._earlier: list[tuple[CountFunction, Count]] = []  # in the last step
+        self._foreseeable = True  # until a forecast has been wrong
 
     def end_step(self) -> None:
-        self._earlier = [count for _, count in self._counted]
+        if any(count.divisor() != count.total() for _, count in self._counted):
+            self._foreseeable = False
+        self._earlier = self._counted
         self._counted = []
 
     def count(self, function: CountFunction | None, batch: LocalBatch) -> Count:
@@ -62,16 +67,24 @@ class Counting:
             examples = Message([len(batch.whole.indices), math.nan])
             return Count(own, examples, math.nan)
         message = self._world.start_sum([sum(own), _count_ahead(function, batch)])
-        count = Count(own, message, self._forecast())
+        count = Count(own, message, self._forecast(function))
         self._counted.append((function, count))
         return count
 
-    def _forecast(self) -> float:
-        """Functions are matched by their order in a step, since a lambda is a new object each time."""
+    def _forecast(self, function: CountFunction) -> float:
+        """Functions are matched by their order in a step and by their code, since a lambda is new each time."""
         position = len(self._counted)
-        if position < len(self._earlier):
-            return self._earlier[position].next_total()
+        if self._foreseeable and position < len(self._earlier):
+            earlier_function, count = self._earlier[position]
+            if _code(earlier_function) is _code(function):
+                return count.next_total()
         return math.nan
+
+
+def _code(function: Any) -> Any:
+    if isinstance(function, partial):
+        return _code(function.func)
+    return getattr(function, "__code__", function)
 
 
 def _count_ahead(function: CountFunction, batch: LocalBatch) -> float:

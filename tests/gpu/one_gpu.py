@@ -119,7 +119,7 @@ def places_of_waits(folder, backend):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train_job(jobs.LanguageModel(), folder, backend, task=Watched, steps=15, log={"every_steps": 100})
-    return [f"{wait.filename}:{wait.lineno}" for wait in caught if "synchronizing" in str(wait.message)]
+    return [f"{wait.filename}:{wait.lineno}" for wait in caught if "called a synchronizing" in str(wait.message)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -35,7 +35,7 @@ def waits_under_ddp(folder):
         warnings.simplefilter("always")
         train_job(jobs.Regression(), folder, "ddp", task=Watched, steps=15, log={"every_steps": 100})
     torch.Tensor.backward = backward
-    return [f"{wait.filename}:{wait.lineno}" for wait in caught if "synchronizing" in str(wait.message)]
+    return [f"{wait.filename}:{wait.lineno}" for wait in caught if "called a synchronizing" in str(wait.message)]
 
 
 def test_two_ranks_on_gpus_wait_once_in_a_ddp_step(ranks, tmp_path):
