@@ -1,6 +1,7 @@
 """Prints a port for a SLURM job's ranks to meet on: `python -m scaletrain.cluster.port`."""
 
 import os
+import secrets
 import socket
 
 # Below the range that the kernel hands out, so that no outgoing connection takes the port before the ranks do.
@@ -21,9 +22,7 @@ def free_port(job: int) -> int:
 
 
 def free_local_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_port(secrets.randbelow(_COUNT))
 
 
 if __name__ == "__main__":
