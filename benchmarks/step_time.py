@@ -77,7 +77,7 @@ def compare(title: str, contest: Contest) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"ranks": 2, "turns": 200, "steps": 2, "batch": 32, "micro": 4, "tokens": 0}
+    sizes = {"ranks": 2, "turns": 300, "steps": 1, "batch": 32, "micro": 4, "tokens": 0}
     for name, default in (sizes | {"layers": 4, "heads": 4, "width": 128, "context": 64, "vocabulary": 256}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--lr", type=float, default=3e-4)

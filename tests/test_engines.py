@@ -130,6 +130,7 @@ class Stopped(jobs.Regression):
 
 
 def test_ddp_leaves_a_parameter_alone_that_is_reached_without_a_gradient(ranks, tmp_path):
+    ranks(2).run(train_job, jobs.Regression(), tmp_path / "earlier", "zero3", steps=1)  # which must leave no trace
     ranks(2).run(train_job, Stopped(), tmp_path)
     assert_parity(Stopped(), tmp_path)
 

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate.utils import patch_environment
 
 from scaletrain.backends.base import (
@@ -100,6 +101,8 @@ class ZeroEngine(Engine):
         kept = sizes if setting.gather_once else smallest(sizes, room)
         self._kept = [self.parameters[name] for name in kept]
         self._first_update = True
+        # Stage 3 replaces this function for good, with one that turns a missing gradient into zeros.
+        setting.cleanup.callback(setattr, F, "linear", F.linear)
         if stage == 3 and part.hollow:
             self._partition_first(deepspeed, config)
         elif self.half_weights:
