@@ -69,7 +69,8 @@ def test_a_job_is_pre_empted_twice_and_ends_at_the_right_weights(slurm, tmp_path
     at_step(slurm, tmp_path, 3, "sbatch", *urgent)
     ended = slurm.ended(job)
     assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "2")
-    assert checkpoints(tmp_path / "run") == ["step-00000003", "step-00000005", "step-00000006"]
+    # Flags are read a step late, but at once in the first step of a start, which the second signal falls in.
+    assert checkpoints(tmp_path / "run") == ["step-00000003", "step-00000004", "step-00000006"]
     assert logs(tmp_path).count(f"backend        {backend} on 4 rank(s)") == 3
     assert_finished(tmp_path)
 
