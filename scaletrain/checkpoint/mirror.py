@@ -21,8 +21,9 @@ from scaletrain.checkpoint.manifest import MANIFEST, Manifest, decode_manifest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.store import BEST, Store, parse_best, step_name, step_of
 from scaletrain.checkpoint.tensorfile import DamagedError
-from scaletrain.config.loading import differences, hide_password, to_json
+from scaletrain.config.loading import differences, to_json
 from scaletrain.config.schema import Config
+from scaletrain.config.urls import hide_password
 from scaletrain.errors import ScaletrainError, UsageError, abridge, explained
 
 log = logging.getLogger("scaletrain")

@@ -17,6 +17,7 @@ from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.launcher import adopt_launcher
 from scaletrain.config.schema import Config, OpenSection
 from scaletrain.config.sections import Section
+from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
 
 T = TypeVar("T")
@@ -65,10 +66,6 @@ def to_json(config: Config) -> dict[str, Any]:
     if config.checkpoint.mirror:
         stored["checkpoint"]["mirror"] = hide_password(config.checkpoint.mirror)
     return stored
-
-
-def hide_password(url: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url)
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

@@ -278,6 +278,8 @@ class LoaderConfig(Section):
     """Processes for each rank. Default: up to 4, from the cores that the rank has free. A stream uses one."""
     prefetch_steps: Positive = 2
     """Batches that are loaded ahead."""
+    skip_limit: Natural = 0
+    """Leave out up to this many [examples that fail to load](data.md#examples-that-fail), and log each."""
 
 
 class LossScaleConfig(Section):
@@ -378,7 +380,7 @@ class Config(Section):
     early_stopping: EarlyStoppingConfig | None = None
     """A metric, or [an object](#early_stopping)."""
     weights: dict[str, WeightsConfig] = {}
-    """[Starting weights](checkpoints.md#starting-from-weights) by model name: a path, or `path`, `model`, `prefix`,
+    """[Starting weights](weights.md#starting-from-weights) by model name: a path, or `path`, `model`, `prefix`,
     `strict` and `ema`."""
     resume_from: PathText | None = None
     """A checkpoint or run to [resume from](checkpoints.md#resuming)."""

@@ -16,19 +16,18 @@ from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config, is_due
 from scaletrain.data.batches import LocalBatch, to_device
 from scaletrain.data.dealing import MicroBatch, padded_size
-from scaletrain.data.feed import Batches, Feed, IndexedFeed, Loading
+from scaletrain.data.feed import Batches
 from scaletrain.data.order import Position
-from scaletrain.data.sets import checked_sets, is_stream
-from scaletrain.data.streams import StreamFeed
 from scaletrain.errors import UsageError
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.journal import Journal
 from scaletrain.seeds import seed_all
-from scaletrain.task import Data, Task, overrides
+from scaletrain.task import Task, overrides
 from scaletrain.training.agreement import require_same, require_same_weights
 from scaletrain.training.buffers import Buffers
 from scaletrain.training.counting import Counting
 from scaletrain.training.ema import Ema
+from scaletrain.training.feeds import build_feeds
 from scaletrain.training.models import Models
 from scaletrain.training.monitors import Monitors
 from scaletrain.training.optimizers import plan_optimizers
@@ -57,7 +56,7 @@ class Run:
         # A new seed on resume must not redraw a random split, or a frozen model's random weights.
         self.first_seed = config.seed if resumed_seed is None else resumed_seed
         seed_all(self.first_seed, world.device)
-        self.feeds = self._feeds(checked_sets(task.data(), config, self.first_seed))
+        self.feeds = build_feeds(task, config, world, self.first_seed, self.micro_batch_size, self.workers)
         self.feed = self.feeds["train"]
         self.evaluates = self._can_evaluate()
         self._check_lengths()
@@ -151,23 +150,6 @@ class Run:
                 yield from (engine.values[name].view for name in engine.trainable)
         if self.ema:
             yield from (piece.view for piece in self.ema.pieces())
-
-    def _feeds(self, sets: dict[str, Data]) -> dict[str, Feed]:
-        config = self.config
-        sizes = {name: None if is_stream(data.dataset) else len(data.dataset) for name, data in sets.items()}
-        facts = {f"the size of the set {name!r}": size for name, size in sizes.items()}
-        require_same(facts, self.world, "Every rank needs the whole dataset; scaletrain deals it out.")
-        loading = Loading(
-            self.world,
-            config.seed,
-            config.batch_size,
-            self.micro_batch_size,
-            self.workers,
-            int(config.loader.workers != 0),  # not by the free cores, or the order could depend on the machine
-            config.loader.prefetch_steps,
-            config.micro_batch_tokens,
-        )
-        return {name: (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading) for name, data in sets.items()}
 
     def _can_evaluate(self) -> bool:
         if overrides(self.task, "evaluate") or (len(self.feeds) > 1 and overrides(self.task, "loss")):

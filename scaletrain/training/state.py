@@ -27,6 +27,7 @@ from scaletrain.data.stream_reader import Place
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import VALUE, Piece, tensor_key
 from scaletrain.training.buffers import persistent_buffers
+from scaletrain.training.feeds import feeds_state, load_feeds_state
 from scaletrain.training.run import Run
 from scaletrain.training.updater import Updater
 from scaletrain.version import libraries
@@ -47,6 +48,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
         models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
     loop: dict[str, Any] = {"monitors": run.monitors.state(), "journal": run.journal.state()}
+    loop["feeds"] = feeds_state(run.feeds)
     places = None if run.place is None else [list(vars(run.place).values())]
     if run.feed.per_rank:
         places = [place for (place,) in run.world.collect(places or [])]
@@ -166,6 +168,7 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
         run.ema.restart(new)
     run.monitors.load(state["loop"].get("monitors", {}))
     run.journal.load(state["loop"].get("journal", {}))
+    load_feeds_state(run.feeds, state["loop"].get("feeds", {}))
     place = run.place
     if places := state["places"]:
         fits = len(places) == (run.world.size if run.feed.per_rank else 1)  # or else an epoch is about to begin
