@@ -166,6 +166,8 @@ class OptimizerConfig(OpenSection):
     """The limit on this optimizer's gradient norm. The norm before clipping is always logged."""
     clip_norm_type: float | Literal["inf"] = 2.0
     """Any number from 1 up, or `"inf"`. The ZeRO backends have only 2."""
+    clip_value: Amount | None = None
+    """Clamp each element of the gradient to plus or minus this, after any `clip_norm`."""
     schedule: ScheduleConfig = ScheduleConfig()
     """A type, or [an object](#schedule)."""
     groups: list[GroupConfig] = []
@@ -265,6 +267,8 @@ class EmaConfig(Section):
 class LogConfig(Section):
     every_steps: Positive = 10
     """How often a row goes to `metrics.jsonl`. The last step always does."""
+    every_epochs: Positive | None = None
+    """Also write a row at the end of these epochs, with their whole mean loss."""
     first_steps: Natural = 0
     """Log this many steps one by one at first."""
     trackers: Annotated[list[Annotated[Tracker, spelled(*get_args(Tracker))]], BeforeValidator(listed)] = []

@@ -65,9 +65,9 @@ class Progress:
 def _words(metrics: Mapping[str, float | None]) -> list[str]:
     words = []
     for name, value in metrics.items():
-        if not name.startswith((*MEASURED, "total/")) and not name.endswith("/loss_running"):
+        if not name.startswith((*MEASURED, "total/")) and not name.endswith(("/loss_running", "/loss_epoch")):
             running = metrics.get(f"{name}_running")
-            shown = "not finite" if value is None else f"{value:.4g}"
+            shown = "not finite" if value is None else f"{value:{'d' if isinstance(value, int) else '.4g'}}"
             words.append(f"{name} {shown}" + (f" (running {running:.4g})" if running is not None else ""))
     return words
 

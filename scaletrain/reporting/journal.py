@@ -3,48 +3,71 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from scaletrain.cluster.world import World
 from scaletrain.errors import explained
-from scaletrain.reporting.metrics import Means, combine, fetch
+from scaletrain.reporting.losses import EPOCH, RUNNING, LossMeans
+from scaletrain.reporting.metrics import Means, Totals, combine
+from scaletrain.reporting.names import Names
 from scaletrain.reporting.pace import FLOPS, Pace, memory_in_use
 
 METRICS = "metrics.jsonl"
 
+Figures = dict[str, float]
 
-_RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
-_MOST_UNREAD = 1000  # updates whose metrics are kept on the device
+
+class _Share(NamedTuple):
+    """What a rank sends to rank 0."""
+
+    totals: dict[str, Totals]  # of each optimizer's latest update
+    losses: list[float]
+    machine: Figures
 
 
 class Journal:
+    """Keeps what the steps measure, on the device, until a row is due."""
+
     def __init__(self, folder: Path, world: World, peak_flops: float | None) -> None:
         self._path, self._world, self._peak_flops = folder / METRICS, world, peak_flops
-        self._means: dict[str, Means] = {}
-        self._facts: dict[str, float] = {}
-        # By optimizer, a weight and a weighted sum. Each rank keeps its own share of the sum, so that no step waits.
-        self._running: dict[str, tuple[float, float]] = {}
-        self._unread: list[tuple[str, Means]] = []  # updates that the running sums still lack
+        self._means: dict[str, Means] = {}  # by optimizer, of an update since the last row
+        self._facts: dict[str, Figures] = {}
+        self._logged: dict[str, float | torch.Tensor] = {}
+        self._position: Figures = {}
+        self._losses = LossMeans()
+        self._names = Names()
+        # The names in the rows so far, by where they came from.
+        self._measured: set[str] = set()
+        self._evaluated: set[str] = set()
+        self._plain: set[str] = set()
+        self.latest: dict[str, Figures] = {}  # by optimizer: the figures of its latest update, as of the last row
         self.pace = Pace()
         self.last_row: dict[str, Any] = {}
 
-    def note(self, optimizer: str, means: Means, facts: Mapping[str, float]) -> None:
+    def start_step(self, step: int, epoch: int, begins_epoch: bool) -> None:
+        """`step` and `epoch` are the completed ones. Rows count both from 1."""
+        self._position = {"epoch": epoch + 1}
+        self._losses.start_step(step + 1, epoch, begins_epoch)
+
+    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float = 1.0) -> None:
         """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
         self._means[optimizer] = means
-        self._facts |= {f"{optimizer}/{name}": value for name, value in facts.items()}
-        if math.isfinite(facts["grad_norm"]):
-            self._unread.append((optimizer, means))
-        if len(self._unread) >= _MOST_UNREAD:
-            self._catch_up()
+        self._facts[optimizer] = dict(facts)
+        self._losses.note(optimizer, means, count, stepped=math.isfinite(facts["grad_norm"]))
 
-    def _catch_up(self) -> None:
-        fetch(means for _, means in self._unread)
-        for optimizer, means in self._unread:
-            weight, total = self._running.get(optimizer, (0.0, 0.0))
-            self._running[optimizer] = _RUNNING_DECAY * weight + 1, _RUNNING_DECAY * total + means.total("loss")
-        self._unread = []
+    def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
+        """Keep rank 0's `values` for the next row, under their plain names."""
+        if self._world.is_main:
+            for name, value in values.items():
+                self._logged[name] = value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+    def with_loss(self, logged: Mapping[str, Any], loss: torch.Tensor, name: str = "loss") -> dict[str, Any]:
+        """What a micro-batch logged, and its `loss` under `name`. Neither replaces the other."""
+        return {**self._names.apart_from([name], logged), name: loss}
 
     @property
     def unwritten(self) -> bool:
@@ -56,53 +79,84 @@ class Journal:
         return None if means is None else self._world.sum([means.total("loss")])[0]
 
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
-        self._catch_up()
-        totals = {name: means.totals() for name, means in self._means.items()}
-        for name in totals.keys() & self._running.keys():
-            weight, total = self._running[name]
-            totals[name]["loss_running"] = weight / self._world.size, total
-        everyone = self._world.collect((totals, self.pace.read(steps_left) | memory_in_use(self._world.device)))
-
-        def row() -> dict[str, float]:
-            figures = [theirs for _, theirs in everyone]
-            worst = {key: max(own[key] for own in figures) for key in figures[0] if "memory/" in key or "wait" in key}
-            metrics = combine([theirs for theirs, _ in everyone]) | self._facts | figures[0] | worst
-            if flops := sum(own.get(FLOPS, 0) for own in figures) / metrics["speed/step_seconds"]:
-                metrics[FLOPS] = flops
-                metrics |= {"speed/mfu": flops / len(figures) / self._peak_flops} if self._peak_flops else {}
-            return metrics
-
-        metrics = _storable(self._world.on_main(row))
-        self._means, self._facts = {}, {}
+        """Every rank must call this."""
+        everyone = self._collect(steps_left, measure=True)
+        updates, machine, plain = self._world.on_main(lambda: self._row(everyone))
+        self.latest |= updates
+        self._means, self._facts, self._logged = {}, {}, {}
+        measured = self._position | _flat(updates) | machine
+        self._measured |= measured.keys()
+        self._plain |= plain.keys()
+        metrics = _storable(measured | plain)
         self._put({"step": step, **metrics})
         return metrics
 
+    def _collect(self, steps_left: int | None = None, measure: bool = False) -> list[_Share]:
+        """All ranks' shares on rank 0, and none elsewhere."""
+        losses = self._losses.take_shares()
+        totals = {name: means.totals() for name, means in self._means.items()}
+        # Read last, since the above waits for the device.
+        machine = self.pace.read(steps_left) | memory_in_use(self._world.device) if measure else {}
+        everyone = self._world.collect(_Share(totals, losses, machine))
+        self._losses.add([share.losses for share in everyone])
+        return everyone
+
+    def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
+        updates = self._updates(everyone)
+        machine = self._machine([share.machine for share in everyone])
+        taken = {"step", *self._position, *_flat(updates), *machine, *self._measured, *self._evaluated}
+        plain = {name: float(value) for name, value in self._logged.items()}
+        return updates, machine, self._names.apart_from(taken, plain)
+
+    def _updates(self, everyone: Sequence[_Share]) -> dict[str, Figures]:
+        """By optimizer, the figures of its update since the last row."""
+        updates = {}
+        for optimizer in self._means:
+            facts = self._facts[optimizer]
+            logged = combine([{optimizer: share.totals[optimizer]} for share in everyone])
+            taken = [f"{optimizer}/{name}" for name in (RUNNING, EPOCH, *facts)]
+            ours = {f"{optimizer}/{name}": value for name, value in (self._losses.of(optimizer) | facts).items()}
+            updates[optimizer] = self._names.apart_from(taken, logged) | ours
+        return updates
+
+    def _machine(self, everyone: Sequence[Figures]) -> Figures:
+        figures = dict(everyone[0])
+        for name in figures:
+            if "memory/" in name or "wait" in name:
+                figures[name] = max(own[name] for own in everyone)
+        flops = sum(own.get(FLOPS, 0) for own in everyone) / figures["speed/step_seconds"]
+        if flops:
+            figures[FLOPS] = flops
+        if flops and self._peak_flops:
+            figures["speed/mfu"] = flops / len(everyone) / self._peak_flops
+        return figures
+
     def state(self) -> dict[str, Any]:
-        """Every rank must call this. The shares of the running sums move to rank 0, as they do in a resume."""
-        self._catch_up()
-        sums = self._world.sum([total for _, total in self._running.values()]) if self._running else []
-        running = {
-            name: (weight, total) for (name, (weight, _)), total in zip(self._running.items(), sums, strict=True)
-        }
-        self._share(running)
-        return {"running": running, "totals": dict(self.pace.totals)}
+        """Every rank must call this. Rank 0's is the whole state."""
+        everyone = self._collect()
+        latest = self.latest | self._updates(everyone) if everyone else {}
+        names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
+        return self._losses.state() | {"totals": dict(self.pace.totals), "latest": latest, "names": names}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._share(state.get("running", {}))
+        self._losses.load(state)
         self.pace.totals |= state.get("totals", {})
-
-    def _share(self, running: Mapping[str, tuple[float, float]]) -> None:
-        self._running = {
-            name: (weight, total if self._world.is_main else 0.0) for name, (weight, total) in running.items()
-        }
+        self.latest = dict(state.get("latest", {}))
+        names = state.get("names", {})
+        self._measured = set(names.get("measured", ()))
+        self._evaluated = set(names.get("evaluated", ()))
+        self._plain = set(names.get("plain", ()))
 
     def amend(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
-        """Add to the row of `step`."""
-        metrics = _storable(evaluated)
+        """Add an evaluation's metrics to the row of `step`."""
+        metrics = _storable(self._names.apart_from(self._measured, evaluated))
         if self.last_row.get("step") == step:
-            self._put(self.last_row | metrics, replacing=len(encode_row(self.last_row)))
+            contested = (metrics.keys() & self._plain) - self._evaluated  # step.log gives way to an evaluation
+            row = self._names.apart_from(contested, self.last_row)
+            self._put(row | metrics, replacing=len(encode_row(self.last_row)))
         else:
             self._put({"step": step, **metrics})
+        self._evaluated |= metrics.keys()
         return metrics
 
     def _put(self, row: dict[str, Any], replacing: int = 0) -> None:
@@ -124,6 +178,10 @@ def sync_metrics(folder: Path) -> None:
 
 def encode_row(row: Mapping[str, Any]) -> str:
     return json.dumps(row) + "\n"
+
+
+def _flat(updates: Mapping[str, Figures]) -> Figures:
+    return {name: value for figures in updates.values() for name, value in figures.items()}
 
 
 def _storable(values: Mapping[str, float]) -> dict[str, float | None]:

@@ -32,6 +32,7 @@ class OptimizerSpec:
     schedule: Schedule
     schedule_config: ScheduleConfig
     clip_norm: float | None
+    clip_value: float | None
 
 
 def check_optimizer_keys(task: Task | type[Task], config: Config) -> None:
@@ -88,7 +89,8 @@ def _plan(
     traits = probe(part.name, create, [change for _, change in groups], device)
     norm_type = float(settings.clip_norm_type)
     plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
-    return OptimizerSpec(plan, traits, build_schedule(settings.schedule), settings.schedule, settings.clip_norm)
+    schedule = build_schedule(settings.schedule)
+    return OptimizerSpec(plan, traits, schedule, settings.schedule, settings.clip_norm, settings.clip_value)
 
 
 def _merged_arguments(kind: Any, shared: OptimizerConfig, own: OptimizerConfig, where: str) -> dict[str, Any]:
