@@ -2,23 +2,22 @@
 
 import sys
 import time
-from collections import UserDict, deque
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from copy import copy
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from scaletrain.cluster.device import pins_memory, upload
+from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.host import left_out_of_forks
 from scaletrain.cluster.signals import held_back, obey_parent_only
 from scaletrain.cluster.world import World
+from scaletrain.data.copies import to_device as to_device
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.errors import UsageError
@@ -115,27 +114,6 @@ def collated(data: Data, examples: list[Any], start: Position, first_index: int)
         raise UsageError(
             f"Examples can't be stacked into a batch: {error}. Pad or convert them in st.Data(..., collate=fn)."
         ) from error
-
-
-def to_device(content: Any, device: torch.device, channels_last: bool = False) -> Any:
-    """A copy of a micro-batch on `device`. What a loss function does to it never reaches the step's next update."""
-    if isinstance(content, torch.Tensor):
-        image = channels_last and content.ndim == 4 and content.is_floating_point()
-        layout = torch.channels_last if image else torch.preserve_format
-        return upload(content, device, layout)
-    if isinstance(content, dict | UserDict):
-        mapping = copy(content)
-        for key, value in content.items():
-            mapping[key] = to_device(value, device, channels_last)
-        return mapping
-    if type(content) in (list, tuple):
-        return type(content)(to_device(value, device, channels_last) for value in content)
-    if is_dataclass(content) and not isinstance(content, type) and not hasattr(content, "to"):
-        moved = copy(content)
-        for field in fields(content):
-            object.__setattr__(moved, field.name, to_device(getattr(content, field.name), device, channels_last))
-        return moved
-    return send_to_device(content, device, non_blocking=True)
 
 
 class _Loading(Dataset[Any]):
