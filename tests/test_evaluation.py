@@ -264,3 +264,13 @@ def test_the_best_step_may_be_the_one_resumed_from_another_run(tmp_path):
     train(tmp_path / "first", Scored, steps=5, **settings)
     train(tmp_path / "second", Scored, steps=8, resume_from=tmp_path / "first", **settings)
     assert checkpoints(tmp_path / "second") == ["step-00000005", "step-00000008"]
+
+
+def test_a_logged_value_with_the_name_of_the_mean_is_kept_beside_it(tmp_path, capsys):
+    class Colliding(Toy):
+        def evaluate(self, ev):
+            ev.mean("val", lambda batch, ctx: ctx.log(score=7) or torch.tensor(2.0), name="score")
+
+    metrics = train(tmp_path, Colliding, steps=1).metrics
+    assert (metrics["val/score"], metrics["val/score_logged"]) == (2, 7)
+    assert capsys.readouterr().err.count("is kept as val/score_logged") == 1
