@@ -1,6 +1,7 @@
 """The training loop."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.stopping import REASONS, Stopping
+from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config, is_due
 from scaletrain.data.feed import Batches
@@ -36,24 +38,23 @@ class Result:
     checkpoint: Path
     interrupted: str | None  # what stopped it before its last step: a signal, the stop file or a time limit
     stopped_early: bool  # by early_stopping
+    steps_trained: int = 0  # by this start, so 0 if the run was already at its end
 
 
 def train(config: Config, task: Task | type[Task] | None, advise: Callable[[World], str]) -> Result:
     """`advise` says what to change after running out of memory."""
     with supervised(config) as (world, watchdog, cleanup), explaining_memory(advise, world):
         signals = cleanup.enter_context(Signals(speaks=world.is_main))
-        stopping = Stopping(folder := Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
-        task = prepared_task(config, task, world)
+        stopping = Stopping(Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
         with signals.impatient():  # there is nothing to save yet
-            checkpoints = Checkpoints(config, world, cleanup)
-            watchdog.keep_failures_in(folder)
-            run = Run(config, task, world, checkpoints.resumed_seed, cleanup)
+            run, checkpoints = _open(config, task, world, watchdog, cleanup)
         checkpoints.start(run)
         log.info(summary(run))
-        first_step = run.step
-        reason = (loop := _Loop(run, checkpoints, stopping, cleanup)).go()
+        first_step, first_totals = run.step, dict(run.journal.pace.totals)
+        loop = _Loop(run, checkpoints, stopping, cleanup)
+        reason = loop.go()
         checkpoint = checkpoints.finish()
-        log.info(closing_summary(run, reason, checkpoint))
+        log.info(closing_summary(run, first_step, first_totals, reason, checkpoint))
         # Before the uploads, which a scheduler may cut short.
         world.on_main(lambda: stopping.record(reason, progressed=run.step > first_step))
         checkpoints.finish_mirror(stopping.spare_seconds())
@@ -62,7 +63,23 @@ def train(config: Config, task: Task | type[Task] | None, advise: Callable[[Worl
             world.sum([0])  # no rank leaves before this, since a launcher ends all ranks when the first has gone
     if reason == "SIGINT":
         raise KeyboardInterrupt
-    return Result(run.step, run.journal.last_row, run.folder, checkpoint, reason, run.monitors.exhausted)
+    trained = run.step - first_step
+    return Result(run.step, run.journal.last_row, run.folder, checkpoint, reason, run.monitors.exhausted, trained)
+
+
+def _open(
+    config: Config, given: Task | type[Task] | None, world: World, watchdog: Watchdog, cleanup: ExitStack
+) -> tuple[Run, Checkpoints]:
+    """The task needs the run's first seed, which only the checkpoints know. In a new run it is built before them."""
+    folder = Path(config.output_dir).expanduser()
+    task = None
+    if not world.on_main(lambda: os.path.exists(folder) or config.resume_from or config.checkpoint.mirror):
+        task = prepared_task(config, given, world)  # so that a mistake in it leaves no folder behind
+    checkpoints = Checkpoints(config, world, cleanup)
+    watchdog.keep_failures_in(folder)
+    if task is None:
+        task = prepared_task(config, given, world, checkpoints.resumed_seed)
+    return Run(config, task, world, checkpoints.resumed_seed, cleanup), checkpoints
 
 
 class _Loop:

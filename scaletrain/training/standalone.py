@@ -44,14 +44,14 @@ def _evaluate(
     config: Config, task: Task | type[Task] | None, checkpoint: str | os.PathLike[str] | None
 ) -> dict[str, float]:
     with supervised(config) as (world, _, cleanup):
-        task = prepared_task(config, task, world)
         folder = Path(checkpoint or config.output_dir).expanduser()
         from_weights = checkpoint is None and bool(config.weights)
         path = world.on_main(
             lambda: None if from_weights and not Store(folder).checkpoints() else open_newest(folder).path
         )
         stored = open_newest(path) if path else None
-        run = Run(config, task, world, stored.manifest.first_seed if stored else None, cleanup)
+        first_seed = stored.manifest.first_seed if stored else None
+        run = Run(config, prepared_task(config, task, world, first_seed), world, first_seed, cleanup)
         if not run.evaluates:
             raise UsageError(f"There is nothing to evaluate: {NEEDS}")
         if stored:

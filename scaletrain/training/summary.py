@@ -1,5 +1,6 @@
 """What a run says about itself before its first step, and after its last."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from tqdm import tqdm
@@ -48,15 +49,50 @@ def summary(run: Run) -> str:
     return table(rows)
 
 
-def closing_summary(run: Run, reason: str | None, checkpoint: Path) -> str:
-    totals, lines = run.journal.pace.totals, []
-    amounts = [f"{totals[key]:,.0f} {unit}" for unit in ("examples", "tokens") if (key := f"total/{unit}") in totals]
-    lines.append(f"Trained on {' and '.join(amounts)} in {tqdm.format_interval(totals['time/total_seconds'])}.")
-    if memory := memory_words(run.journal.last_row, process="process_peak"):
-        lines.append(f"Memory of the worst rank, with the peaks of its process: {', '.join(memory)}.")
+def closing_summary(
+    run: Run, first_step: int, first_totals: Mapping[str, float], reason: str | None, checkpoint: Path
+) -> str:
+    """`first_step` and `first_totals` are those that this start began with."""
+    if run.step == first_step:
+        lines = [f"Nothing was trained: {_why_nothing(run, reason)}"]
+    else:
+        lines = _what_was_trained(run, first_step, first_totals)
     if (best := run.monitors.records.get("best")) and best.value is not None:
         lines.append(f"Best {best.metric}: {best.value:.4g}, at step {best.step}. `scaletrain export --best` takes it.")
     ending = "Stopped" if run.step < run.total_steps else "Finished"
     if reason or run.monitors.exhausted:
         ending = f"Stopped by {reason or 'early_stopping'}"
+    elif run.step == first_step:
+        ending = "Still"
     return "\n".join([*lines, f"{ending} at step {run.step}. Checkpoint: {checkpoint}"])
+
+
+def _what_was_trained(run: Run, first_step: int, first_totals: Mapping[str, float]) -> list[str]:
+    totals = run.journal.pace.totals
+    own = {key: total - first_totals.get(key, 0) for key, total in totals.items()}
+    lines = [f"Trained on {_amounts(own)}: {run.step - first_step:,} step(s), from step {first_step:,}."]
+    if first_step:
+        lines.append(f"With its earlier starts, the run has seen {_amounts(totals)}.")
+    memory = memory_words(run.journal.last_row, process="process_peak")
+    if memory:
+        lines.append(f"Memory of the worst rank, with the peaks of its process: {', '.join(memory)}.")
+    return lines
+
+
+def _amounts(totals: Mapping[str, float]) -> str:
+    units = [unit for unit in ("examples", "tokens") if f"total/{unit}" in totals]
+    amounts = " and ".join(f"{totals[f'total/{unit}']:,.0f} {unit}" for unit in units)
+    return f"{amounts} in {tqdm.format_interval(totals['time/total_seconds'])}"
+
+
+def _why_nothing(run: Run, reason: str | None) -> str:
+    if reason:
+        return f"{reason} stopped this start before its first step."
+    if run.monitors.exhausted:
+        cause, fix = "early_stopping had already ended the run", "Raise its patience"
+    else:
+        key = "steps" if run.config.steps else "epochs"
+        if run.step < run.total_steps:
+            key = "stop_at_step"
+        cause, fix = f"the run is at step {run.step:,}, and `{key}` is {getattr(run.config, key):,}", "Raise that"
+    return f"{cause}. {fix} to go on, or choose another output_dir to start afresh."

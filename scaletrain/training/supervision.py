@@ -56,8 +56,9 @@ def explaining_memory(advise: Callable[[World], str], world: World) -> Iterator[
         raise OutOfMemory(f"{where}. {advise(world)}") from error
 
 
-def prepared_task(config: Config, given: Task | type[Task] | None, world: World) -> Task:
-    seed_all(config.seed, world.device)
+def prepared_task(config: Config, given: Task | type[Task] | None, world: World, first_seed: int | None = None) -> Task:
+    """A resume gives the run's `first_seed`, so that the task draws what it drew then, whatever `seed` is now."""
+    seed_all(config.seed if first_seed is None else first_seed, world.device)
     task = build_task(config, given)
     check_optimizer_keys(task, config)
     return task
