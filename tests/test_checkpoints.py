@@ -63,6 +63,23 @@ def test_the_next_update_waits_for_a_slow_copy_of_the_optimizers_state(tmp_path,
     assert distance(*(stored(tmp_path / name / "checkpoints/step-00000002")[1] for name in ("direct", "slow"))) == 0
 
 
+class OneRow(Toy):
+    """Under fsdp, rank 0 holds all of it."""
+
+    def models(self):
+        return {"net": nn.Linear(4, 1)}
+
+    def loss(self, batch, ctx):
+        return ctx.models["net"](batch["x"]).square().mean()
+
+
+def test_a_rank_that_holds_nothing_takes_part_in_every_save(ranks, tmp_path):
+    ranks(2).run(train, tmp_path / "two", OneRow, backend="fsdp", checkpoint={"milestones": [1, 4]})
+    train(tmp_path / "one", OneRow)
+    assert steps(tmp_path / "two") == [1, 4, 6]
+    assert distance(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-5
+
+
 def test_pruning_deletes_only_what_was_written_and_spares_old_milestones(tmp_path):
     train(tmp_path, stop_at_step=5, checkpoint=EVERY_2 | {"milestones": [1]})
     (tmp_path / "checkpoints/step-00000002/notes.txt").write_text("mine")

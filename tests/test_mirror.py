@@ -16,6 +16,7 @@ import scaletrain as st
 from harness import checkpoints, distance, newest, rows, weights, whole_rows
 from scaletrain.checkpoint.mirror import Mirror
 from scaletrain.config.loading import load_config
+from scaletrain.config.urls import hide_password
 from toy import config, train
 
 
@@ -94,6 +95,30 @@ def test_a_failing_mirror_warns_and_catches_up_later(tmp_path, capsys):
     assert checkpoints(tmp_path / "run") == ["step-00000005", "step-00000006"]
     train(tmp_path / "run", checkpoint=settings(str(tmp_path / "mirror")))
     assert checkpoints(tmp_path / "mirror") == ["step-00000006"]
+
+
+@pytest.mark.parametrize("login", ["me@lab.org:sesame", "me:sesame/street", "me:sesame?street", "me:sesame#street"])
+def test_a_password_is_neither_stored_nor_printed(tmp_path, capsys, login):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        train(tmp_path, steps=1, checkpoint={"mirror": f"ftp://{login}@127.0.0.1:{closed.getsockname()[1]}/run"})
+    texts = [*capsys.readouterr(), *(path.read_text("latin-1") for path in tmp_path.rglob("*.*"))]
+    assert ":***@127.0.0.1" in texts[1]
+    assert not any("sesame" in text or "street" in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("sftp://me:a@b/c:d@host:22/run", "sftp://me:***@host:22/run"),
+        ("zip://run::ftp://me:a::b@host/runs.zip", "zip://run::ftp://me:***@host/runs.zip"),
+        ("abfs://box/run?sv=1&sig=abc", "abfs://box/run?sv=1&sig=***"),
+        ("sftp://me@host:22/run", "sftp://me@host:22/run"),
+        ("s3://bucket/at:noon@home", "s3://bucket/at:noon@home"),
+    ],
+)
+def test_only_what_may_be_a_secret_is_hidden(url, shown):
+    assert hide_password(url) == shown
 
 
 def test_the_wait_for_a_slow_mirror_can_be_limited(tmp_path, monkeypatch, caplog):

@@ -103,7 +103,7 @@ def check_shared(folder: Path, world: World) -> None:
     name, main_host = world.on_main(plant)
     patience = _VISIBLE_SECONDS if socket.gethostname() != main_host else 1.0
     deadline = time.monotonic() + patience
-    while not (seen := (folder / name).exists()) and time.monotonic() < deadline:
+    while not (seen := os.path.exists(folder / name)) and time.monotonic() < deadline:
         time.sleep(0.2)
     blind = [*filter(None, world.gather(None if seen else f"rank {world.rank} on {socket.gethostname()}"))]
     if world.is_main:

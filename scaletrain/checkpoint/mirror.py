@@ -23,7 +23,7 @@ from scaletrain.checkpoint.store import BEST, Store, parse_best, step_name, step
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import differences, to_json
 from scaletrain.config.schema import Config
-from scaletrain.config.urls import hide_password
+from scaletrain.config.urls import hide_password, hide_password_in
 from scaletrain.errors import ScaletrainError, UsageError, abridge, explained
 
 log = logging.getLogger("scaletrain")
@@ -242,9 +242,8 @@ class Mirror:
             thread.join(min(left, 0.5))
         return not thread.is_alive()
 
-    @staticmethod
-    def _why(error: Exception) -> str:
-        return hide_password(f"{type(error).__name__}: {error}")
+    def _why(self, error: Exception) -> str:
+        return hide_password_in(f"{type(error).__name__}: {error}", self._url)
 
 
 @contextmanager

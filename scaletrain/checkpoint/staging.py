@@ -23,17 +23,16 @@ class Staging:
         self._later: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._copied = threading.Event()
         self._copied.set()
-
-    @property
-    def reserved(self) -> bool:
-        return self._thread is not None or len(self._memory) > 0
+        self.reserved = False  # collectives depend on it, so it is also set on a rank whose share is empty
 
     def reserve(self, share: Sequence[Piece]) -> None:
+        self.reserved = True
         self._thread = threading.Thread(target=self._grow, args=(sum(_sizes(share)),), name="scaletrain-staging")
         self._thread.start()
 
     def start_copy(self, share: Sequence[Piece]) -> list[Piece]:
         """Copy the weights and buffers now. Optimizer state rests until the next update, so it can wait."""
+        self.reserved = True
         if self._thread is not None:
             self._thread.join()
         self._grow(sum(sizes := _sizes(share)))

@@ -25,6 +25,7 @@ from scaletrain.data.order import Position
 from scaletrain.errors import UsageError, explained
 from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to, sync_metrics
 from scaletrain.reporting.starts import record_start
+from scaletrain.task import Task
 from scaletrain.training.monitors import Record
 from scaletrain.training.resume import find_candidates, newest_manifest, resume
 from scaletrain.training.run import Run
@@ -45,7 +46,7 @@ class _Flags(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, config: Config, world: World, cleanup: ExitStack) -> None:
+    def __init__(self, config: Config, world: World, cleanup: ExitStack, task: Task | type[Task] | None = None) -> None:
         self._settings, self._world = config.checkpoint, world
         self._folder = Path(config.output_dir).expanduser()
         self._store = Store(self._folder)
