@@ -25,7 +25,9 @@ def test_a_first_run(tmp_path, capsys):
     assert logged[-1].keys() == {
         "step",
         "net/loss",
+        "epoch",
         "net/loss_running",
+        "net/loss_epoch",
         "total/examples",
         "net/accuracy",
         "net/lr",

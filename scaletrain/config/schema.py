@@ -109,13 +109,13 @@ class ScheduleConfig(Section):
     decay_steps: Positive | None = None
     """The length of the final fall."""
     metric: str = "val/loss"
-    """What `plateau` watches."""
+    """What `plateau` [watches](evaluation.md#early-stopping-and-the-best-checkpoint)."""
     mode: Direction = "min"
     """Whether that metric should fall (`min`) or rise (`max`)."""
     min_delta: Annotated[float, Field(ge=0)] = 0.0
     """A smaller change is no improvement."""
     patience: Natural = 10
-    """Evaluations without improvement that are let pass."""
+    """Checks without improvement that are let pass."""
 
     @field_validator("type", mode="before")
     @classmethod
@@ -198,14 +198,14 @@ class BestConfig(Section):
     shorthand = "metric"
 
     metric: str = "val/loss"
-    """A name that the evaluation records."""
+    """A name that the evaluation records, or one of the training, such as `net/loss_epoch`."""
     mode: Direction = "min"
     """Whether it should fall (`min`) or rise (`max`)."""
 
 
 class EarlyStoppingConfig(BestConfig):
     patience: Positive = 5
-    """Stop after this many evaluations in a row without improvement."""
+    """Stop after this many checks in a row without improvement."""
     min_delta: Annotated[float, Field(ge=0)] = 0.0
     """A smaller change is no improvement."""
 
@@ -237,7 +237,7 @@ class CheckpointConfig(Section):
 
 class EvalConfig(Section):
     every_steps: Positive | None = None
-    """The last step is always evaluated."""
+    """The last step is always evaluated. Watched metrics of the training are checked on this schedule too."""
     every_epochs: Positive | None = None
     """Evaluate at the end of these epochs."""
     at_start: bool = False
@@ -440,13 +440,29 @@ class Config(Section):
             raise ValueError(f"validation_split should be a share below 1 or a whole number, not {split}.")
         if self.deterministic and self.cudnn_benchmark:
             raise ValueError("cudnn_benchmark picks kernels by their timing, so it can't be deterministic. Remove one.")
-        plateau = any(own.schedule.type == "plateau" for own in (self.optimizer, *self.optimizers.values()))
-        if (self.early_stopping or plateau) and not (self.eval.every_steps or self.eval.every_epochs):
-            what = "early_stopping" if self.early_stopping else "the schedule plateau"
-            raise ValueError(f"{what} needs regular evaluations. Set eval.every_steps or eval.every_epochs.")
+        for what, metric in watched_metrics(self).items():
+            regular = self.eval.every_steps or self.eval.every_epochs
+            if what != "checkpoint.best" and metric.startswith("val/") and not regular:
+                raise ValueError(
+                    f"{what} needs regular evaluations of {metric}. Set eval.every_steps or eval.every_epochs, "
+                    "or watch the training loss, '<optimizer>/loss_epoch'."
+                )
         return self
 
     @field_serializer("optimizers")
     def _overrides_only(self, optimizers: dict[str, OptimizerConfig]) -> dict[str, Any]:
         # Defaults written out here would override `optimizer` when the file is read back.
         return {name: own.model_dump(mode="json", exclude_unset=True) for name, own in optimizers.items()}
+
+
+def watched_metrics(config: Config) -> dict[str, str]:
+    """The metrics that steer the run, by the key that names each."""
+    watchers: dict[str, BestConfig | ScheduleConfig | None] = {
+        "early_stopping": config.early_stopping,
+        "checkpoint.best": config.checkpoint.best,
+    }
+    optimizers = {"optimizer": config.optimizer} | {f"optimizers.{n}": own for n, own in config.optimizers.items()}
+    for key, optimizer in optimizers.items():
+        if optimizer.schedule.type == "plateau":
+            watchers[f"{key}.schedule"] = optimizer.schedule
+    return {key: watcher.metric for key, watcher in watchers.items() if watcher}

@@ -53,7 +53,7 @@ class Journal:
         self._position = {"epoch": epoch + 1}
         self._losses.start_step(step + 1, epoch, begins_epoch)
 
-    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float = 1.0) -> None:
+    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float) -> None:
         """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
         self._means[optimizer] = means
         self._facts[optimizer] = dict(facts)

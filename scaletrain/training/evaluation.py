@@ -60,7 +60,7 @@ class Evaluation:
                 self._warn_of_collision(data, name)
                 ctx._logged[f"{name}_logged"] = ctx._logged[name]
             if weight := call_count(count or self._run.task.count, micro):
-                means.add({**ctx._logged, name: value}, weight)
+                means.add(self._run.journal.with_loss(ctx._logged, value, name), weight)
 
         self._visit(data, add)
         if not (results := reduce_means({data: means.totals()}, self._run.world)):

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from scaletrain.cluster.signals import Signals
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
-from scaletrain.config.schema import Config, is_due
+from scaletrain.config.schema import Config
 from scaletrain.data.feed import Batches
 from scaletrain.errors import UsageError
 from scaletrain.reporting.console import Progress
@@ -98,13 +98,15 @@ class _Loop:
             while not reason and run.step < run.last_step and not run.monitors.exhausted:
                 if not self.step(batches):
                     break
-                evaluating = self.evaluates_now()
-                regular = run.step <= settings.first_steps or is_due(run.step, settings.every_steps)
-                if evaluating or regular or run.step == run.last_step:
+                evaluating, checking = self.evaluates_now(), self.checks_now()
+                regular = run.step <= settings.first_steps or run.is_due(settings.every_steps, settings.every_epochs)
+                if evaluating or checking or regular or run.step == run.last_step:
                     self.log()
                 reason = self.checkpoints.after_step(run, self.stopping)
                 if evaluating and not reason:  # after any save, which a fault in it then can't prevent
                     reason = self.evaluate()
+                elif checking and not reason:
+                    self.judge({})
                 if run.journal.last_row.get("step") == run.step and not reason:
                     self.trackers.send(run.journal.last_row)
             if run.journal.unwritten:
@@ -124,6 +126,8 @@ class _Loop:
             and (reason := self.evaluate())
         ):
             return reason
+        if self.checks_now():
+            self.judge({})
         self.trackers.send(run.journal.last_row)
         run.world.pulse.enter("warming up")
         run.journal.pace.restart()
@@ -156,6 +160,10 @@ class _Loop:
     def on_schedule(self) -> bool:
         return self.run.is_due(self.run.config.eval.every_steps, self.run.config.eval.every_epochs)
 
+    def checks_now(self) -> bool:
+        run = self.run
+        return run.monitors.checks_training(run.step, run.step == run.total_steps, run.is_due)
+
     def log(self) -> None:
         run = self.run
         left = None if run.last_step == UNKNOWN else run.last_step - run.step
@@ -170,13 +178,15 @@ class _Loop:
         except Interrupted as interruption:
             return str(interruption)
         self.progress.show(run.step, run.journal.amend(run.step, metrics))
-        # The evaluation at stop_at_step doesn't count, or stopping there would change the run.
-        if run.monitors.records and (self.on_schedule() or run.step == run.total_steps):
-            try:
-                best = run.monitors.judge(run.step, metrics, regular=self.on_schedule())
-            except UsageError:  # a misspelt metric shows only now, and on every rank alike
-                self.checkpoints.save(run)
-                raise
-            if best:
-                self.checkpoints.keep_as_best(run)
+        self.judge(metrics)
         return None
+
+    def judge(self, evaluated: Mapping[str, float]) -> None:
+        run = self.run
+        try:
+            best = run.monitors.judge(run.step, run.step == run.total_steps, run.is_due, run.journal.latest, evaluated)
+        except UsageError:  # a misspelt metric shows only now, and on every rank alike
+            self.checkpoints.save(run)
+            raise
+        if best:
+            self.checkpoints.keep_as_best(run)

@@ -13,7 +13,7 @@ from scaletrain.backends import Backend, shards_frozen
 from scaletrain.cluster.device import DTYPES, default_workers, peak_flops, resolve_precision
 from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
-from scaletrain.config.schema import Config, is_due
+from scaletrain.config.schema import Config, is_due, watched_metrics
 from scaletrain.data.batches import LocalBatch, to_device
 from scaletrain.data.dealing import MicroBatch, padded_size
 from scaletrain.data.feed import Batches
@@ -87,7 +87,7 @@ class Run:
             for name, engine in self.backend.engines.items()
         }
         self.ema = Ema(config.ema, self.backend.engines) if config.ema else None
-        self.monitors = Monitors(config, self.updaters)
+        self.monitors = Monitors(config, self.updaters, task, self.feeds)
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
         self.interruption: Callable[[], str | None] = lambda: None  # asked on all ranks between an evaluation's batches
         self._stragglers = Stragglers(world)
@@ -125,6 +125,8 @@ class Run:
         return to_device(micro.content, self.world.device, self.config.channels_last)
 
     def train_step(self, batch: LocalBatch) -> None:
+        start = batch.whole.start
+        self.journal.start_step(self.step, start.epoch, begins_epoch=not start.offset)
         self.task.train_step(step := Step(self, batch))
         self.backend.end_step()
         self.counting.end_step()
@@ -155,7 +157,8 @@ class Run:
         if overrides(self.task, "evaluate") or (len(self.feeds) > 1 and overrides(self.task, "loss")):
             return True
         settings = self.config.eval
-        if len(self.feeds) > 1 or settings.every_steps or settings.every_epochs or settings.at_start:
+        scheduled = (settings.every_steps or settings.every_epochs) and not watched_metrics(self.config)
+        if len(self.feeds) > 1 or scheduled or settings.at_start:
             log.warning("Nothing will be evaluated: %s", NEEDS)
         return False
 
@@ -168,8 +171,7 @@ class Run:
                 raise UsageError(f"micro_batch_tokens needs the examples' sizes in the set {name!r}. Give them: {fix}.")
 
     def _check_plans(self) -> None:
-        if self.monitors.records and not self.evaluates:
-            raise UsageError(f"The config watches {next(iter(self.monitors.records.values())).metric}, but {NEEDS}")
+        self.monitors.check_sources(self.evaluates, NEEDS)
         for name, updater in self.updaters.items():
             if self.total_steps == UNKNOWN and (kind := updater.spec.schedule_config.type) in NEEDS_TOTAL:
                 raise UsageError(

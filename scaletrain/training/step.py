@@ -97,7 +97,9 @@ class Step:
                 means.add(values, own / count.total())
         for updater in updaters:
             facts = {"lr": rates[updater.name], "grad_norm": norms.get(updater.name, 0.0)}
-            run.journal.note(updater.name, means, facts | ({"loss_scale": scale} if updater.loss_scale else {}))
+            if updater.loss_scale:
+                facts["loss_scale"] = scale
+            run.journal.note(updater.name, means, facts, count.total())
 
     def _accumulate(self, names: list[str], fn: LossFunction, count: Count, scale: float) -> list[dict[str, Any]]:
         """Run every micro-batch's forward and backward. Returns what each logged, its loss included."""
@@ -119,7 +121,7 @@ class Step:
         run.world.pulse.beat()
         with autocast(run.world.device, run.dtype), run.world.stopwatch.running(), phase("forward"):
             loss = call_loss(fn, run.on_device(micro), ctx)
-        ctx._logged["loss"] = loss.detach()
+        ctx._logged.update(run.journal.with_loss(ctx._logged, loss.detach()))
         if not loss.requires_grad:  # a constant; this rank still has to join the backward
             loss = loss.detach().requires_grad_()
         share = count.own[slot] / count.divisor()  # asked for only now, so that it has had the forward to arrive in
