@@ -10,6 +10,7 @@ import scaletrain as st
 import toy
 from harness import distance, train_job, weights, whole_rows
 from ranks import ENGINES
+from scaletrain.cluster.device import peak_flops
 from scaletrain.recipes.gpt import GPT
 
 
@@ -90,3 +91,16 @@ def test_a_late_optimizer_is_counted_and_tracing_changes_nothing(tmp_path):
     first, second, third, *_ = map(operations, whole_rows(tmp_path / "traced"))
     assert first == pytest.approx(second) and third > 1.1 * second
     assert "speed/mfu" not in whole_rows(tmp_path / "plain")[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "tera"),
+    [
+        *[("NVIDIA A100-SXM4-40GB", 312), ("NVIDIA A100 80GB PCIe", 312), ("NVIDIA H100 80GB HBM3", 989)],
+        *[("NVIDIA H100 PCIe", 756), ("NVIDIA GH200 480GB", 989), ("Tesla T4", 65), ("Tesla V100-SXM2-32GB", 125)],
+        *[("NVIDIA RTX A1000 Laptop GPU", None), ("NVIDIA T400", None), ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None)],
+    ],
+)
+def test_a_gpus_peak_goes_by_its_whole_model_name(monkeypatch, name, tera):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert peak_flops(torch.device("cuda"), torch.bfloat16) == (tera and tera * 1e12)

@@ -20,7 +20,7 @@ import torch.utils.deterministic
 from scaletrain.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H[12]00": 989, "A100": 312, "V100-SXM2": 125, r"\bT4\b": 65}
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "G?H[12]00": 989, "A100": 312, "V100-SXM2": 125, "T4": 65}
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
@@ -115,8 +115,13 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     """The maker's figure for dense 16-bit matrix products."""
-    name = device_name(device) if dtype != torch.float32 else ""
-    return next((1e12 * tera for mark, tera in _PEAK_TFLOPS.items() if re.search(mark, name)), None)
+    name = device_name(device)
+    if dtype == torch.float32 or re.search(r"\b(MIG|GRID)\b", name):  # those have only a slice of the card
+        return None
+    for model, tera in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{model}\b", name):  # an A1000 is no A100
+            return 1e12 * tera
+    return None
 
 
 def synchronize(device: torch.device) -> None:
