@@ -147,6 +147,26 @@ def test_omitted_clipping_is_noted_at_start(load, tmp_path, capsys):
         assert note not in str(config._adopted)
 
 
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"comms_config": {"comms_logger": {"enabled": True}, "verbose": False}},
+        {"monitor_config": {"tensorboard": {"enabled": True, "output_path": "logs"}, "wandb": {"enabled": False}}},
+        {"comet": {"enabled": True, "api_key": "a-secret"}},
+        {"flops_profiler": {"enabled": True, "profile_step": 1}},
+        {"timers": {"throughput": {"enabled": True}}},
+        {"wall_clock_breakdown": True},
+        {"activation_checkpointing": {"profile": True}},
+    ],
+    ids=lambda theirs: next(iter(theirs)),
+)
+def test_keys_that_only_concern_logging_get_a_note(load, theirs):
+    config = load(theirs)
+    (note,) = [note for note in config._adopted if "own logging" in note]
+    assert next(iter(theirs)) in note and "a-secret" not in json.dumps(to_json(config))
+    assert "own logging" not in str(load({"wall_clock_breakdown": False, "wandb": {"enabled": False}})._adopted)
+
+
 def test_a_later_backend_replaces_the_file_and_the_reverse():
     file = {"backend": {"deepspeed_config": STAGE_2}}
     assert load_config([BASE | {"backend": "fsdp"}, file]).backend.name == "zero2"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.config.adoption import UNSET, Draft
-from scaletrain.config.deepspeed_keys import ZERO, checked_settings
+from scaletrain.config.deepspeed_keys import ZERO, checked_settings, logging_keys, without_credentials
 from scaletrain.config.jsonfile import read_json
 from scaletrain.config.launcher import zero_backend
 from scaletrain.errors import UsageError
@@ -26,8 +26,14 @@ def adopt_deepspeed_file(draft: Draft) -> None:
     file = _File(draft, content, "deepspeed_config" if isinstance(given, dict) else str(given))
     for section in (file.backend, file.precision, file.batch, file.scheduler, file.optimizer):
         section()
+    unused = logging_keys(content)
+    if unused:
+        draft.notes.append(
+            f"nothing from {', '.join(unused)} in {file.name}, as DeepSpeed's own logging doesn't run. "
+            "See log.every_steps, log.trackers and profile"
+        )
     # The run keeps the content: the file may change or vanish before a resume, or differ between nodes.
-    draft.put("backend.deepspeed_config", content, file.name)
+    draft.put("backend.deepspeed_config", without_credentials(content), file.name)
 
 
 class _File:

@@ -40,9 +40,8 @@ _TRANSLATED = {
     **_under("scheduler.params", float, "warmup_min_lr warmup_max_lr warmup_min_ratio cos_min_ratio"),
     **_under("scheduler.params", int, "warmup_num_steps total_num_steps"),
 }
-# They steer DeepSpeed's own printing, checkpoints, NVMe buffers and checks, none of which run.
+# They steer DeepSpeed's own checkpoints, NVMe buffers and checks, none of which run.
 _IDLE = {
-    "steps_per_print": int,
     **_under("", bool, "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer fp16.auto_cast"),
     **_under(ZERO, bool, "stage3_gather_16bit_weights_on_model_save ignore_unused_parameters elastic_checkpoint"),
     **_under(ZERO, bool, "load_from_fp32_weights offload_optimizer.fast_init"),
@@ -52,22 +51,28 @@ _IDLE = {
     **_under(ZERO, str, "offload_optimizer.nvme_path offload_param.nvme_path"),
 }
 _IDLE_SECTIONS = ("aio", "checkpoint")
+# Whole sections and keys that only say what DeepSpeed logs. They change no result, and get a note.
+_LOGGING = {
+    *("comms_config", "comms_logger", "monitor_config", "tensorboard", "wandb", "csv_monitor", "comet"),
+    *("flops_profiler", "timers", "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
+    *("log_level", f"{ZERO}.log_trace_cache_warnings", "activation_checkpointing.profile"),
+}
 # Refused unless they have this value, with which they do nothing.
 _NEUTRAL = {
-    **_under("", False, "wall_clock_breakdown memory_breakdown dump_state prescale_gradients sparse_gradients"),
+    **_under("", False, "prescale_gradients sparse_gradients"),
     **_under("", False, "disable_allgather fp16.consecutive_hysteresis fp16.fp16_master_weights_and_grads"),
     **_under(ZERO, False, "zero_quantized_weights zero_quantized_gradients zero_quantized_nontrainable_weights"),
     **_under(ZERO, False, "legacy_stage1"),
     **_under("", 1, f"gradient_predivide_factor {ZERO}.zero_hpz_partition_size {ZERO}.offload_optimizer.ratio"),
-    **_under("activation_checkpointing", False, "partition_activations cpu_checkpointing profile"),
+    **_under("activation_checkpointing", False, "partition_activations cpu_checkpointing"),
     **_under("activation_checkpointing", False, "contiguous_memory_optimization synchronize_checkpoint_boundary"),
     "data_types.grad_accum_dtype": "fp32",
     "scheduler.params.last_batch_iteration": -1,
 }
 _FEATURES = {
-    *("amp", "autotuning", "comms_logger", "compression_training", "csv_monitor", "curriculum_learning", "comet"),
-    *("data_efficiency", "elasticity", "flops_profiler", "hybrid_engine", "pipeline", "progressive_layer_drop"),
-    *("sparse_attention", "tensor_parallel", "tensorboard", "torch_autocast", "wandb", "activation_checkpointing"),
+    *("amp", "autotuning", "compression_training", "curriculum_learning", "data_efficiency", "elasticity"),
+    *("hybrid_engine", "pipeline", "progressive_layer_drop", "sparse_attention", "tensor_parallel"),
+    *("torch_autocast", "activation_checkpointing"),
 }
 _RENAMED = {
     "bfloat16.enabled": "bf16.enabled",
@@ -92,6 +97,8 @@ def checked_settings(content: Mapping[str, Any], source: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for written, value in _leaves(content, ""):
         key, where = _RENAMED.get(written.lower(), written.lower()), f"{source}: {written}"
+        if key in _LOGGING:
+            continue
         if key == ZERO and isinstance(value, bool):  # the oldest form
             key, value = f"{ZERO}.stage", int(value)
         elif key in _OFFLOAD_SWITCHES:
@@ -107,7 +114,7 @@ def checked_settings(content: Mapping[str, Any], source: str) -> dict[str, Any]:
             if value not in (_NEUTRAL.get(key, "auto"), "auto"):
                 raise UsageError(f"{where} is {json.dumps(value):.80}, which scaletrain can't honour. Remove it.")
         elif key.partition(".")[0] not in _IDLE_SECTIONS and not key.startswith(("optimizer.par", "scheduler.par")):
-            hint = suggest(key, [*_KINDS, *_NEUTRAL])
+            hint = suggest(key, [*_KINDS, *_NEUTRAL, *sorted(_LOGGING)])
             raise UsageError(f"{where} is unknown, or not supported. {hint if 'mean' in hint else 'Remove it.'}")
         else:
             settings[key] = value
@@ -120,9 +127,28 @@ def tuning(content: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in _TUNING and value != "auto"}
 
 
+def logging_keys(content: Mapping[str, Any]) -> list[str]:
+    """The keys and sections that ask DeepSpeed to log something."""
+    keys = []
+    for written, value in _leaves(content, ""):
+        enabled = value.get("enabled", True) if isinstance(value, Mapping) else value
+        if written.lower() in _LOGGING and value and enabled:
+            keys.append(written)
+    return keys
+
+
+def without_credentials(content: Mapping[str, Any]) -> dict[str, Any]:
+    """A monitor's section may hold an `api_key`, which has no place in a run's files."""
+    kept = {}
+    for name, value in content.items():
+        if name != "api_key":
+            kept[name] = without_credentials(value) if isinstance(value, Mapping) else value
+    return kept
+
+
 def _leaves(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if isinstance(value, Mapping) and f"{prefix}{name}" not in _KINDS:
+        if isinstance(value, Mapping) and f"{prefix}{name}" not in _KINDS and f"{prefix}{name}".lower() not in _LOGGING:
             if not (name in _FEATURES and value.get("enabled") is False):
                 yield from _leaves(value, f"{prefix}{name}.")
         elif value is not None and not str(name).startswith("_"):  # "_comment" is a common stand-in for one
