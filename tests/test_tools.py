@@ -16,6 +16,7 @@ import scaletrain as st
 from harness import ROOT, JobTask, config_for, distance, rows, weights
 from scaletrain.backends.footprint import Sizes
 from scaletrain.cli import main
+from scaletrain.config.loading import load_config
 from scaletrain.tools.lr_finder import read_curve
 from scaletrain.tools.planner import lay_out
 from scaletrain.tools.tracing import Survey
@@ -42,6 +43,40 @@ def test_gathering_once_is_recommended_where_it_fits():
     assert once["buffers_bytes"] > 2 * size > roomy["fsdp"]["buffers_bytes"]
     assert once["communicated_bytes"] == (2 + 8 * 4) * size * 63 / 64
     assert "gather_once" not in lay_out(model, 64, 64 * 8, True, 4e9, 1, True, gather_once=False)["recommended"]
+
+
+def planned(backend, budget=None):
+    """A billion parameters in bf16 on 16 ranks, with two micro-batches each."""
+    size = 10**9
+    model = Survey({"net": Sizes(size, size, size // 32, size // 32, size // 128, slot_bytes=8)}, {False: 10**8})
+    own = load_config({"output_dir": "unused", "steps": 1, "batch_size": 32, "backend": backend}).backend
+    return lay_out(model, 16, 32, True, budget, 1, keep_micro=True, gather_once=False, own=own)
+
+
+def test_the_plan_follows_the_backends_tuning_keys():
+    usual = planned("ddp")
+    assert planned({"name": "zero2", "half_weights": False})["zero2"]["weights_bytes"] == 4e9
+    assert planned({"name": "zero1", "half_weights": True})["zero1"]["weights_bytes"] == 2e9
+    assert planned({"name": "hsdp", "group_size": 2})["hsdp"]["state_bytes"] == 16e9 / 2
+    assert "does not divide" in planned({"name": "hsdp", "group_size": 3})["hsdp"]["refused"]
+    kept = planned({"name": "fsdp", "reshard_after_forward": False})["fsdp"]
+    assert kept["buffers_bytes"] > 2e9 > usual["fsdp"]["buffers_bytes"]
+    assert kept["communicated_bytes"] == 2 * (2e9 + 4e9) * 15 / 16
+    resident = planned({"name": "zero3-offload", "offload_parameters": False})["zero3-offload"]
+    assert resident["weights_bytes"] == usual["zero3-offload"]["host_bytes"] - resident["host_bytes"] == 2e9 / 16
+    large = planned({"name": "zero2", "bucket_mb": 1024})["zero2"]
+    assert large["buffers_bytes"] == 2 * 2**30 + 4e9 / 16
+    theirs = {"zero_optimization": {"stage": 2, "reduce_bucket_size": 2**28, "allgather_bucket_size": 10}}
+    report = planned({"deepspeed_config": theirs})
+    assert report["zero2"] == large and "allgather_bucket_size" in report["note"]
+    advice = planned({"name": "fsdp", "half_weights": False}, budget=4e9)["recommended"]
+    assert advice["backend"]["half_weights"] is False
+
+
+@slow
+def test_the_plan_takes_tuning_keys_from_the_config(tmp_path):
+    report = st.plan(config(tmp_path, backend={"name": "hsdp", "group_size": 1}), ranks=4)
+    assert report["hsdp"]["state_bytes"] == report["ddp"]["state_bytes"]
 
 
 @slow

@@ -3,6 +3,8 @@
 from dataclasses import astuple, dataclass
 
 from scaletrain.backends.base import HALF_WEIGHTS_FROM
+from scaletrain.config.deepspeed_keys import ZERO, tuning
+from scaletrain.config.schema import BackendConfig
 
 MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
 
@@ -50,17 +52,20 @@ class Footprint:
 
 
 def footprint(
-    backend: str, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int, gather_once: bool = False
+    config: BackendConfig, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int, gather_once: bool = False
 ) -> Footprint:
     """`group` ranks share a copy under hsdp, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
-    total, trained = sizes.total, sizes.trainable
-    half = mixed and total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32 and bool(trained)
+    backend, total, trained = config.name, sizes.total, sizes.trainable
+    wanted = config.half_weights
+    if wanted is None:
+        wanted = total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32
+    half = mixed and wanted and bool(trained)
     slots = trained * (sizes.slot_bytes + 4 * sizes.ema)
     ring, casts = (ranks - 1) / ranks, max(0, sizes.width - 2) * total * mixed
     if backend.startswith("zero") and trained:
         stage = min(int(backend[4]), 3 if sizes.shard else 2)
-        half = half and (stage > 1 or rounds == 1)
-        return _zero(stage, backend.endswith("offload"), sizes, ranks, half, mixed, rounds, gather_once)
+        half = half and (stage > 1 or rounds == 1 or bool(config.half_weights))
+        return _zero(stage, config, sizes, ranks, half, mixed, rounds, gather_once)
     if not sizes.shard or backend.startswith("ddp"):
         spread = ranks if backend == "ddp-zero1" else 1
         return Footprint(
@@ -74,13 +79,15 @@ def footprint(
         )
     shards, width = group if backend == "hsdp" else ranks, 2 if half else sizes.width
     # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
-    gathered = total + sizes.block if gather_once else 3 * sizes.block + sizes.outside
+    gathered = (
+        total + sizes.block if gather_once or not config.reshard_after_forward else 3 * sizes.block + sizes.outside
+    )
     buffers = width * gathered + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
-    gathers = 1 if gather_once else 2 * rounds
+    gathers = 1 if gather_once else (2 if config.reshard_after_forward else 1) * rounds
     sent = (gathers * width * total + rounds * 4 * trained) * (shards - 1) / shards
     sent += 8 * trained / shards * (1 - shards / ranks)  # between hsdp's groups
     weights, casts = sizes.width * total / shards, casts * (not half)
-    if backend.endswith("offload"):
+    if backend.endswith("offload") and config.offload_parameters:
         moved = (gathers * 4 * total + rounds * 4 * trained) / shards
         return Footprint(
             host=weights + (4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
@@ -89,12 +96,19 @@ def footprint(
     return Footprint(weights, gradients, slots / shards, 0, buffers, casts, gradients, sent)
 
 
+def keys_left_out(config: BackendConfig) -> list[str]:
+    """The keys of a DeepSpeed file that size its memory, and that `footprint` has no arithmetic for."""
+    given = tuning(config.deepspeed_config) if isinstance(config.deepspeed_config, dict) else {}
+    sizes = [key for key, value in given.items() if type(value) is int]
+    return [key.removeprefix(f"{ZERO}.") for key in sizes if key != f"{ZERO}.reduce_bucket_size"]
+
+
 def _zero(
-    stage: int, offload: bool, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int, gather_once: bool
+    stage: int, config: BackendConfig, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int, gather_once: bool
 ) -> Footprint:
     gathers = 1 if gather_once else 2 * rounds
     total, trained, width, ring = sizes.total, sizes.trainable, 2 if half else 4, (ranks - 1) / ranks
-    bucket, casts = zero_bucket(total, sizes.block or total), 2 * total * (mixed and not half)
+    bucket, casts = _bucket(config, sizes), 2 * total * (mixed and not half)
     optimizer = trained * (4 + sizes.slot_bytes + 4 * sizes.ema) / ranks
     if stage == 3:
         weights, gradients, freed = width * total / ranks, 4 * trained / ranks, 0.0
@@ -105,8 +119,19 @@ def _zero(
         weights, gradients = width * total, width * trained if stage == 1 else 4 * trained / ranks
         freed, buffers = gradients, 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
         sent = (8 * (rounds if stage == 2 else 1) + width) * trained * ring
-    if not offload:
+    if not config.name.endswith("offload"):
         return Footprint(weights, gradients, optimizer, 0, buffers, casts, freed, sent)
-    host, moved = optimizer + gradients + weights * (stage == 3), rounds * gradients + width * total / ranks
-    moved += gathers * weights * (stage == 3)
-    return Footprint(weights * (stage < 3), gradients * (stage == 3), 0, host, buffers, casts, 0, sent, moved)
+    away = weights if stage == 3 and config.offload_parameters else 0
+    host = optimizer + gradients + away
+    moved = rounds * gradients + width * total / ranks + gathers * away
+    return Footprint(weights - away, gradients * (stage == 3), 0, host, buffers, casts, 0, sent, moved)
+
+
+def _bucket(config: BackendConfig, sizes: Sizes) -> int:
+    """In elements. DeepSpeed allocates a bucket whole, however small the model."""
+    given = tuning(config.deepspeed_config) if isinstance(config.deepspeed_config, dict) else {}
+    if f"{ZERO}.reduce_bucket_size" in given:
+        return given[f"{ZERO}.reduce_bucket_size"]
+    if config.bucket_mb:
+        return int(config.bucket_mb * 2**20 / 4)
+    return zero_bucket(sizes.total, sizes.block or sizes.total)

@@ -3,15 +3,16 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_args
 
 from scaletrain.backends import check_support, shards_frozen
-from scaletrain.backends.footprint import Footprint, Sizes, footprint
+from scaletrain.backends.footprint import Footprint, Sizes, footprint, keys_left_out
 from scaletrain.cluster.apart import Note, run_apart
 from scaletrain.cluster.device import DTYPES, capacity, resolve_precision
 from scaletrain.cluster.world import World
 from scaletrain.config.loading import Source, load_config
-from scaletrain.config.schema import BackendConfig, BackendName, Config
+from scaletrain.config.schema import BACKEND_KEYS, BackendConfig, BackendName, Config
 from scaletrain.config.units import parse_bytes
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.reporting.console import human_bytes
@@ -96,10 +97,13 @@ def plan_here(
         found = replace(found, activations={recompute: found.activations.get(recompute, found.activations[False])})
     mixed = config.precision != "fp32"
     once = config.gather_once if "gather_once" in config.model_fields_set else None
+    lay_out_with = partial(
+        lay_out, found, ranks, config.batch_size, mixed, budget, gather_once=once, own=config.backend
+    )
     if not (config.micro_batch_tokens and found.longest):
-        return lay_out(found, ranks, config.batch_size, mixed, budget, fixed, binding and bool(fixed), once)
+        return lay_out_with(fixed, keep_micro=binding and bool(fixed))
     fixed = min(fixed or config.batch_size, max(1, int(config.micro_batch_tokens // found.longest)))
-    report = lay_out(found, ranks, config.batch_size, mixed, budget, fixed, keep_micro=True, gather_once=once)
+    report = lay_out_with(fixed, keep_micro=True)
     (report.get("recommended") or {}).pop("micro_batch_size", None)  # it would hold back the shorter examples
     return report
 
@@ -113,21 +117,24 @@ def lay_out(
     micro: int | None = None,
     keep_micro: bool = False,
     gather_once: bool | None = None,
+    own: BackendConfig | None = None,
 ) -> dict[str, Any]:
-    """`gather_once` is the config's choice, or None to leave it to the plan."""
+    """`gather_once` is the config's choice, or None to leave it to the plan. `own` is the config's backend."""
     share = -(-batch // ranks)
     micro = min(micro or share, share)
     report: dict[str, Any] = {}
     candidates: list[tuple[float, dict[str, Any]]] = []
     for name in get_args(BackendName):
-        layout = _Layout(found, name, ranks, share, mixed, bool(gather_once))
+        backend = _tuned(name, own or BackendConfig())
+        layout = _Layout(found, backend, ranks, share, mixed, bool(gather_once))
         report[name] = entry = layout.figures(micro)
         for recompute in found.activations:
-            own = layout.activations(micro, recompute)
+            figures = layout.activations(micro, recompute)
             if budget is not None:
-                own["largest_micro_batch"] = layout.largest(recompute, USABLE * budget)
-            entry["with_checkpointing" if recompute else "without_checkpointing"] = own
-        if refusal := _refusal(found, name):
+                figures["largest_micro_batch"] = layout.largest(recompute, USABLE * budget)
+            entry["with_checkpointing" if recompute else "without_checkpointing"] = figures
+        refusal = _refusal(found, backend, ranks)
+        if refusal:
             entry["refused"] = refusal
         elif budget is not None:
             layouts = [layout, replace(layout, gather_once=True)] if gather_once is None else [layout]
@@ -136,7 +143,22 @@ def lay_out(
     if budget is not None:
         # Of equally fast ones the first wins, which is the simplest.
         report["recommended"] = min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
-    return report | ({"note": "The step needs real values, so the models were built."} if found.allocated else {})
+    notes = list(_notes(found, own or BackendConfig()))
+    return report | ({"note": " ".join(notes)} if notes else {})
+
+
+def _tuned(name: str, own: BackendConfig) -> BackendConfig:
+    """The backend `name`, with those of the config's tuning keys that it understands."""
+    keys = BACKEND_KEYS[name] | ({"deepspeed_config"} if name == own.name else set())
+    return BackendConfig.model_validate(own.model_dump(include=keys, exclude_defaults=True) | {"name": name})
+
+
+def _notes(found: Survey, own: BackendConfig) -> Iterator[str]:
+    if found.allocated:
+        yield "The step needs real values, so the models were built."
+    left_out = keys_left_out(own)
+    if left_out:
+        yield f"The figures leave out the effect of {', '.join(left_out)}."
 
 
 def evened(size: int, share: int) -> int:
@@ -144,10 +166,12 @@ def evened(size: int, share: int) -> int:
     return -(-share // -(-share // size))
 
 
-def _refusal(found: Survey, name: str) -> str | None:
+def _refusal(found: Survey, backend: BackendConfig, ranks: int) -> str | None:
+    if ranks % (backend.group_size or 1):
+        return f"backend.group_size: {backend.group_size} does not divide the {ranks} ranks. Set one that does."
     try:
         for part, optimizer in found.optimizers:
-            check_support(BackendConfig.model_validate(name), part, optimizer)
+            check_support(backend, part, optimizer)
     except UsageError as error:
         return str(error)
     return None
@@ -158,7 +182,7 @@ class _Layout:
     """A task on one backend. `share` is a rank's part of the batch."""
 
     found: Survey
-    name: str
+    backend: BackendConfig
     ranks: int
     share: int
     mixed: bool
@@ -166,7 +190,8 @@ class _Layout:
 
     def choices(self, budget: float, micro: int | None) -> Iterator[tuple[float, dict[str, Any]]]:
         """The settings that fit, each with the likely seconds of a step. Without `micro`, the plan picks a size."""
-        settings: dict[str, Any] = {"backend": self.name}
+        name, keys = self.backend.name, self.backend.model_dump(exclude={"name"}, exclude_defaults=True)
+        settings: dict[str, Any] = {"backend": {"name": name} | keys if keys else name}
         if self.gather_once:
             settings["gather_once"] = True
         for recompute in self.found.activations:
@@ -181,11 +206,12 @@ class _Layout:
     def parts(self, micro: int) -> dict[str, Footprint]:
         ranks, rounds, parts = self.ranks, -(-self.share // micro), {}
         group = _NODE if ranks > _NODE and not ranks % _NODE else ranks // 2 if ranks > 2 and not ranks % 2 else ranks
+        group = min(self.backend.group_size or group, ranks)
         for owner, sizes in self.found.sizes.items():
-            name = self.name
-            if not sizes.trainable and not shards_frozen(BackendConfig.model_validate(name), ranks):
-                name = "ddp"
-            parts[owner] = footprint(name, sizes, ranks, group, self.mixed, rounds, self.gather_once)
+            backend = self.backend
+            if not sizes.trainable and not shards_frozen(backend, ranks):
+                backend = BackendConfig()
+            parts[owner] = footprint(backend, sizes, ranks, group, self.mixed, rounds, self.gather_once)
         return parts
 
     def total(self, micro: int) -> Footprint:
