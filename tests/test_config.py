@@ -1,6 +1,7 @@
 """Configs as people write them, and what a mistake in one says."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from harness import ROOT
 from ranks import BACKENDS
 from scaletrain.config.jsonfile import parse_json
 from scaletrain.config.loading import load_config, to_json
+from scaletrain.training.tasks import build_task
 
 BASE = {"output_dir": "runs/é", "steps": 10000, "batch_size": 8, "backend": "zero2-offload", "optimizer": {"lr": 0.001}}
 TEXT = json.dumps(BASE, indent=2, ensure_ascii=False)
@@ -153,3 +155,88 @@ def test_the_manual_lists_every_key():
     schema = st.Config.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert [key for key in keys if f"{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("lr=0.1", "Did you mean 'optimizer.lr'"),
+        ("learning-rate=0.1", "Did you mean 'optimizer.lr'"),
+        ("weight_decay=0", "Did you mean 'optimizer.weight_decay'"),
+        ("Warmup_Steps=5", "Did you mean 'optimizer.schedule.warmup_steps'"),
+        ("schedule.type=cosine", "Did you mean 'optimizer.schedule'"),
+        ("clip_nrom=1", "Did you mean 'optimizer.clip_norm'"),
+        ("every_steps=5", "'checkpoint.every_steps' or 'eval.every_steps' or 'log.every_steps'"),
+        ("checkpoint.output_dir=a", "Did you mean 'output_dir', at the top level"),
+        ("optimizer.schedule.lr=1", "Did you mean 'optimizer.lr'"),
+        ("eval.patience=1", "'early_stopping.patience'"),
+        ("xyzzy=1", "Choose from: task, "),
+    ],
+)
+def test_a_key_at_the_wrong_level_is_shown_its_place(tmp_path, setting, message):
+    with pytest.raises(st.UsageError, match=message):
+        load_config(BASE, [setting])
+    layer = 1
+    for name in reversed(setting.partition("=")[0].split(".")):
+        layer = {name: layer}
+    with pytest.raises(st.UsageError, match=message):
+        load(tmp_path, json.dumps(BASE | layer))
+
+
+def test_a_dotted_key_in_a_file_is_shown_nested():
+    with pytest.raises(st.UsageError, match=r'write {"optimizer": {"lr"'):
+        load_config(BASE | {"optimizer.lr": 0.1})
+
+
+@pytest.mark.parametrize("name", ["cosin", "OneCycleLR"])
+def test_an_unknown_schedule_says_how_to_name_ones_own(name):
+    with pytest.raises(st.UsageError, match=r"'cosine'?.*'file\.py:function'|Choose from.*'file\.py:function'"):
+        load_config(BASE, [f"optimizer.schedule={name}"])
+
+
+def test_compile_takes_a_mode_or_its_options():
+    mode = "max-autotune-no-cudagraphs"
+    spelt_out = load_config(BASE | {"compile": True, "compile_options": {"mode": mode, "dynamic": True}})
+    dynamic = {"compile_options": {"dynamic": True}}
+    assert load_config(BASE | dynamic | {"compile": mode}) == spelt_out
+    assert load_config(BASE | dynamic, ["compile=Max_Autotune_No_CUDAGraphs"]) == spelt_out
+    assert load_config(BASE | {"compile": {"Mode": mode, "dynamic": True}}) == spelt_out
+    assert load_config(st.Config(**BASE, **dynamic, compile=mode)) == spelt_out
+    assert load_config(BASE | {"compile": mode}, ["compile_options.mode=default"]).compile_options.mode == "default"
+    assert not load_config(BASE | {"compile": mode}, ["compile=false"]).compile
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ({"compile": "reduce-overhead"}, "uses CUDA graphs.* accumulation .*Use 'default'"),
+        ({"compile_options": {"mode": "max-autotune"}}, "uses CUDA graphs.*Use 'max-autotune-no-cudagraphs'"),
+        ({"compile": "fast"}, "compile: should be true, false or a mode.*Choose from: default"),
+        ({"compile": "default", "compile_options": {"mode": "max-autotune-no-cudagraphs"}}, "disagree"),
+    ],
+)
+def test_a_compile_mode_that_cannot_run_says_why(layer, message):
+    with pytest.raises(st.UsageError, match=message):
+        load_config(BASE | layer)
+
+
+class Typed(st.Task):
+    def __init__(self, prefix: int = 0, path: str | None = None, name="", root: Path = Path(), task=None, **others):
+        self.got = {"prefix": prefix, "path": path, "name": name, "root": root, "task": task, **others}
+
+    def loss(self, batch, ctx):
+        raise NotImplementedError
+
+
+def test_a_set_value_is_text_or_a_number_by_what_takes_it():
+    given = {"prefix": "16", "path": "007", "name": "1.10", "root": "2024", "task": "3", "mirror": "0.5"}
+    overrides = [f"task_args.{name}={text}" for name, text in given.items()]
+    overrides += ["weights.net=2024", "weights.other.path=1", "weights.other.model=2", "optimizer.prefix=3"]
+    config = load_config(BASE, overrides)
+    expected = given | {"prefix": 16, "task": 3, "mirror": 0.5}
+    assert build_task(config, Typed).got == expected
+    assert build_task(load_config(to_json(config)), Typed).got == expected
+    assert (config.weights["net"].path, config.weights["other"].model) == ("2024", "2")
+    assert config.optimizer.arguments()["prefix"] == 3
+    with pytest.raises(st.UsageError, match="should be a valid string"):
+        build_task(load_config(BASE, ["task_args.path=1", 'task_args={"path": 2}']), Typed)

@@ -15,7 +15,10 @@ _OUR_RANK = "SCALETRAIN_NPROC"  # set for the ranks that --nproc starts, which s
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     parser.add_argument(
-        "configs", nargs="*" if optional else "+", metavar="CONFIG", help="JSON files, merged from left to right"
+        "configs",
+        nargs="*" if optional else "+",
+        metavar="CONFIG",
+        help="JSON files or a run's folder, merged from left to right",
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as optimizer.lr=3e-4")
 
@@ -58,7 +61,8 @@ def check_task(config: Config) -> None:
     from scaletrain.training.optimizers import check_optimizer_keys
     from scaletrain.training.tasks import task_arguments, task_class
 
-    task_arguments(kind := task_class(config), config.task_args)
+    kind = task_class(config)
+    task_arguments(kind, config)
     check_optimizer_keys(kind, config)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from scaletrain.cli.common import add_config, at_least, check_task
 from scaletrain.cluster.slurm import ACCELERATE_SETTINGS, Job, fits_a_directive, log_pattern
+from scaletrain.config.folders import require_password
 from scaletrain.config.loading import given_values, load_config
 from scaletrain.config.slurm_time import parse_duration
 from scaletrain.errors import ScaletrainError, UsageError, explained
@@ -63,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     options += [f"--{name.replace('_', '-')}={value}" for name in _PLAIN if (value := getattr(arguments, name))]
     options += [*_timing(arguments), "--requeue", "--open-mode=append", f"--output={log_pattern(folder)}"]
     options += map(_passed_on, arguments.sbatch)
+    require_password(config.checkpoint.mirror or "")
     check_task(config)
     job = Job(
         options,

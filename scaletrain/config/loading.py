@@ -1,4 +1,4 @@
-"""From files, dicts and `--set` to a checked Config, and back to JSON."""
+"""From files, runs, dicts and `--set` to a checked Config, and back to JSON."""
 
 import json
 import os
@@ -13,9 +13,11 @@ from pydantic import ValidationError
 from scaletrain.config.adoption import Draft
 from scaletrain.config.deepspeed_json import adopt_deepspeed_file
 from scaletrain.config.environment import launched_ranks
+from scaletrain.config.folders import read_run
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
+from scaletrain.config.keys import suggest_key, takes_text
 from scaletrain.config.launcher import adopt_launcher
-from scaletrain.config.schema import Config, OpenSection
+from scaletrain.config.schema import Config, OpenSection, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
@@ -23,7 +25,6 @@ from scaletrain.errors import UsageError, suggest
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_TEXT_KEYS = {"task", "output_dir", "resume_from", "mirror", "path", "prefix", "deepspeed_config"}
 _WORDS = {"true": True, "false": False, "null": None, "None": None}
 
 
@@ -37,8 +38,11 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
     merged: dict[str, Any] = {}
     for source in sources if isinstance(sources, list | tuple) else [sources]:
         merged = _add_layer(merged, _read(source))
+    as_typed: dict[str, str] = {}
     for override in overrides:
-        merged = _add_layer(merged, _normalise(_parse_override(override), Config, f"--set {override}: ", ()))
+        layer = _normalise(_parse_override(override), Config, f"--set {override}: ", ())
+        merged = _add_layer(merged, layer)
+        _note_spelling(override, layer, as_typed)
     draft = Draft(merged, ranks or launched_ranks())
     adopt_launcher(draft)
     adopt_deepspeed_file(draft)
@@ -48,6 +52,7 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
     except ValidationError as error:
         raise UsageError(explain(error)) from None
     config._adopted = draft.notes
+    config._as_typed = as_typed
     return config
 
 
@@ -112,8 +117,10 @@ def _read(source: Any) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return _normalise(source, Config, "", ())
     if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"A config is a path, a dict or an st.Config, not a {type(source).__name__}.")
+        raise UsageError(f"A config is a file, a run's folder, a dict or an st.Config, not a {type(source).__name__}.")
     path = Path(source)
+    if path.expanduser().is_dir():
+        return _normalise(read_run(path.expanduser()), Config, f"{path}: ", ())
     layer = _normalise(read_json(path), Config, f"{path}: ", ())
     if isinstance(layer.get("task"), str):
         file = layer["task"].rpartition(":")[0]
@@ -135,11 +142,23 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = _WORDS.get(text, text.lower() == "true")
     elif text.startswith(("{", "[", '"')):
         value = parse_json(text, f"--set {key}")
-    elif names[-1].lower() not in _TEXT_KEYS and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+    elif not takes_text(names) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
         value = int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else float(text)
     for name in reversed(names):
         value = {name: value}
     return value
+
+
+def _note_spelling(override: str, layer: dict[str, Any], as_typed: dict[str, str]) -> None:
+    """Only the task's constructor knows whether `--set task_args.name=007` is a number, so the text is kept for it."""
+    key, _, text = override.partition("=")
+    arguments = layer.get("task_args")
+    if not isinstance(arguments, dict):
+        return
+    for name, value in arguments.items():
+        as_typed.pop(name, None)
+        if "." in key and isinstance(value, int | float):
+            as_typed[name] = text
 
 
 def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any:
@@ -161,11 +180,11 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
             raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
         if key not in kind.model_fields:
             if not issubclass(kind, OpenSection):
-                raise UsageError(f"{source}unknown key {where!r}. {suggest(key, kind.model_fields)}")
+                raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, kind.model_fields, path)}")
             key = written
         if key in result:
             raise UsageError(f"{source}duplicate key {where!r}: it is also there in another spelling. Keep one.")
-        field = kind.model_fields.get(key)
+        field = kind.model_fields.get("compile_options" if key == "compile" and kind is Config else key)
         result[key] = _normalise(item, field.annotation if field else Any, source, (*path, key))
     return result
 
@@ -180,6 +199,10 @@ def _backend_keys(layer: dict[str, Any]) -> dict[str, Any]:
 
 
 def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    try:
+        layer = spell_out_compile(layer)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     for given, replaced in (("steps", "epochs"), ("epochs", "steps")):
         if layer.get(given) is not None:
             base = {key: value for key, value in base.items() if key != replaced}

@@ -16,6 +16,7 @@ from scaletrain.config.sections import (
     PathText,
     Positive,
     Section,
+    bare_name,
     choice,
     listed,
     path_text,
@@ -55,6 +56,34 @@ CompileMode = Literal["default", "max-autotune-no-cudagraphs"]
 Tracker = Literal["wandb", "tensorboard", "csv"]
 Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
 Steps = Annotated[list[Natural], BeforeValidator(listed)]
+
+
+def _compile_mode(value: Any) -> Any:
+    without_graphs = {"reduceoverhead": "default", "maxautotune": "max-autotune-no-cudagraphs"}
+    if isinstance(value, str) and bare_name(value) in without_graphs:
+        raise ValueError(
+            f"the mode {value!r} uses CUDA graphs. Each replay of one overwrites its last outputs, which gradient "
+            f"accumulation and sharding still need. Use {without_graphs[bare_name(value)]!r}, the same without them."
+        )
+    return choice(value, get_args(CompileMode))
+
+
+def spell_out_compile(values: dict[str, Any]) -> dict[str, Any]:
+    """Turn `"compile": "<mode>"`, or an object of options there, into `compile` and `compile_options`."""
+    given, options = values.get("compile"), values.get("compile_options", {})
+    if isinstance(options, CompileConfig):
+        options = options.model_dump(exclude_unset=True)
+    if not isinstance(given, str | dict) or not isinstance(options, dict):
+        return values
+    if isinstance(given, str):
+        try:
+            given = {"mode": _compile_mode(given)}
+        except ValueError as error:
+            raise ValueError(f"compile: should be true, false or a mode, and {error}") from None
+    for key in given.keys() & options.keys():
+        if given[key] != options[key]:
+            raise ValueError(f"compile and compile_options.{key} disagree: {given[key]!r} and {options[key]!r}.")
+    return values | {"compile": True, "compile_options": options | given}
 
 
 def is_due(count: int, every: int | None) -> bool:
@@ -125,7 +154,12 @@ class ScheduleConfig(Section):
         if not isinstance(value, str):
             raise ValueError(f"should be a schedule's name or 'file.py:function', not {value!r}.")
         aliases = {"wsd": "warmup-stable-decay", "reduce-on-plateau": "plateau"}
-        return aliases.get(name := choice(value, (*SCHEDULE_KEYS, *aliases)), name)
+        try:
+            name = choice(value, (*SCHEDULE_KEYS, *aliases))
+        except ValueError as error:
+            own = "For your own, name a function (step, total_steps) -> factor, as 'file.py:function'."
+            raise ValueError(f"{error} {own}") from None
+        return aliases.get(name, name)
 
     @field_serializer("type")
     def _name(self, value: Any) -> str:
@@ -172,7 +206,8 @@ class OptimizerConfig(OpenSection):
     """A type, or [an object](#schedule)."""
     groups: list[GroupConfig] = []
     """`[{"match": ["*.bias", "*norm*"], "weight_decay": 0}]`, where `match` holds shell patterns over the module's
-    parameter names. The first matching group wins, and a pattern that matches nothing is an error."""
+    parameter names. The first matching group wins, and a pattern that matches nothing is an error. A group's
+    `lr_scale` is a factor on the rate that it would have had, unless the class takes an `lr_scale` itself."""
 
     @field_validator("clip_norm_type", mode="before")
     @classmethod
@@ -302,8 +337,9 @@ class LossScaleConfig(Section):
 class CompileConfig(Section):
     loss: bool | None = None
     """Compile [the head and the loss](performance.md#compiling) too. Default: if the task has one optimizer."""
-    mode: Annotated[CompileMode, spelled(*get_args(CompileMode))] = "default"
-    """Or `max-autotune-no-cudagraphs`. CUDA graphs would overwrite outputs that accumulation still needs."""
+    mode: Annotated[CompileMode, BeforeValidator(_compile_mode)] = "default"
+    """Or `max-autotune-no-cudagraphs`. `reduce-overhead` and `max-autotune` are refused: their CUDA graphs would
+    overwrite outputs that accumulation still needs."""
     fullgraph: bool = False
     """Make a graph break in a block an error. ZeRO-3's hooks break every block."""
     dynamic: bool | None = None
@@ -354,7 +390,8 @@ class Config(Section):
     activation_checkpointing: bool | Positive = False
     """Recompute each block in the backward, or with a number k, every k-th. Turns transformers' `use_cache` off."""
     compile: bool = False
-    """[Compile](performance.md#compiling) each block, the head and the loss, or a whole model without blocks."""
+    """[Compile](performance.md#compiling) each block, the head and the loss, or a whole model without blocks.
+    A mode, or an object of [options](#compile_options), turns it on with those."""
     compile_options: CompileConfig = CompileConfig()
     gather_once: bool = False
     """Keep sharded weights [gathered for a whole update](performance.md#trading-speed-for-memory), rather than gather
@@ -400,6 +437,7 @@ class Config(Section):
     watchdog: WatchdogConfig = WatchdogConfig()
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
+    _as_typed: dict[str, str] = PrivateAttr(default={})  # the text of task_args that `--set` took for numbers
 
     @field_validator("micro_batch_size", mode="before")
     @classmethod
@@ -416,6 +454,11 @@ class Config(Section):
         if not isinstance(value, int | float) or (not isinstance(value, bool) and (value < 1 or value % 1)):
             raise ValueError(f"should be true, false or a whole number from 1 up, not {value!r}.")
         return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_compile(cls, value: Any) -> Any:
+        return spell_out_compile(value) if isinstance(value, dict) else value
 
     @model_validator(mode="before")
     @classmethod

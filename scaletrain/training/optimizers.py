@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from scaletrain.backends import OptimizerPlan, Part, check_support
+from scaletrain.config.keys import suggest_key
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config, OptimizerConfig, ScheduleConfig
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.importing import import_object, keywords
 from scaletrain.task import Task, overrides
+from scaletrain.training.groups import check_shapes, split_scale
 from scaletrain.training.probe import Traits, probe
 from scaletrain.training.schedules import Schedule, build_schedule
 
@@ -22,7 +24,6 @@ _TORCH = {
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
 }
 _KERNEL_KEYS = {"fused", "foreach", "differentiable"}
-_ELSEWHERE = {"learning_rate": "Did you mean 'lr'?", "warmup_steps": "It belongs in 'schedule'."}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def plan_optimizers(
     specs = {part.name: _plan(task, config.optimizer, own.get(part.name), part, device) for part in parts}
     for part in parts:
         check_support(config.backend, part, specs[part.name].plan)
+        check_shapes(part, specs[part.name].plan, device)
     return specs
 
 
@@ -84,9 +86,20 @@ def _plan(
     for name in _trainable(part):
         matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
         members[next(matching, 0)].append(name)
-    changes = [{}, *(_arguments(kind, group.arguments(), f"{where}.groups") for group in settings.groups)]
-    groups = [(names, change) for names, change in zip(members, changes, strict=True) if names]
+    groups, scales = [], []
+    for names, given in zip(members, [{}, *(group.arguments() for group in settings.groups)], strict=True):
+        scale, rest = split_scale(given, kind, create, device, f"{where}.groups")
+        change = _arguments(kind, rest, f"{where}.groups")
+        if names:
+            groups.append((names, change))
+            scales.append(scale)
     traits = probe(part.name, create, [change for _, change in groups], device)
+    if any(scale is not None for scale in scales):
+        # Only the optimizer knows the rate that a group gets by default.
+        for (_, change), scale, unscaled in zip(groups, scales, traits.settings, strict=True):
+            if scale is not None:
+                change["lr"] = scale * float(unscaled["lr"])
+        traits = probe(part.name, create, [change for _, change in groups], device)
     norm_type = float(settings.clip_norm_type)
     plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
     schedule = build_schedule(settings.schedule)
@@ -116,7 +129,7 @@ def _arguments(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any
     for written, value in given.items():
         key = written.lower() if written not in named and written.lower() in named else written
         if key not in named and not takes_others:
-            hint = _ELSEWHERE.get(key.lower()) or suggest(key, [*named, *OptimizerConfig.model_fields])
+            hint = suggest_key(key, [*named, *OptimizerConfig.model_fields], ["optimizer"])
             raise UsageError(f"unknown key '{where}.{written}' for {kind.__name__}. {hint}")
         if key in arguments:
             raise UsageError(f"duplicate key '{where}.{written}': it is also there in another spelling. Keep one.")

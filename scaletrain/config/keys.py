@@ -1,0 +1,93 @@
+"""Looks keys up in the schema: what one takes, and where a misplaced one belongs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from scaletrain.config.schema import Config
+from scaletrain.config.sections import Section
+from scaletrain.errors import suggest
+
+# Keys that the schema passes on without listing them, and other tools' words for ours.
+_UNLISTED = {
+    **{name: f"optimizer.{name}" for name in ("weight_decay", "betas", "eps", "momentum", "nesterov", "amsgrad")},
+    **{name: f"log.wandb.{name}" for name in ("project", "entity", "tags")},
+    "lr_scale": "optimizer.groups[].lr_scale",
+    "match": "optimizer.groups[].match",
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "optimizer.clip_norm",
+    "scheduler": "optimizer.schedule",
+    "num_workers": "loader.workers",
+}
+
+
+def suggest_key(key: str, known: Iterable[str], within: Sequence[str] = ()) -> str:
+    """A sentence for a `key` that is not among the `known` ones of the section `within`."""
+    key = key.strip().lower().replace("-", "_")
+    if "." in key:
+        section, _, rest = key.partition(".")
+        return f'Only --set takes dots. In a file or dict, write {{"{section}": {{"{rest}": ...}}}}.'
+    here = suggest(key, known)
+    near_here = here.startswith("Did you mean")
+    homes = _homes()
+    if key not in homes and not near_here:
+        key = next(iter(get_close_matches(key, homes, n=1, cutoff=0.7)), key)
+    if key not in homes:
+        return here
+    places = [place for place in homes[key] if within and place.startswith(f"{within[0]}.")] or homes[key]
+    if "." in places[0]:
+        there = f"Did you mean {' or '.join(map(repr, places))}?"
+    else:
+        there = f"Did you mean {places[0]!r}, at the top level?"
+    return f"{here} {there}" if near_here and within else there
+
+
+def takes_text(names: Sequence[str]) -> bool:
+    """Whether the key with this path takes text and no number, so that `--set output_dir=2024` names a folder."""
+    kind: Any = Config
+    for name in names:
+        kind = _inner(kind, name.lower().replace("-", "_"))
+    section = _section(kind)
+    if section and section.shorthand:
+        kind = _inner(section, section.shorthand)
+    kinds = list(_alternatives(kind))
+    return str in kinds and int not in kinds and float not in kinds
+
+
+def _homes() -> dict[str, list[str]]:
+    """The dotted keys that end in each name, outermost first."""
+    homes = {name: [place] for name, place in _UNLISTED.items()}
+    pending: list[tuple[str, type[Section]]] = [("", Config)]
+    while pending:
+        prefix, section = pending.pop(0)
+        for name, field in section.model_fields.items():
+            homes.setdefault(name, []).append(prefix + name)
+            inner = _section(field.annotation)
+            if inner:
+                pending.append((f"{prefix}{name}.", inner))
+    return homes
+
+
+def _inner(kind: Any, name: str) -> Any:
+    section = _section(kind)
+    if section and name in section.model_fields:
+        return section.model_fields[name].annotation
+    return get_args(kind)[-1] if get_origin(kind) is dict else Any
+
+
+def _section(kind: Any) -> type[Section] | None:
+    for own in _alternatives(kind):
+        if get_origin(own) is None and isinstance(own, type) and issubclass(own, Section):
+            return own
+    return None
+
+
+def _alternatives(kind: Any) -> Iterator[Any]:
+    if get_origin(kind) is Annotated:
+        yield from _alternatives(get_args(kind)[0])
+    elif get_origin(kind) in (Union, UnionType):
+        for own in get_args(kind):
+            yield from _alternatives(own)
+    else:
+        yield kind

@@ -1,0 +1,114 @@
+"""An optimizer's parameter groups: `lr_scale`, and shapes that a class can't take."""
+
+import pytest
+import torch
+
+import jobs
+import scaletrain as st
+from harness import distance, train_job, weights
+from toy import Toy, config, examples, network, train, variant
+
+
+class Naming(torch.optim.SGD):
+    """It applies an `lr_scale` of its own, which is no plain factor."""
+
+    def __init__(self, params, lr=0.05, lr_scale=1.0):
+        super().__init__(params, lr)
+        for group in self.param_groups:
+            group.setdefault("lr_scale", lr_scale)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * group["lr_scale"] ** 2 * parameter.grad
+
+
+class Reading(Naming):
+    def __init__(self, params, **settings):
+        super().__init__(params, **settings)
+
+
+class Ignoring(torch.optim.SGD):
+    def __init__(self, params, **settings):
+        super().__init__(params, **settings)
+
+
+class Fixed(Toy):
+    def models(self):
+        torch.manual_seed(0)
+        return {"net": network()}
+
+    def data(self):
+        return {"train": examples(8)}
+
+
+class Own(Fixed):
+    def optimizer(self, name, groups):
+        return torch.optim.SGD(groups, lr=0.2)
+
+
+def plain(kind, rate, scaled_rate):
+    net, batch = Fixed().models()["net"], torch.utils.data.default_collate(examples(8))
+    optimizer = kind([{"params": net[2].parameters()}, {"params": net[0].parameters(), "lr": scaled_rate}], lr=rate)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    for _ in range(4):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(net(batch["x"]), batch["y"]).backward()
+        optimizer.step()
+        schedule.step()
+    return {f"net/{name}": value for name, value in net.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "group", "expected"),
+    [
+        (Fixed, {"lr": 0.02}, {}, (torch.optim.AdamW, 0.02, 0.01)),
+        (Fixed, {"type": "RMSprop"}, {}, (torch.optim.RMSprop, 0.01, 0.005)),
+        (Fixed, {"type": "SGD", "lr": 0.1}, {"lr": 0.6}, (torch.optim.SGD, 0.1, 0.3)),
+        (Own, {}, {}, (torch.optim.SGD, 0.2, 0.1)),
+        (Fixed, {"type": f"{__name__}:Ignoring", "lr": 0.2}, {}, (torch.optim.SGD, 0.2, 0.1)),
+        (Fixed, {"type": f"{__name__}:Naming", "lr": 0.2}, {}, (torch.optim.SGD, 0.2, 0.05)),
+        (Fixed, {"type": f"{__name__}:Reading", "lr": 0.2}, {}, (torch.optim.SGD, 0.2, 0.05)),
+    ],
+)
+def test_lr_scale_is_a_factor_on_the_groups_rate_unless_the_class_has_its_own(
+    tmp_path, task, settings, group, expected
+):
+    optimizer = settings | {"groups": [{"match": "0.*", "lr_scale": 0.5} | group]}
+    optimizer["schedule"] = {"type": "step", "step_size": 2, "gamma": 0.5}
+    for stop in (1, 4):
+        st.train(config(tmp_path, steps=4, stop_at_step=stop) | {"optimizer": optimizer}, task)
+    assert distance(weights(tmp_path), plain(*expected)) < 1e-6
+
+
+def test_lr_scale_moves_between_engines(ranks, tmp_path):
+    job = jobs.Regression()
+    optimizers = {"scaled": {"lr_scale": 0.25}, "absolute": {"lr": 0.25 * 0.02}}
+    for name, group in optimizers.items():
+        optimizer = {"type": "SGD", "lr": 0.02, "groups": [{"match": "*bias"} | group]}
+        for backend, stop in (("fsdp", 2), ("zero3", 4), ("ddp-zero1", 6)) if name == "scaled" else (("ddp", 6),):
+            ranks(2).run(train_job, job, tmp_path / name, backend, optimizer=optimizer, stop_at_step=stop)
+    assert distance(weights(tmp_path / "scaled"), weights(tmp_path / "absolute")) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        ({"groups": [{"match": "*", "lr_scale": -1}]}, "lr_scale: should be a number from 0 up"),
+        ({"groups": [{"match": "*", "lr_scale": "half"}]}, "lr_scale: should be a number from 0 up"),
+        ({"lr_scale": 0.5}, r"optimizer\.groups\[\]\.lr_scale"),
+        ({"min_factor": 0.5}, "optimizer.schedule.min_factor"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, optimizer, message):
+    with pytest.raises(st.UsageError, match=message):
+        train(tmp_path, optimizer=optimizer)
+
+
+def test_muon_on_a_bias_names_the_parameters_and_a_way_that_works(tmp_path):
+    with pytest.raises(st.UsageError, match=r"Muon of 'net' can't step the 1-D parameters 0\.bias, 2\.bias.*parts="):
+        train(tmp_path, optimizer={"type": "Muon"})
+    parts = {"matrices": ["0.weight", "2.weight"], "biases": ["0.bias", "2.bias"]}
+    split = variant(models=lambda self: {"net": st.Model(network, parts=parts)})
+    assert train(tmp_path, split, optimizer={"type": "Muon"}, optimizers={"biases": {"type": "AdamW"}}).step == 6
