@@ -2,7 +2,9 @@
 
 import csv
 import json
+import math
 import os
+import re
 import signal
 import time
 from html.parser import HTMLParser
@@ -132,6 +134,25 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path, capsys):
     } <= images.keys()
     assert page.text.count(ODD) >= 3 and "ddp on 1 rank(s), bf16" in page.text and "<b>first" in page.text
     assert main(["report", str(tmp_path)]) == 2 and "holds no metrics.jsonl" in capsys.readouterr().err
+
+
+def test_the_reports_charts_have_titles_and_a_smoothed_loss_that_keeps_up(tmp_path, monkeypatch):
+    def trend(step):
+        return 2.5 + 3 * math.exp(-step / 15)
+
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step in range(1, 301):
+            row = {"step": step, "net/loss": trend(step) + 0.1 * (-1) ** step, "net/grad_norm": 1, "net/top_1": 1}
+            print(json.dumps(row | {"val/loss": 1, "speed/step_seconds": 1, "net/loss_running": 9}), file=file)
+    drawn = []
+    monkeypatch.setattr("scaletrain.reporting.page.chart", lambda lines, marks, unit: drawn.append(lines) or b"")
+    assert main(["report", str(tmp_path)]) == 0
+    text = (tmp_path / "report.html").read_text()
+    titles = [Page(caption).text for caption in re.findall("<figcaption>(.*?)</figcaption>", text)]
+    assert titles == ["Training loss", "Validation loss", "Gradient norm", "Training top_1", "Time per step"]
+    _, smooth = drawn[0]
+    errors = [abs(value - trend(step)) for step, value in zip(smooth.steps, smooth.values, strict=True)]
+    assert len(errors) == 300 and max(errors[4:]) < 0.06
 
 
 def test_init_writes_a_project_that_trains(tmp_path, monkeypatch):

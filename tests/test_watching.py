@@ -178,3 +178,22 @@ def test_names_that_we_write_keep_both_figures_and_warn_once(tmp_path, capsys):
     assert capsys.readouterr().err.count("already in use") == len(OURS) + 2
     train(tmp_path / "clashing", Clashing, eval={"every_steps": 2}, checkpoint={"best": "val/loss"})
     assert rows(tmp_path / "clashing")[-1] == row  # evaluated again after a resume
+
+
+class Logging(Toy):
+    def train_step(self, step):
+        super().train_step(step)
+        value = torch.tensor(float(step.index))
+        names = ["plain", "step", "epoch", "net/lr", "net/accuracy", "total/examples", "val/loss"]
+        step._run.journal.log(dict.fromkeys(names, value))
+        value.zero_()
+
+
+def test_a_steps_own_values_keep_their_names_unless_those_are_ours(tmp_path):
+    settings = {"log": {"every_steps": 2}, "eval": {"every_steps": 2}}
+    train(tmp_path / "plain", **settings)
+    for stop in (4, 6):
+        train(tmp_path / "logging", Logging, stop_at_step=stop, **settings)
+    taken = ["step", "epoch", "net/lr", "net/accuracy", "total/examples", "val/loss"]
+    for ours, row in zip(rows(tmp_path / "plain"), rows(tmp_path / "logging"), strict=True):
+        assert row == ours | dict.fromkeys(["plain", *(f"{name}_logged" for name in taken)], ours["step"] - 1)

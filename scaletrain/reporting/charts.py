@@ -44,6 +44,21 @@ def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: s
     return out.getvalue()
 
 
+def smoothed(line: Line) -> Line:
+    """The mean around each step. A mean of the earlier steps alone would trail a loss that is falling."""
+    steps, values = np.array(line.steps, float), np.array(line.values, float)
+    finite = np.isfinite(values)
+    steps, values = steps[finite], values[finite]
+    if len(steps) < 2:
+        return Line(steps.tolist(), values.tolist(), line.colour)
+    centres = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
+    widest = (steps[-1] - steps[0]) * max(0.02, 2.5 / len(steps))  # two rows on each side, or more
+    reach = np.minimum((centres - steps[0]) / 4, widest)  # narrow at first, where a loss bends most
+    starts, ends = np.searchsorted(steps, centres - reach), np.searchsorted(steps, centres + reach, side="right")
+    means = [values[start:end].mean() for start, end in zip(starts, ends, strict=True)]
+    return Line(centres.tolist(), means, line.colour)
+
+
 def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest point of each stretch, so that no spike is lost."""
     if len(steps) <= _MOST_POINTS:

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.errors import UsageError
-from scaletrain.reporting.charts import Line, chart
+from scaletrain.reporting.charts import Line, chart, smoothed
 from scaletrain.reporting.console import human_bytes
 from scaletrain.reporting.journal import METRICS, rows_up_to
 from scaletrain.reporting.starts import STARTS
+from scaletrain.reporting.titles import optimizers_among, title
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
 _SECTIONS = {"Throughput": ("speed/", "time/data_wait"), "Memory": ("memory/",)}
@@ -63,19 +64,22 @@ class _Run:
 def page(folders: Sequence[Path]) -> str:
     runs = [_read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
     names = list(dict.fromkeys(name for run in runs for row in run.rows for name in row if name != "step"))
-    curves = [name for name in names if not name.startswith(("speed/", "time/", "memory/", "total/"))]
+    optimizers = optimizers_among(names)
+    curves = [
+        name for name in names if name != "epoch" and not name.startswith(("speed/", "time/", "memory/", "total/"))
+    ]
     curves = sorted((name for name in curves if not name.endswith("/loss_running")), key=lambda n: "/loss" not in n)
-    groups = {"Curves": curves} | {title: [n for n in names if n.startswith(own)] for title, own in _SECTIONS.items()}
+    groups = {"Curves": curves} | {key: [n for n in names if n.startswith(own)] for key, own in _SECTIONS.items()}
     parts = [_HEAD, f"<title>{escape(', '.join(folder.absolute().name for folder in folders))}</title>"]
-    parts += ["<h1>Training report</h1>", _overview(runs, curves)]
-    for title, members in filter(lambda group: group[1], groups.items()):
-        parts.append(f"<h2>{title}</h2>")
-        if title == "Curves":
+    parts += ["<h1>Training report</h1>", _overview(runs, curves, optimizers)]
+    for heading, members in filter(lambda group: group[1], groups.items()):
+        parts.append(f"<h2>{heading}</h2>")
+        if heading == "Curves":
             parts.append(
                 "<p>A dotted line marks a resume, and a solid one a resume on another backend, number of ranks or "
-                "precision. A training loss is drawn faintly, with its running mean on top.</p>"
+                "precision. A training loss is drawn faintly, with the mean around each step on top.</p>"
             )
-        parts.append(_grid(_curve(name, runs) for name in members))
+        parts.append(_grid(_curve(name, runs, optimizers) for name in members))
     if samples := [part for run in runs for part in _samples(run)]:
         parts += ["<h2>Samples</h2>", *samples]
     starts = [
@@ -100,7 +104,7 @@ def _layout(start: dict[str, Any]) -> str:
     return f"{start.get('backend')} on {start.get('ranks')} rank(s), {start.get('precision')}"
 
 
-def _overview(runs: Sequence[_Run], curves: Sequence[str]) -> str:
+def _overview(runs: Sequence[_Run], curves: Sequence[str], optimizers: Sequence[str]) -> str:
     def last(run: _Run, name: str) -> str:
         if not (values := run.series(name)[1]):
             return ""
@@ -108,7 +112,7 @@ def _overview(runs: Sequence[_Run], curves: Sequence[str]) -> str:
             return human_bytes(values[-1])
         return f"{values[-1]:,.0f}" if abs(values[-1]) >= 1000 else f"{values[-1]:.4g}"
 
-    shown = ["step", *(name for name in curves if not name.endswith(("/lr", "/grad_norm", "/loss_scale")))]
+    shown = ["step", "epoch", *(name for name in curves if not name.endswith(("/lr", "/grad_norm", "/loss_scale")))]
     shown += [
         "total/examples",
         "total/tokens",
@@ -116,18 +120,23 @@ def _overview(runs: Sequence[_Run], curves: Sequence[str]) -> str:
         "memory/device_peak_bytes",
         "memory/process_peak_bytes",
     ]
-    rows = [[escape(name), *(last(run, name) for run in runs)] for name in shown]
+    rows = [[_titled(name, optimizers), *(last(run, name) for run in runs)] for name in shown]
     return _table([["last value", *(run.label for run in runs)], *(row for row in rows if any(row[1:]))])
 
 
-def _curve(name: str, runs: Sequence[_Run]) -> str:
-    lines = []
-    for run in runs:
-        running = Line(*run.series(f"{name}_running"), run.colour)
-        lines += [Line(*run.series(name), run.colour, faint=bool(running.steps)), running]
+def _titled(name: str, optimizers: Sequence[str]) -> str:
+    """A metric in words. Its key shows under the pointer."""
+    return f'<span title="{escape(name)}">{escape(title(name, optimizers))}</span>'
+
+
+def _curve(name: str, runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
+    is_training_loss = name in [f"{optimizer}/loss" for optimizer in optimizers]
+    lines = [Line(*run.series(name), run.colour, faint=is_training_loss) for run in runs]
+    if is_training_loss:
+        lines += [smoothed(line) for line in lines]
     unit = "B" if name.endswith("_bytes") else "s" if name.endswith("_seconds") else "" if "_per_" in name else None
     marks = [mark for run in runs if run.series(name)[0] for mark in run.marks()]
-    return _figure(name, _image(chart(lines, marks, unit), "svg+xml", name))
+    return _figure(_titled(name, optimizers), _image(chart(lines, marks, unit), "svg+xml", name))
 
 
 def _samples(run: _Run) -> Iterator[str]:
@@ -151,7 +160,8 @@ def _image(raw: bytes, kind: str, name: str) -> str:
 
 
 def _figure(caption: str, body: str) -> str:
-    return f"<figure><figcaption>{escape(caption)}</figcaption>{body}</figure>"
+    """Both are HTML already."""
+    return f"<figure><figcaption>{caption}</figcaption>{body}</figure>"
 
 
 def _grid(figures: Iterable[str]) -> str:
