@@ -17,6 +17,7 @@ import scaletrain as st
 from harness import rows, train_job, whole_rows
 from scaletrain.cli import main
 from scaletrain.cluster.device import core_quota
+from scaletrain.reporting.console import Progress
 from scaletrain.reporting.sinks import CsvTracker, logged_steps
 from toy import Toy, train
 
@@ -169,3 +170,11 @@ def test_a_containers_core_limit(tmp_path):
     for text, cores in (("250000 100000", 2.5), ("max 100000", float("inf"))):
         (tmp_path / "cpu.max").write_text(text)
         assert core_quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("step", "wait", "shown"), [(0.1, 0.05, True), (0.1, 0.005, False), (0.003, 0.0005, False)])
+def test_a_wait_for_data_is_mentioned_where_workers_could_save_it(caplog, step, wait, shown):
+    row = {"speed/step_seconds": step, "time/data_wait_seconds": wait, "speed/examples_per_second": 1}
+    with caplog.at_level("INFO", "scaletrain"):
+        Progress(0, 1, speaks=False).show(1, row)
+    assert "ms/step" in caplog.text and ("waiting for data" in caplog.text) == shown

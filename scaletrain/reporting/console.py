@@ -12,6 +12,8 @@ from scaletrain.reporting.pace import MEASURED
 
 log = logging.getLogger("scaletrain")
 
+_LEAST_WAIT_SECONDS = 0.001  # stacking a batch takes about this long, and a loader worker would take longer
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -67,17 +69,25 @@ def _words(metrics: Mapping[str, float | None]) -> list[str]:
     for name, value in metrics.items():
         if not name.startswith((*MEASURED, "total/")) and not name.endswith(("/loss_running", "/loss_epoch")):
             running = metrics.get(f"{name}_running")
-            shown = "not finite" if value is None else f"{value:{'d' if isinstance(value, int) else '.4g'}}"
+            shown = _number(value)
             words.append(f"{name} {shown}" + (f" (running {running:.4g})" if running is not None else ""))
     return words
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 def _pace_words(metrics: Mapping[str, Any]) -> list[str]:
     if (seconds := metrics.get("speed/step_seconds")) is None:
         return []
     unit = "tokens" if "speed/tokens_per_second" in metrics else "examples"
-    waiting, left = metrics["time/data_wait_seconds"] / seconds, metrics.get("time/remaining_seconds")
-    words = [f"{1000 * seconds:.0f} ms/step" + f" ({waiting:.0%} waiting for data)" * (waiting >= 0.1)]
+    waited, left = metrics["time/data_wait_seconds"], metrics.get("time/remaining_seconds")
+    words = [f"{1000 * seconds:.0f} ms/step"]
+    if waited >= max(0.1 * seconds, _LEAST_WAIT_SECONDS):
+        words[0] += f" ({waited / seconds:.0%} waiting for data)"
     words.append(f"{metrics[f'speed/{unit}_per_second']:,.0f} {unit}/s")
     words += [f"MFU {metrics['speed/mfu']:.1%}"] if "speed/mfu" in metrics else []
     return words + ([f"{tqdm.format_interval(left)} left"] if left else [])
