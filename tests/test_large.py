@@ -1,6 +1,7 @@
 """Models that are built without values, sharded frozen models, length-aware batches, and the profile."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -116,6 +117,24 @@ def test_a_meta_model_with_weight_norm(tmp_path):
         model = st.Model(build, meta=meta, weights=file)
         train(tmp_path / str(meta), variant(models=lambda self, model=model: {"net": model}))
     assert distance(weights(tmp_path / "True"), weights(tmp_path / "False")) == 0
+
+
+def test_a_meta_build_lets_go_of_each_parameter_that_was_made_with_values(tmp_path):
+    made, alive = [], []
+
+    def build():
+        net = network()
+        for layer in (net[0], net[2]):
+            parameter = nn.Parameter(torch.randn(layer.weight.shape))
+            layer.weight = layer.alias = parameter
+            made.append(weakref.ref(parameter))
+            del parameter
+            alive.append(sum(reference() is not None for reference in made))
+            assert layer.alias is layer.weight
+        return net
+
+    train(tmp_path, variant(models=lambda self: {"net": st.Model(build, init=reset)}), steps=1)
+    assert alive == [0, 0]
 
 
 class ShardedTeacher(JobTask):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import Piece
@@ -20,13 +21,12 @@ log = logging.getLogger("scaletrain")
 @contextmanager
 def meta_parameters() -> Iterator[None]:
     """Parameters go to the meta device as they are made. Buffers keep their values, and tied parameters stay tied."""
-    made: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}
+    made = WeakIdKeyDictionary()  # weak, since an original may hold values, as nn.Parameter(torch.randn(...)) does
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
-        # The original is held so that its id stays its own. It has not been written to, so it takes no memory.
-        return made.setdefault(id(parameter), (parameter, like(parameter, "meta")))[1]
+        return made.setdefault(parameter, like(parameter, "meta"))
 
     with register_module_parameter_registration_hook(to_meta):
         yield
@@ -40,6 +40,9 @@ class Hollow:
         derived = [v for inner in module.modules() for v in vars(inner).values() if torch.is_tensor(v) and v.grad_fn]
         # Unwrapped and still without values, for matching names and for `init`. weight_norm leaves derived tensors.
         self.stencil = deepcopy(module, {id(tensor): tensor.detach() for tensor in derived})
+        for copy, original in zip(self.stencil.modules(), module.modules(), strict=True):
+            if type(original).set_extra_state is not nn.Module.set_extra_state:
+                copy.set_extra_state = original.set_extra_state  # type: ignore[method-assign]
         self._block_paths = [path for path, inner in module.named_modules() if inner in blocks]
         self.keys = {key for key, tensor in _tensors(module).items() if tensor.is_meta}
         self._transient = _tensors(module).keys() - module.state_dict().keys()
