@@ -7,7 +7,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -61,10 +61,10 @@ def dtype_code(dtype: torch.dtype, key: str) -> str:
     return _CODES[dtype]
 
 
-def write_tensors(path: Path, entries: Sequence[Entry], checksums: bool) -> int:
-    """Write and sync the file. Returns the CRC-32 of its header."""
+def write_tensors(path: Path, entries: Sequence[Entry], checksums: bool, notes: Mapping[str, str] | None = None) -> int:
+    """Write and sync the file, with `notes` in its metadata. Returns the CRC-32 of its header."""
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)  # keeps every tensor aligned
-    metadata = {"format": "pt"}
+    metadata = {"format": "pt", **(notes or {})}
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for entry in entries:

@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="the run's best checkpoint, instead of its newest")
     parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
     parser.add_argument("--optimizer", action="store_true", help="also write each optimizer as a torch state dict")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files in the way, even if no export wrote them"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         max_shard_bytes=parse_bytes(arguments.max_shard_size),
         optimizers=arguments.optimizer,
         ema=arguments.ema,
+        overwrite=arguments.overwrite,
     )
     print(f"Exported step {checkpoint.manifest.step} from {checkpoint.path}:")
     for file in files:
