@@ -81,7 +81,8 @@ def test_a_rank_that_holds_nothing_takes_part_in_every_save(ranks, tmp_path):
 
 
 def test_pruning_deletes_only_what_was_written_and_spares_old_milestones(tmp_path):
-    train(tmp_path, stop_at_step=5, checkpoint=EVERY_2 | {"milestones": [1]})
+    train(tmp_path, stop_at_step=4, checkpoint={"every_steps": 2, "milestones": [1]})
+    train(tmp_path, stop_at_step=5)
     (tmp_path / "checkpoints/step-00000002/notes.txt").write_text("mine")
     (tmp_path / "checkpoints/best").mkdir()
     (tmp_path / "checkpoints/step-00000004").rename(tmp_path / "elsewhere")

@@ -206,7 +206,14 @@ def test_a_stale_folder_catches_up_from_the_mirror(tmp_path, capsys):
     assert rows(tmp_path / "a") == rows(tmp_path / "mirror") and len(rows(tmp_path / "a")) == 6
 
 
-@pytest.mark.parametrize(("url", "message"), [("sfpt://127.0.0.1/x", "Protocol not known"), (None, "the same folder")])
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("sfpt://127.0.0.1/x", "Protocol not known"),
+        (None, "the same folder"),
+        ("memory://me:***@x/y", "password"),
+    ],
+)
 def test_a_mirror_that_can_never_work_is_refused_at_start(tmp_path, url, message):
     with pytest.raises(st.UsageError, match=message):
         train(tmp_path, checkpoint={"mirror": url or str(tmp_path)})

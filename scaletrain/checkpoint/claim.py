@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.cluster.world import World
 from scaletrain.errors import UsageError, abridge, explained
 
@@ -36,6 +37,7 @@ def _locked(folder: Path) -> Iterator[None]:
     """The kernel frees this lock when its process dies, and forked loader workers don't inherit it."""
     if (key := folder.resolve()) in _held:
         raise _busy(folder, "this process")
+    require_mounted(folder)
     with explained(f"use {str(folder)!r} as output_dir", UsageError):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)

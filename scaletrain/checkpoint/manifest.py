@@ -103,6 +103,21 @@ class Layout(Record):
     micro_batch_size: Count
 
 
+class Origin(Record):
+    """The start of a run that wrote a checkpoint: what it descends from, where it ran, and what it asked to keep."""
+
+    start: str
+    ancestors: dict[str, Count]  # by earlier start, the last of its steps that this one descends from
+    abandoned: dict[str, Count]  # by earlier start, its last step, if the run has gone back from that
+    folder: str
+    inode: Count  # of the folder: a rename keeps it, and a copy doesn't
+    task: str
+    fingerprint: str | None
+    resume_from: str | None
+    keep: Count | None
+    pinned: list[Count]
+
+
 class Progress(Record):
     """Everything in a manifest that is known before the tensors are written."""
 
@@ -120,6 +135,7 @@ class Progress(Record):
     task_state: Any  # encoded values
     module_state: Any  # encoded values: each module's get_extra_state()
     loop_state: Any = None  # encoded values: early stopping, the best step, plateaus, totals and running means
+    origin: Origin | None = None
 
 
 class Manifest(Progress):

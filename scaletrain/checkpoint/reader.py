@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import torch
 
+from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.manifest import MANIFEST, Manifest, Segment, decode_manifest
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, TensorFile
 from scaletrain.errors import explained
@@ -83,6 +84,7 @@ class Checkpoint:
             try:
                 file = (self.path / name).open("rb")
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                require_mounted(self.path / name)
                 raise DamagedError(f"{name} is missing") from None
             with file:
                 yield file

@@ -4,30 +4,29 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from scaletrain.checkpoint.manifest import Progress
 from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.retention import Retention
 from scaletrain.checkpoint.staging import Staging
 from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import Counters, Receipt, build_manifest, own_share, write_share
 from scaletrain.cluster.device import synchronize
 from scaletrain.cluster.world import World
-from scaletrain.config.schema import CheckpointConfig
-from scaletrain.errors import ScaletrainError, explained
+from scaletrain.errors import OutOfMemory, ScaletrainError, explained, is_out_of_memory
 from scaletrain.pieces import Piece
+
+T = TypeVar("T")
 
 
 class Saver:
-    def __init__(
-        self,
-        store: Store,
-        settings: CheckpointConfig,
-        mirror: Mirror | None,
-        world: World,
-        before_commit: Callable[[], None],
-    ) -> None:
+    """Every rank has one. Only rank 0's has a mirror, and prunes."""
+
+    def __init__(self, store: Store, mirror: Mirror | None, world: World, before_commit: Callable[[], None]) -> None:
         self._before_commit = before_commit
-        self._store, self._settings, self._mirror, self._world = store, settings, mirror, world
+        self._store, self._mirror, self._world = store, mirror, world
+        self.retention: Retention | None = None  # set once the run knows where it starts
         self._channel = world.channel()
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
@@ -64,11 +63,12 @@ class Saver:
             raise error
 
     def prune(self) -> None:
-        self._store.prune(self._settings, self._mirror.busy() if self._mirror else ())
+        if self.retention:
+            with explained(f"prune {self._store.folder}"):
+                self._store.prune(self.retention, self._mirror.busy() if self._mirror else ())
 
     def _write_quietly(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
         try:
-            self.staging.finish_copy()
             self._write(share, counters, progress)
         except BaseException as error:
             self._error = error
@@ -98,13 +98,22 @@ class Saver:
             return final.name
 
         started = time.monotonic()
+        outcome: Receipt | ScaletrainError | None = self._attempt(action, self.staging.finish_copy)
         partial = self._store.folder / self._channel.on_main(begin)
-        outcome: Receipt | ScaletrainError
-        try:
-            with explained(f"{action} on rank {world.rank}"):
-                outcome = write_share(partial, world.rank, share, counters)
-        except ScaletrainError as error:
-            outcome = error
+        if outcome is None:
+            outcome = self._attempt(action, lambda: write_share(partial, world.rank, share, counters))
         outcomes = self._channel.collect(outcome)
         self.latest = self._store.folder / self._channel.on_main(commit)
         self.seconds = time.monotonic() - started
+
+    def _attempt(self, action: str, work: Callable[[], T]) -> T | ScaletrainError:
+        """A rank that fails still takes part in the exchanges that follow, or the others would wait for it."""
+        action = f"{action} on rank {self._world.rank}"
+        try:
+            with explained(action):
+                return work()
+        except ScaletrainError as error:
+            return error
+        except Exception as error:
+            kind = OutOfMemory if is_out_of_memory(error) else ScaletrainError
+            return kind(f"Can't {action}: {type(error).__name__}: {error}.")

@@ -49,6 +49,8 @@ class Staging:
 
     def finish_copy(self) -> None:
         """Runs in the background, beside the next forward and backward."""
+        if self._copied.is_set():  # no copy was started
+            return
         try:
             copy_aside(self._later, self._device)
         finally:

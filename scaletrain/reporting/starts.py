@@ -4,12 +4,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from scaletrain.reporting.journal import encode_row, rows_up_to
+from scaletrain.reporting.history import read_rows
+from scaletrain.reporting.journal import encode_row
 
 STARTS = "starts.jsonl"
 
 
 def record_start(folder: Path, step: int, layout: dict[str, Any]) -> None:
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    rows = [*rows_up_to(folder / STARTS, step), {"step": step, "time": now, **layout}]
+    rows = [*read_rows(folder / STARTS, step), {"step": step, "time": now, **layout}]
     (folder / STARTS).write_text("".join(map(encode_row, rows)))

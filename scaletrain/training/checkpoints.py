@@ -1,39 +1,45 @@
 """A run's folder over its life: where it starts from, and when it saves."""
 
-import json
 import logging
 import math
-import shutil
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from scaletrain.checkpoint.claim import claim
-from scaletrain.checkpoint.disk import write_text
+from scaletrain.checkpoint.identity import Identity
+from scaletrain.checkpoint.lineage import Saved
+from scaletrain.checkpoint.manifest import Origin
 from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.saver import Saver
-from scaletrain.checkpoint.store import BEST, Store, step_name
+from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import own_share
 from scaletrain.cluster.messages import Message
 from scaletrain.cluster.stopping import REASONS, Stopping
 from scaletrain.cluster.world import World
-from scaletrain.config.jsonfile import read_json
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
 from scaletrain.data.order import Position
-from scaletrain.errors import UsageError, explained
-from scaletrain.reporting.journal import METRICS, encode_row, rows_up_to, sync_metrics
+from scaletrain.errors import explained
+from scaletrain.reporting.journal import sync_metrics
 from scaletrain.reporting.starts import record_start
 from scaletrain.task import Task
+from scaletrain.training.descent import return_to, settle_descent
 from scaletrain.training.monitors import Record
-from scaletrain.training.resume import find_candidates, newest_manifest, resume
+from scaletrain.training.resume import resume
 from scaletrain.training.run import Run
+from scaletrain.training.run_files import has_config, refuse_foreign_config, rewrite_metrics, write_config
+from scaletrain.training.starting_point import StartingPoint, find_starting_point
 from scaletrain.training.state import capture
+from scaletrain.training.task_identity import task_fingerprint
 
 log = logging.getLogger("scaletrain")
 
-_IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "nonfinite_limit"}
+T = TypeVar("T")
+
 _GRACE_SECONDS = 60.0  # for a save in progress when training fails
 
 
@@ -46,39 +52,52 @@ class _Flags(NamedTuple):
 
 
 class Checkpoints:
+    """Every rank has one, and calls each method. Rank 0 alone reads and changes the folder, and tells the others.
+
+    `task` is what `st.train` was given. It is neither built nor imported here.
+    """
+
     def __init__(self, config: Config, world: World, cleanup: ExitStack, task: Task | type[Task] | None = None) -> None:
         self._settings, self._world = config.checkpoint, world
         self._folder = Path(config.output_dir).expanduser()
         self._store = Store(self._folder)
-        mirror = Mirror(url, self._folder, config) if (url := self._settings.mirror) else None
-        self._mirror = mirror if world.is_main else None
+        self._identity = Identity(self._folder.resolve(), to_json(config), task_fingerprint(config, task))
+        self._mirror: Mirror | None = None
+        world.on_main(lambda: self._open_mirror(config))
         cleanup.enter_context(claim(self._folder, world))
-        world.on_main(self._protect_foreign_config)
-        with world.pulse.during("copying the mirror" if mirror else "starting"):
-            self._candidates = world.on_main(lambda: find_candidates(config, self._store, self._mirror))
-        self._saver = Saver(self._store, self._settings, self._mirror, world, lambda: sync_metrics(self._folder))
+        with world.pulse.during("copying the mirror" if self._settings.mirror else "starting"):
+            self._point = self._in_folder(self._find_starting_point)
+        self._saver = Saver(self._store, self._mirror, world, lambda: sync_metrics(self._folder))
         cleanup.callback(self._abandon)
+        self._origin: Origin | None = None
+        self._unrecorded_step: int | None = None  # where this start began, until starts.jsonl has it
+        self._has_saved = False
         self._saved_at = time.monotonic()
         self._saved_step: int | None = None
         self._flags: Message | None = None
         self._saved_step_at_sending: int | None = None
-        self.resumed_seed = world.on_main(lambda: self._first_seed(config.seed))  # None for a fresh start
+        self.resumed_seed = self._point.first_seed  # None for a fresh start
 
     def start(self, run: Run) -> None:
         """Resume if there is anything to resume from. The folder changes only once that has worked."""
         run.before_optimizer_step = self._saver.staging.wait_for_copy
-        history = self._folder / METRICS
-        if self._candidates:
-            checkpoint = resume(run, self._candidates, self._store, self._mirror)
-            self._saver.latest, self._saved_step = checkpoint.path, run.step
-            if checkpoint.path.parent != self._store.folder:
-                history = checkpoint.path.absolute().parent.parent / METRICS
-            elif self._mirror:
-                self._mirror.submit(checkpoint.path, checkpoint.manifest.milestone)  # in case the last copy failed
+        run.id = self._point.run_id or run.id
+        checkpoint = None
+        damaged: list[Path] = []
+        if self._point.candidates:
+            checkpoint, damaged = resume(run, self._point, self._store, self._mirror)
+            self._saver.latest = self._store.path(run.step) if self._point.in_folder else checkpoint.path
+            self._saved_step = run.step
         capture(run, milestone=False)  # state that can't be saved should stop the run now, not hours in
-        run.journal.last_row = self._world.on_main(lambda: self._rewrite_files(run, history))
-        if best := self._world.on_main(lambda: self._settle_best(run)):
+        run.journal.last_row = self._in_folder(lambda: self._settle_folder(run, checkpoint, damaged))
+        best = self._in_folder(lambda: self._settle_best(run))
+        if best:
             run.monitors.records["best"] = best
+        self._unrecorded_step = run.step
+        if checkpoint is None:
+            self._record_start(run)
+        elif self._mirror and self._point.in_folder:  # in case the last copy failed, or this start is a rewind
+            self._mirror.submit(self._store.path(run.step), milestone=True)
         self._saved_at = time.monotonic()
 
     @property
@@ -88,6 +107,7 @@ class Checkpoints:
     def after_step(self, run: Run, stopping: Stopping) -> str | None:
         """Save if that is due. Returns why the run must stop here, if it must."""
         settings, last = self._settings, run.step == run.last_step
+        self._record_start(run)
         flags = self._read_flags(run, stopping)
         if self._saver.pending and not flags.writing:
             self._saver.wait()
@@ -130,31 +150,35 @@ class Checkpoints:
         return flags
 
     def save(self, run: Run, background: bool = False) -> None:
-        if self._saved_step != run.step:
-            with self._world.pulse.during("saving"):
-                self._saver.save(*capture(run, self._settings.is_milestone(run.step)), background=background)
-            self._saved_at, self._saved_step = time.monotonic(), run.step
+        if self._saved_step == run.step:
+            return
+        self._record_start(run)
+        with self._world.pulse.during("saving"):
+            pieces, counters, progress = capture(run, self._settings.is_milestone(run.step))
+            self._saver.save(pieces, counters, progress.model_copy(update={"origin": self._origin}), background)
+        self._saved_at, self._saved_step = time.monotonic(), run.step
+        self._has_saved = True
 
     def keep_as_best(self, run: Run) -> None:
-        if not self._saver.pending and self._saver.latest and self._saver.latest.parent != self._store.folder:
+        if not self._point.in_folder and not self._has_saved:
             self._saved_step = None  # that checkpoint is another run's
         self.save(run, background=self._settings.background)
-        record = run.monitors.records["best"]
-        if self._world.is_main:
-            with explained(f"write to {self._folder}"):
-                self._store.nominate(record.title())
-            if self._mirror and (path := self._store.folder / step_name(run.step)).is_dir():
-                self._mirror.submit(path, milestone=True)
+        self._in_folder(lambda: self._nominate(run))
+
+    def _nominate(self, run: Run) -> None:
+        self._store.nominate(run.monitors.records["best"].title())
+        if self._mirror and self._store.path(run.step).is_dir():
+            self._mirror.submit(self._store.path(run.step), milestone=True)
 
     def _settle_best(self, run: Run) -> Record | None:
         """best.json is written after a step's evaluation, so it may know more than the checkpoint of that step."""
         record, named = run.monitors.records.get("best"), self._store.best()
-        if named.get("step", -1) > run.step or not self._candidates:
-            (self._folder / BEST).unlink(missing_ok=True)
+        if named.get("step", -1) > run.step or not self._point.candidates:
+            self._store.retire_best()
         elif record and (named.get("metric"), named.get("mode")) == (record.metric, record.mode):
             record.improves({record.metric: named["value"]}, named["step"], 0.0)
         if record and record.step is not None:
-            if not (self._store.folder / step_name(record.step)).is_dir():
+            if not self._store.path(record.step).is_dir():
                 log.warning(
                     "The best checkpoint, of step %d, is not in this folder. The search starts anew.", record.step
                 )
@@ -180,33 +204,13 @@ class Checkpoints:
         soon = settings.every_minutes and time.monotonic() - self._saved_at > 0.9 * 60 * settings.every_minutes
         return settings.background and bool(soon or any(step and step < run.last_step for step in firsts))
 
-    def _first_seed(self, otherwise: int) -> int | None:
-        manifest = newest_manifest(self._candidates)
-        return manifest.first_seed if manifest else otherwise if self._candidates else None
-
-    def _protect_foreign_config(self) -> None:
-        """config.json is about to be replaced, and it may be the user's own, or a pretrained model's."""
-        if not (path := self._folder / "config.json").exists():
-            return
-        try:
-            keys = {key.lower() for key in read_json(path)}
-        except UsageError:
-            keys = set()
-        if keys >= _IN_EVERY_RESOLVED_CONFIG:
-            return
-        if not keys or not keys <= Config.model_fields.keys():
-            raise UsageError(
-                f"{path} is not a scaletrain config, and a run would replace it. Choose another output_dir."
-            )
-        with explained(f"write to {self._folder}"):
-            shutil.copy(path, copy := self._folder / "config.original.json")
-        log.warning("%s will be replaced by the resolved config. A copy is kept as %s.", path, copy.name)
-
     def _finish_mirror(self, seconds: float) -> None:
-        if self._mirror and (latest := self._saver.latest):
-            if latest.parent == self._store.folder:
-                self._mirror.submit(latest, milestone=True)  # again, for the last metrics or in case it failed
-            self._mirror.finish(seconds)
+        if not self._mirror or not self._saver.latest:
+            return
+        if self._point.in_folder or self._has_saved:
+            self._mirror.submit(self._saver.latest, milestone=True)  # again, for the last metrics or in case it failed
+        self._mirror.finish(seconds)
+        if self._has_saved:
             self._saver.prune()  # the ones that were kept while they were being copied
 
     def _abandon(self) -> None:
@@ -215,19 +219,58 @@ class Checkpoints:
         except Exception as error:
             log.warning("The save in progress failed as well: %s", error)
 
-    def _rewrite_files(self, run: Run, history: Path) -> dict[str, Any]:
-        """Write config.json, and cut the metrics back to the step that the run starts from. Returns the last row."""
-        metrics = self._folder / METRICS
-        with explained(f"write to {self._folder}"):
-            rows = rows_up_to(history, run.step) if self._candidates else []
-            text = "".join(map(encode_row, rows))
-            # Rows that a crash left ahead of the checkpoint are about to be written again. Others may not be.
-            rewound = run.config.resume_from or not self._candidates
-            if rewound and metrics.exists() and metrics.read_bytes() not in (b"", text.encode()):
-                shutil.copy(metrics, self._folder / f"superseded-{METRICS}")
-            write_text(metrics, text)
-            if run.step < run.last_step:
-                layout = {"backend": run.config.backend.name, "ranks": run.world.size, "precision": run.precision}
-                record_start(self._folder, run.step, layout)
-            write_text(self._folder / "config.json", json.dumps(to_json(run.config), indent=2) + "\n")
-        return rows[-1] if rows else {}
+    def _in_folder(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or its error."""
+
+        def explained_action() -> T:
+            with explained(f"write to {self._folder}"):
+                return action()
+
+        return self._world.on_main(explained_action)
+
+    def _open_mirror(self, config: Config) -> None:
+        if self._settings.mirror:
+            self._mirror = Mirror(self._settings.mirror, self._folder, config, self._identity.fingerprint)
+
+    def _find_starting_point(self) -> StartingPoint:
+        with explained(f"read {self._folder}"):
+            refuse_foreign_config(self._store)
+            return find_starting_point(self._identity, self._store, self._mirror)
+
+    def _settle_folder(self, run: Run, checkpoint: Checkpoint | None, damaged: list[Path]) -> dict[str, Any]:
+        """Bring the folder to the step that the run starts from. Returns its last row of metrics."""
+        point = self._point
+        resumed = history = None
+        if checkpoint:
+            resumed = Saved.of(checkpoint.manifest)
+            run_folder = self._folder if point.in_folder else checkpoint.path.absolute().parent.parent
+            history = Store(run_folder).metrics_of(checkpoint.path)
+            config_is_outdated = point.fetched or not has_config(self._folder)
+            if point.in_folder:
+                config_is_outdated |= self._store.newest() != resumed
+                return_to(self._store, resumed, checkpoint.path, damaged)
+            if config_is_outdated:
+                here = {key: self._identity.config[key] for key in ("output_dir", "resume_from", "checkpoint")}
+                write_config(self._folder, resumed.config | here)
+        # Rows that a crash left ahead of the checkpoint are about to be written again. Others may not be.
+        repeated = checkpoint is not None and not point.named and run.step < run.last_step
+        last_row = rewrite_metrics(self._folder, history, run.step, keep_old=not repeated)
+        passed_over = self._mirror.passed_over if self._mirror else []
+        self._origin, self._saver.retention = settle_descent(run, self._identity, self._store, resumed, passed_over)
+        if self._mirror:
+            self._mirror.retention = self._saver.retention
+        return last_row
+
+    def _record_start(self, run: Run) -> None:
+        """A resume gets here once it has trained a step, so that config.json never holds values that didn't run."""
+        step = self._unrecorded_step
+        if step is None:
+            return
+        self._unrecorded_step = None
+        layout = {"backend": run.config.backend.name, "ranks": run.world.size, "precision": run.precision}
+
+        def write() -> None:
+            record_start(self._folder, step, layout)
+            write_config(self._folder, to_json(run.config))
+
+        self._in_folder(write)
