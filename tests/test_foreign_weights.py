@@ -91,6 +91,17 @@ def test_old_names_and_a_base_models_file(tmp_path):
     assert distance(module.bert.state_dict(), saved.bert.state_dict()) == 0
 
 
+def test_a_head_named_as_a_part_of_the_base_model_keeps_its_weights(tmp_path):
+    def build():
+        model = bert()
+        model.bert.extra, model.extra = nn.Linear(2, 2), nn.Linear(2, 2)
+        return model
+
+    torch.save((saved := build()).state_dict(), tmp_path / "own.pt")
+    assert st.load_weights(module := build(), tmp_path / "own.pt") == ([], [])
+    assert distance(module.state_dict(), saved.state_dict()) == 0
+
+
 def test_a_diffusers_pipeline_with_variants_and_old_attention_names(tmp_path):
     from diffusers import DDIMScheduler, LDMPipeline
 

@@ -53,10 +53,12 @@ def _from_transformers(model: Any, stored: Tensors, names: Collection[str]) -> T
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     known = dict.fromkeys(names, True)
+    # A plain state dict keeps its names, also where the base model has a tensor named as one of the head's.
+    prefix = None if stored.keys() <= known.keys() else model.base_model_prefix
     tensors: Tensors = {}
     groups: dict[str, _Group] = {}
     for name in sorted(stored, key=loading.dot_natural_key):  # expert 2 comes before expert 10
-        target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, known)
         if target not in known:
             tensors[name] = stored[name]
         elif pattern is None:

@@ -85,6 +85,7 @@ class _ModelExport:
         self._source = hashlib.sha256(checkpoint.manifest.encode()).hexdigest()[:16] + ("-ema" if ema else "")
         groups = [group for optimizer in checkpoint.manifest.optimizers.values() for group in optimizer.groups]
         trained = {key for group in groups for key in group.parameters}
+        trained |= checkpoint.manifest.slots().keys()  # what was trained earlier, and is frozen now
         self._trained = [own for own in self._keys if f"{name}/{own}" in trained]
         self._plan = read_plan(checkpoint, self._model) or self._guess_plan()
         self._small: dict[str, bytes] = {}
