@@ -375,6 +375,20 @@ def test_a_full_disk_is_a_clear_error_on_every_rank(ranks, tmp_path, background)
     assert contents(tmp_path / "checkpoints") == before and steps(tmp_path) == [2]
 
 
+def with_a_failing_copy(folder):
+    """Rank 1 alone fails, in the background, and not with an error of the disk."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.distributed.get_rank() == 1:
+            finish = staging.Staging.finish_copy
+            patch.setattr(staging.Staging, "finish_copy", lambda own: (finish(own), 1 / 0))
+        train(folder, checkpoint=EVERY_2)
+
+
+def test_any_fault_in_one_ranks_save_is_an_error_on_every_rank(ranks, tmp_path):
+    errors = [str(outcome.error) for outcome in ranks(2).attempt(with_a_failing_copy, tmp_path)]
+    assert errors[0] == errors[1] and "on rank 1: ZeroDivisionError" in errors[0]
+
+
 class Waiting(Toy):
     def train_step(self, step):
         time.sleep(0.05)

@@ -69,7 +69,7 @@ def test_a_copy_and_its_original_go_their_own_ways(tmp_path, mirrored, changes):
     assert_restorable(b, checkpoint=mirrored, **changes)
 
 
-def test_a_copy_that_passed_for_the_run_is_not_fetched_once_it_differs(tmp_path, mirrored):
+def test_a_copy_that_passed_for_the_run_is_not_fetched_once_it_differs(tmp_path, mirrored, capsys):
     train(tmp_path / "a", steps=2, checkpoint=mirrored)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     original = (tmp_path / "a").rename(tmp_path / "out of sight")
@@ -77,6 +77,7 @@ def test_a_copy_that_passed_for_the_run_is_not_fetched_once_it_differs(tmp_path,
     train(tmp_path / "b", steps=6, checkpoint=mirrored, **SLOW)
     theirs = tensor_files(tmp_path / "mirror")
     assert train(original, steps=8, checkpoint=mirrored).steps_trained == 6
+    assert "(optimizer.lr: 0.001 -> 0.05). It is not fetched" in capsys.readouterr().err
     assert theirs <= tensor_files(tmp_path / "mirror")
     assert_restorable(original, checkpoint=mirrored)
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
@@ -83,6 +84,31 @@ def test_a_copy_that_was_cut_short_is_not_resumed_from(tmp_path, mirror, capsys)
     train(tmp_path / "run", checkpoint={"mirror": mirror})
     assert "Fetching step-00000002" in capsys.readouterr().out
     assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, 7))
+
+
+def test_a_copy_that_lost_a_file_is_made_again(tmp_path, mirror):
+    train(tmp_path / "run", steps=2, checkpoint={"mirror": mirror})
+    (newest(tmp_path / "mirror") / "rank-00000.safetensors").unlink()
+    train(tmp_path / "run", steps=2, checkpoint={"mirror": mirror})
+    assert distance(weights(tmp_path / "mirror"), weights(tmp_path / "run")) == 0
+
+
+@pytest.mark.parametrize("store", ["ftp", "buckets"])
+def test_a_rewind_and_a_copy_in_a_remote_mirror(request, tmp_path, capsys, store):
+    url = request.getfixturevalue(store)
+    saving = {"mirror": url if store == "ftp" else "s3://bucket/run", "milestones": [2, 4]}
+    train(tmp_path / "a", steps=4, checkpoint=saving)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    train(tmp_path / "b", steps=5, checkpoint=saving)
+    train(tmp_path / "a", steps=3, checkpoint=saving, resume_from=tmp_path / "a/checkpoints/step-00000002")
+    for name, step in (("a", 3), ("b", 5)):
+        expected = weights(tmp_path / name)
+        shutil.rmtree(tmp_path / name)
+        assert train(tmp_path / name, steps=1, checkpoint=saving).step == step
+        assert distance(weights(tmp_path / name), expected) == 0
+    assert "not copied" not in capsys.readouterr().err
+    fs, root = fsspec.core.url_to_fs(saving["mirror"], skip_instance_cache=True)
+    assert fs.exists(f"{root}/checkpoints/superseded-step-00000004/rank-00000.safetensors")
 
 
 def test_a_failing_mirror_warns_and_catches_up_later(tmp_path, capsys):

@@ -99,7 +99,7 @@ def fetch_history(offer: Offer, offers: list[Offer], store: Store) -> None:
         if is_resolved_config(config) and json.loads(config).get("output_dir") != saved.config.get("output_dir"):
             return
     for name in filter(place.has, (METRICS, STARTS, BEST)):
-        if name == METRICS and not store.checkpoints():
+        if not store.checkpoints():
             keep_copy(store.run / name, f"superseded-{name}")
         place.fetch(name, store.run / name)
 

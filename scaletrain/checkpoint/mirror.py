@@ -82,7 +82,17 @@ class Mirror:
         """Fetch what the run has saved on other nodes since `local`, if anything."""
         offers = self._list(lowest=local.step) or []
         self.passed_over += [offer.saved for offer in offers if local.follows(offer.saved)]
-        if not any(offer.saved.follows(local) for offer in offers):
+        later = [offer.saved for offer in offers if offer.saved.follows(local)]
+        if not later:
+            return None
+        latest = max(later, key=lambda saved: saved.order)
+        if not self._identity.can_catch_up(local, latest):
+            log.warning(
+                "Step %d in the mirror went on from this run, but in %s and differently (%s). It is not fetched.",
+                latest.step,
+                latest.folder,
+                abridge(self._identity.differences(latest), 3),
+            )
             return None
         return self._fetch_first(fetching.successors(offers, local, store.superseded(), self._identity), offers, store)
 

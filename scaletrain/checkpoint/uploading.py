@@ -28,9 +28,10 @@ def upload(mirror: RemoteFolder, store: Store, checkpoint: Path, saved: Saved, r
         if (store.run / name).exists() and not (name == CONFIG and _has_foreign_config(place)):
             place.publish(store.run / name)
     there = place.saved(saved.step)
-    if there != saved:
-        if place.has(f"{checkpoint_path(saved.step)}/{MANIFEST}"):
-            place.set_aside(saved.step, "superseded" if there else "damaged")
+    files = place.names(checkpoint_path(saved.step))
+    if there != saved or not set(saved.files) <= set(files):
+        if MANIFEST in files:
+            place.set_aside(saved.step, "damaged" if there in (None, saved) else "superseded")
         place.upload(checkpoint, saved)
     best = store.best()
     if best and place.saved(best["step"]):  # the mirror's best stays until the run's newer one has arrived
