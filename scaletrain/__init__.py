@@ -8,7 +8,7 @@ from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.version import VERSION
 
 if TYPE_CHECKING:
-    from scaletrain.checkpoint.weights import load_weights
+    from scaletrain.checkpoint.weights import load_weights, open_weights
     from scaletrain.config.schema import Config
     from scaletrain.task import Context, Data, Model, Task
     from scaletrain.tools.automatic import train
@@ -41,6 +41,7 @@ __all__ = [
     "find_batch_size",
     "find_lr",
     "load_weights",
+    "open_weights",
     "plan",
     "train",
     "verify",
@@ -58,6 +59,7 @@ _HOMES = {
     "Task": "task",
     "evaluate": "training.standalone",
     "load_weights": "checkpoint.weights",
+    "open_weights": "checkpoint.weights",
     "train": "tools.automatic",
     "find_batch_size": "tools.batch_finder",
     "find_lr": "tools.lr_finder",

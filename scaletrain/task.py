@@ -77,16 +77,13 @@ class Context:
     device: torch.device
     cache: MutableMapping[str, Any]  # detached values, kept with this micro-batch for the step's later updates
     _logged: dict[str, Any] = field(default_factory=dict, repr=False)
+    _: KW_ONLY
+    epoch: int = 0  # completed epochs
+    total_steps: int | None = None  # None for a stream's epochs, whose length shows only at their end
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Record means over this micro-batch. They are weighted like the loss."""
-        for name, value in values.items():
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                self._logged[name] = value.detach().reshape(()).float()
-            elif hasattr(value, "__float__") and not getattr(value, "ndim", 0):
-                self._logged[name] = float(value)
-            else:
-                raise UsageError(f"ctx.log({name}=...) takes one number, not {describe(value)}. Log its mean.")
+        self._logged.update(numbers(values, "ctx.log"))
 
 
 LossFunction = Callable[[Any, Context], torch.Tensor]
@@ -143,6 +140,19 @@ class Task:
 
 def overrides(task: Task | type[Task], method: str) -> bool:
     return getattr(found := getattr(task, method), "__func__", found) is not getattr(Task, method)
+
+
+def numbers(values: Mapping[str, Any], caller: str) -> dict[str, float | torch.Tensor]:
+    """`values`, each as one number. Tensors stay on their device."""
+    checked: dict[str, float | torch.Tensor] = {}
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            checked[name] = value.detach().reshape(()).float()
+        elif hasattr(value, "__float__") and not getattr(value, "ndim", 0):
+            checked[name] = float(value)
+        else:
+            raise UsageError(f"{caller}({name}=...) takes one number, not {describe(value)}. Log its mean.")
+    return checked
 
 
 def describe(value: Any) -> str:

@@ -122,8 +122,7 @@ class Reentrant(jobs.Regression):
     [
         *((Clamping(), backend, "changes net/0.weight in place") for backend in ("fsdp", "zero1", "zero2", "zero3")),
         (Clamping(through_data=True), "zero2", "changes net/0.weight in place"),
-        (Codebook(), "ddp", "net/0.bias is no longer the same on every rank"),
-        (WeightPenalty(), "fsdp", "used outside its own module's call"),
+        (Codebook(), "ddp", "changes net/0.bias in each micro-batch"),
         (WeightPenalty(), "zero3", "used outside its own module's call"),
         (SideLoss(), "fsdp", "by another way than the block's return value"),
         (Reentrant(), "ddp", "use_reentrant=True"),
@@ -132,3 +131,8 @@ class Reentrant(jobs.Regression):
 )
 def test_code_that_a_backend_cannot_run(ranks, tmp_path, job, backend, message):
     assert message in refusal(ranks(2), train_job, job, tmp_path, backend)
+
+
+def test_ranks_whose_weights_drift_apart(ranks, tmp_path):
+    message = refusal(ranks(2), train_job, Codebook(), tmp_path, micro_batch_size=4)
+    assert "net/0.bias is no longer the same on every rank" in message

@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import scaletrain as st
+from architectures import qwen3_moe
 from harness import ROOT, distance, rows, weights
 from scaletrain.cli import main
 from scaletrain.recipes.images import Tiles, labelled_sets, read_image
@@ -193,6 +194,23 @@ def test_pretrained_reads_what_transformers_would(tmp_path, language):
     model.config.quantization_config = {"quant_method": "fp8"}
     model.config.save_pretrained(tmp_path)
     assert not Pretrained(str(tmp_path)).complete
+
+
+@pytest.mark.parametrize(("name", "backend"), [("causal-lm", "fsdp"), ("causal-lm-lora", "zero3")])
+def test_a_mixture_of_experts_is_read_tensor_by_tensor(ranks, tmp_path, language, name, backend):
+    from transformers import ByT5Tokenizer
+
+    (model := qwen3_moe()).resize_token_embeddings(384, mean_resizing=False)
+    for part in (model, ByT5Tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    layer = {"task_args": {"model": str(tmp_path / "model")}, "backend": backend, "steps": 1, "optimizer": {"lr": 0.0}}
+    ranks(2).run(recipe, name, tmp_path / "run", language, layer)
+    assert "loads it whole" not in ranks(2).output
+    stored = {
+        key.removeprefix("lm/").removeprefix("base_model.model."): v for key, v in weights(tmp_path / "run").items()
+    }
+    base = {key.replace(".base_layer", ""): value for key, value in stored.items() if "lora_" not in key}
+    assert distance(base, model.state_dict()) == 0
 
 
 @pytest.mark.slow

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting
+from scaletrain.backends.access import Access
+from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting, gradient_norms
+from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
 from scaletrain.cluster.device import return_freed_memory, synchronize
@@ -24,6 +27,18 @@ _SHARDED_EVALUATION = (
     "The models stay sharded in this evaluation, so every rank must make the same forwards. Set eval.whole_weights "
     "to true if they fit, or give `generate` synced_gpus=True."
 )
+_SAME_STEP = "train_step must make the same updates on every rank, and use sharded parameters on all or on none."
+
+
+@dataclass(frozen=True)
+class MicroPass:
+    """One micro-batch's forward and backward."""
+
+    loss: Callable[[], torch.Tensor]
+    weight: Callable[[], float]  # asked for after the forward, in which the ranks' counts have had time to arrive
+    live: bool  # if not, this rank adds exact zeros, even where its loss is NaN
+    first: bool  # of its update
+    last: bool
 
 
 def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
@@ -48,9 +63,12 @@ def shards_frozen(config: BackendConfig, ranks: int) -> bool:
 
 
 class Backend:
+    """Runs the task's code with every engine's modules usable."""
+
     def __init__(
         self,
         config: BackendConfig,
+        models: Mapping[str, nn.Module],
         parts: Sequence[Part],
         frozen: Sequence[Part],
         plans: Mapping[str, OptimizerPlan],
@@ -62,33 +80,66 @@ class Backend:
     ) -> None:
         advice = (
             f"{config.name} needs every micro-batch to run the same modules in the same order. Run them all and "
-            "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1."
+            "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1. If the loss calls `generate`, "
+            "give that synced_gpus=True."
         )
         size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
         if size >= _LARGE and not config.name.startswith("ddp"):
             return_freed_memory()
         self._world = world
         self._gather_once = gather_once
-        self._step_so_far = ""
+        self._step_so_far = 0  # a hash of its events
+        self._in_train_step = False  # of the task's own
+        self._frozen_meanwhile: list[torch.Tensor] = []
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
+        built = {name: tables_of(p) for part in parts for name, p in part.parameters().items()}
         self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
         self.frozen = {part.name: _frozen_engine(part, setting) for part in frozen}
         self._all = [*self.engines.values(), *self.frozen.values()]
+        self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
+        self._access = Access(self._all, models, world, cleanup)
+
+    @contextmanager
+    def train_step(self) -> Iterator[None]:
+        """Surrounds a task's own `train_step`, which may use the parameters as it would in plain torch."""
+        self._in_train_step = True
+        self._access.leave_update(self._reach_in_step)
+        with with_hints():
+            yield
+        self._in_train_step = False
+        self._access.enter_update(self._reach_in_step)
+
+    @contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """Surrounds what `train_step` asks of us."""
+        if self._in_train_step:
+            self._access.enter_update(self._reach_in_step)
+        yield
+        if self._in_train_step:
+            self._access.leave_update(self._reach_in_step)
 
     @contextmanager
     def updating(self, names: Sequence[str]) -> Iterator[None]:
         """Freeze every other optimizer's parameters, so that no gradient leaks into them."""
         others = [engine for name, engine in self.engines.items() if name not in names]
-        frozen = [p for engine in others for p in engine.parameters.values() if p.requires_grad]
-        for parameter in frozen:
-            parameter.requires_grad = False
+        self._frozen_meanwhile = [parameter for engine in others for parameter in engine.freeze()]
         try:
             yield
         finally:
-            for parameter in frozen:
+            for parameter in self._frozen_meanwhile:
                 parameter.requires_grad = True
+
+    def gradient_norms(self, names: Sequence[str], scale: float, may_overflow: bool) -> dict[str, float]:
+        """Call the task's hooks on gradients that are `scale` times too large, and return their true norms.
+
+        Optimizers without a gradient are left out. An overflow is not shown to the hooks, which might hide it.
+        """
+        norms = gradient_norms([self.engines[name] for name in names])
+        if not may_overflow or all(map(math.isfinite, norms.values())):
+            norms = {name: self.hooks[name].apply(scale, norm) for name, norm in norms.items()}
+        return {name: norm / scale for name, norm in norms.items()}
 
     def stepping(self, names: Sequence[str]) -> AbstractContextManager[Any]:
         """Launchers leave a rank one thread, but an offloaded optimizer should have all of its cores."""
@@ -102,30 +153,35 @@ class Backend:
 
     def end_step(self) -> None:
         self._reach_in_step("ends its step")
-        self._step_so_far = ""
+        self._step_so_far = 0
+        for engine in self._all:
+            engine.check_in_place()
 
     def _reach_in_step(self, event: str) -> None:
         """A step's updates are one path, so the ranks compare notes only where steps have differed."""
-        self._lockstep.start_pass(f"step{self._step_so_far}")
-        self._lockstep.reach(event, "train_step must make the same updates on every rank.")
-        self._step_so_far += f", {event}"
+        self._lockstep.start_pass(f"step {self._step_so_far}")
+        self._lockstep.reach(event, _SAME_STEP)
+        self._step_so_far = hash((self._step_so_far, event))
 
-    def accumulate(self, names: Sequence[str], compute: Callable[[], torch.Tensor], live: bool, last: bool) -> None:
-        """Add the gradient of `compute()`, averaged over the ranks, to the optimizers `names`.
-
-        If this rank is not `live` it adds exact zeros, even where its loss is NaN.
-        """
+    def accumulate(self, names: Sequence[str], micro: MicroPass) -> None:
+        """Add the gradient of a micro-batch's loss, averaged over the ranks, to the optimizers `names`."""
         active = [self.engines[name] for name in names]
         self._lockstep.start_pass(f"micro-batch {names}")
-        keep = self._gather_once and not last
+        keep = self._gather_once and not micro.last
         for engine in self._all:
             engine.before_pass(keep)
         with with_hints(), ExitStack() as stack:
             for engine in active:
-                stack.enter_context(engine.accumulating(last))
-            loss = self._nested(compute, names)()
-            leaves = leaves_of(loss) if not live or any(engine.needs_leaves for engine in active) else []
-            if not live:
+                stack.enter_context(engine.accumulating(micro.last))
+            with _gradients_aside(active, micro):
+                loss = self._nested(partial(self._weighted_loss, micro), names)()
+            for name, engine in self.engines.items():
+                if name in names:
+                    self.hooks[name].collect(micro.first)
+                else:  # the loss may have thawed them
+                    self._frozen_meanwhile += engine.freeze()
+            leaves = leaves_of(loss) if not micro.live or any(engine.needs_leaves for engine in active) else []
+            if not micro.live:
                 for leaf in leaves:
                     stack.callback(leaf.register_hook(_zeros).remove)
             reached = set(map(id, leaves))
@@ -133,8 +189,15 @@ class Backend:
                 engine.before_backward(reached)
             loss.backward()
         self._finish_pass(names, keep)
-        for engine in self.engines.values() if last else ():
+        for engine in self._all if micro.last else ():
             engine.check_unwritten()
+
+    def _weighted_loss(self, micro: MicroPass) -> torch.Tensor:
+        with self._access.loss(self._lockstep.reach, micro.first, micro.last):
+            loss = micro.loss()
+        if not loss.requires_grad:  # a constant; this rank still has to join the backward
+            loss = loss.detach().requires_grad_()
+        return loss * micro.weight()
 
     def infer(self, call: Callable[[], Any], whole: bool) -> None:
         """Run `call` without gradients and with every model usable. All ranks must call it.
@@ -142,18 +205,22 @@ class Backend:
         With `whole`, the ranks may run their models as differently as they like.
         """
 
+        def watched() -> None:
+            with self._access.evaluation(self._lockstep.reach):
+                call()
+
         def gathered() -> None:
             with ExitStack() as stack:
                 for engine in self._all:
                     stack.enter_context(engine.whole())
                 self._lockstep.paused = True
-                call()
+                watched()
                 self._lockstep.paused = False
 
         self.start_pass()
         usual, self._lockstep.advice = self._lockstep.advice, _SHARDED_EVALUATION
         with with_hints(), torch.no_grad():
-            self._nested(gathered if whole else call, ())()
+            self._nested(gathered if whole else watched, ())()
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
         self._finish_pass((), keep=False)
@@ -184,6 +251,23 @@ class Backend:
         active = [self.engines[name] for name in names]
         for engine in self._all:
             engine.after_pass(engine in active, keep)
+
+
+@contextmanager
+def _gradients_aside(engines: Sequence[Engine], micro: MicroPass) -> Iterator[None]:
+    """A loss may call `zero_grad()` or `backward()`. Either must act on its own micro-batch alone."""
+    trained = [(engine, name, engine.parameters[name]) for engine in engines for name in engine.trainable]
+    earlier = [parameter.grad for _, _, parameter in trained]
+    for (_, _, parameter), gradient in zip(trained, earlier, strict=True):
+        if gradient is not None:
+            parameter.grad = None
+    yield
+    for (engine, name, parameter), gradient in zip(trained, earlier, strict=True):
+        inner = parameter.grad
+        if inner is not gradient:
+            parameter.grad = gradient
+        if inner is not None:
+            engine.add_inner_gradient(name, inner, micro.weight())
 
 
 def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -7,13 +7,14 @@ unused parameters and checkpoints behave the same on all of them.
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from scaletrain.cluster.lockstep import Lockstep
@@ -91,6 +92,8 @@ class Engine(ABC):
     half_weights = False
     offloaded = False  # whether the host steps the optimizer
     needs_leaves = False  # whether `before_backward` looks at the graph
+    shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
+    before_gather: Callable[[], None]  # to be called before it gathers weights that the task may have written to
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
         self.part, self.plan, self.setting, self.world = part, plan, setting, setting.world
@@ -112,8 +115,12 @@ class Engine(ABC):
         """The gradient's norm, from those numbers. It is the same on every rank, and None without a gradient."""
 
     @abstractmethod
-    def step(self, factor: float) -> None:
-        """Multiply the gradient by `factor`, step the optimizer and clear the gradient."""
+    def gradient_piece(self, name: str) -> torch.Tensor | None:
+        """After `grad_norm`: the live gradient of this rank's piece, or None if no rank used the parameter."""
+
+    @abstractmethod
+    def step(self, factor: float, clip_value: float | None) -> None:
+        """Multiply the gradient by `factor`, clamp its elements, step the optimizer and clear the gradient."""
 
     @abstractmethod
     def discard(self) -> None:
@@ -125,6 +132,16 @@ class Engine(ABC):
 
     def before_pass(self, keep: bool) -> None:  # noqa: B027
         """Precedes each micro-batch of any engine's update. With `keep`, what it gathers is for the next one too."""
+
+    def add_inner_gradient(self, name: str, gradient: torch.Tensor, weight: float) -> None:
+        """Count what the loss function has left in `.grad` by calling `backward()` itself."""
+        raise self.inner_backward(name)
+
+    def inner_backward(self, name: str) -> UsageError:
+        return UsageError(
+            f"The task calls backward() itself, and that reaches {name}, which {self.setting.config.name} can't count. "
+            "Return the sum of the losses, and use torch.autograd.grad for a gradient with respect to an input."
+        )
 
     def before_backward(self, leaves: set[int]) -> None:  # noqa: B027
         """`leaves` holds the id of every tensor that is about to get a gradient."""
@@ -147,16 +164,96 @@ class Engine(ABC):
         """The parameters that the forward sees, where they are only copies of the pieces."""
         return {}
 
-    def check_unwritten(self) -> None:
-        """A write to a working copy would be lost without a word. torch counts each one in the tensor's version."""
-        for name, tensor in self.working_copies().items():
-            if self._versions.setdefault(name, tensor._version) != tensor._version:
-                raise self._lost_write(name)
+    def gradient_changed(self) -> None:  # noqa: B027
+        """Follows writes to the gradient's pieces."""
 
-    def _lost_write(self, name: str) -> UsageError:
+    def hook_bearers(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that the task may have found in place of each trainable parameter."""
+        return ((name, self.parameters[name]) for name in self.trainable)
+
+    def freeze(self) -> list[torch.Tensor]:
+        """Keep the coming backward away from the parameters. Returns those that were trainable until now."""
+        thawed = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        for parameter in thawed:
+            parameter.requires_grad = False
+        return thawed
+
+    def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that the task may find in place of a parameter, and that at times lack its values."""
+        return ()
+
+    def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
+        """The whole tensor that the forward uses, if this rank has it now. For `needs_gradient` it may gather."""
+        return self.parameters[name]
+
+    def takes_write_in_loss(self, name: str) -> bool:
+        """Whether the rest of this micro-batch would see an `overwrite`."""
+        return False
+
+    def gather(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """A whole tensor from every rank's `piece`, which has the range of the parameter's own."""
+        value = self.values[name]
+        whole = torch.zeros(math.prod(value.shape), dtype=piece.dtype, device=self.world.device)
+        if not value.replica:
+            whole[value.start : value.start + piece.numel()] = piece.detach().reshape(-1)
+        if self.world.size > 1:
+            dist.all_reduce(whole.view(torch.uint8))  # as bytes, which keeps every bit of any dtype
+        return whole.view(value.shape).clone()
+
+    def own_range(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        value = self.values[name]
+        return whole.detach().reshape(-1)[value.start : value.start + value.view.numel()].view(value.view.shape)
+
+    def overwrite(self, name: str, whole: torch.Tensor) -> None:
+        """Give a parameter new values, which every rank has whole. It needs no collective."""
+        self.values[name].view.detach().copy_(self.own_range(name, whole))
+
+    def matches(self, name: str, copy: torch.Tensor) -> bool:
+        """Whether a working copy is still there, and agrees with this rank's piece."""
+        if tuple(copy.shape) != self.shapes[name] or copy.untyped_storage().nbytes() < copy.nbytes:
+            return False
+        own = self.own_range(name, copy)
+        return torch.allclose(own, self.values[name].view.detach().to(own), rtol=0, atol=0, equal_nan=True)
+
+    def written_copies(self, through_data: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        """The working copies that were written to since the last call. torch counts writes in a tensor's version."""
+        written = {}
+        for name, tensor in self.working_copies().items():
+            version = tensor._version
+            if self._versions.setdefault(name, version) != version or id(tensor) in through_data:
+                self._versions[name] = version
+                written[name] = tensor
+        return written
+
+    def check_unwritten(self) -> None:
+        """A write to a working copy would be lost without a word."""
+        for name in self.written_copies():
+            raise self.lost_write(name)
+
+    def check_in_place(self) -> None:
+        """A parameter that the task put in the place of ours would be neither trained nor saved."""
+        for name, (module, key) in self.part.homes.items():
+            own = self.parameters[name]
+            # Pruning and parametrizations move a parameter to another name, which is no matter while it is whole.
+            moved = own if self.values[name].view is own else None
+            present = module._parameters.get(key) if key in module._parameters else moved
+            if present is not own and present is not self.working_copies().get(name, own):
+                raise self.replaced(name)
+
+    def lost_write(self, name: str, fix: str | None = None) -> UsageError:
+        fix = fix or (
+            "Change it in train_step, before or after step.update, or in step.constrain. Use a buffer for what the "
+            "forward updates."
+        )
         return UsageError(
             f"The task changes {name} in place, but on {self.setting.config.name} that is only a working copy, so the "
-            "change would be lost. Use step.constrain for trained weights, and a buffer for what the forward updates."
+            f"change would be lost. {fix}"
+        )
+
+    def replaced(self, name: str) -> UsageError:
+        return UsageError(
+            f"The task replaces, removes or resizes {name} during the run, so it would be neither trained nor saved. "
+            "Give the model its final form in the builder, and change values with copy_() in train_step."
         )
 
     @property
@@ -219,10 +316,23 @@ def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.
     return torch.linalg.vector_norm(torch.stack(norms), norm_type, keepdim=True).to(device, non_blocking=True)
 
 
-def step_scaled(optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float) -> None:
+def step_scaled(
+    optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float, clip_value: float | None
+) -> None:
     if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
         torch._foreach_mul_(gradients, factor)
+    if clip_value is not None:
+        _clamp_gradients(tensors, clip_value)
     optimizer.step()
+
+
+def _clamp_gradients(tensors: Sequence[torch.Tensor], limit: float) -> None:
+    for tensor in tensors:
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            tensor.grad = tensor.grad.coalesce()
+            tensor.grad.values().clamp_(-limit, limit)
+        elif tensor.grad is not None:
+            tensor.grad.clamp_(-limit, limit)
 
 
 def keep_recurrent_weights_in_place(part: Part) -> None:

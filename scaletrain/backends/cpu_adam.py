@@ -41,14 +41,17 @@ def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim
     groups = optimizer.param_groups
     decoupled = {group.get("decoupled_weight_decay") for group in groups}
     plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(decoupled) == 1
-    if not plain or any(group["amsgrad"] or group["maximize"] for group in groups):
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    if not plain or hooked or any(group["amsgrad"] or group["maximize"] for group in groups):
         return optimizer
     # Shards stepped by two kernels would round differently, so one rank's failure decides for all.
     if failure := next(filter(None, world.gather(build())), None):
         log.warning("DeepSpeed's CPU Adam didn't build (%s), so torch's steps the offloaded state.", failure)
         return optimizer
-    kept = ("params", "lr", "betas", "eps", "weight_decay")
-    return CpuAdam([{key: group[key] for key in kept} for group in groups], adamw_mode=bool(decoupled.pop()))
+    # The task may hold the first optimizer, so the two share their groups and their state.
+    fast = CpuAdam(groups, adamw_mode=bool(decoupled.pop()))
+    fast.state = optimizer.state
+    return fast
 
 
 @cache

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate.utils import patch_environment
+from torch.utils._pytree import tree_map_only
 
 from scaletrain.backends.base import (
     Engine,
@@ -26,6 +27,8 @@ from scaletrain.backends.base import (
 )
 from scaletrain.backends.footprint import MIN_BUCKET, zero_bucket
 from scaletrain.backends.graph import gradient_event
+from scaletrain.backends.hints import repeated_backward
+from scaletrain.backends.optimizer_settings import Settings, read_settings, write_settings
 from scaletrain.backends.zero_internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
 from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.world import World
@@ -80,7 +83,10 @@ class ZeroEngine(Engine):
         self.needs_leaves = world.size > 1
         self._shell = Shell(part)
         self._used: set[str] = set()
+        self._arrived: set[str] | None = None  # the gradients so far, during a backward of ours
         self._factor: float | None = None
+        self._clip_value: float | None = None
+        self._settings: Settings | None = None  # the optimizer's, from before this step's first partition
         self._norms: Any = None
         self._in_loss = False
         self._updates = 0
@@ -112,7 +118,7 @@ class ZeroEngine(Engine):
         self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
         self._find_pieces(originals)
         self._watch_modules()
-        super().check_unwritten()  # notes the versions
+        self.written_copies()  # notes the versions
 
         self.optimizer = plan.create(plan.groups_over(self._local_tensors()))
         if offload and setting.config.cpu_adam:
@@ -252,6 +258,7 @@ class ZeroEngine(Engine):
 
     def before_backward(self, leaves: set[int]) -> None:
         self._partitions.expect_backward()
+        self._arrived = set()
         if self.world.size > 1:
             unreached = [name for name in self.trainable if id(self.parameters[name]) not in leaves]
             self.setting.lockstep.reach(gradient_event(self.part.name, unreached))
@@ -261,6 +268,7 @@ class ZeroEngine(Engine):
             self._partitions.keep(self._kept)
 
     def after_pass(self, updating: bool, keep: bool) -> None:
+        self._arrived = None
         if self._stage == 3 and not updating and not keep:
             self._partitions.release()
 
@@ -279,12 +287,26 @@ class ZeroEngine(Engine):
     def check_unwritten(self) -> None:
         super().check_unwritten()
         self._updates += 1
-        # Writes through `.data` leave the version alone, so now and then the values are compared as well.
+        # A view that the task has kept since before the run shows in no version, so now and then values are compared.
         for name in self.trainable if self._stage < 3 and self._updates.bit_count() == 1 else ():
-            master = self.values[name]
-            working = self.parameters[name].detach().view(-1)[master.start : master.start + len(master.view)]
-            if not torch.allclose(working, master.view.to(working), rtol=0, atol=0, equal_nan=True):
-                raise self._lost_write(name)
+            if not self.matches(name, self.parameters[name]):
+                raise self.lost_write(name)
+
+    def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return self.parameters.items() if self._stage == 3 else ()
+
+    def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
+        parameter = self.parameters[name]
+        return parameter if self._partitions.is_gathered(parameter) else None
+
+    def overwrite(self, name: str, whole: torch.Tensor) -> None:
+        super().overwrite(name, whole)
+        if self._stage == 3:
+            parameter = self.parameters[name]
+            self._partitions.working_shard(parameter)[0].copy_(self.own_range(name, whole))
+            if self._partitions.is_gathered(parameter):
+                parameter.data.copy_(whole)
+            self._finish_writing()
 
     def measure_gradient(self) -> torch.Tensor:
         self._norms = self._partitions.norms()
@@ -296,15 +318,22 @@ class ZeroEngine(Engine):
             return None
         return math.hypot(*measured) if all(0 <= value < math.inf for value in measured) else math.inf
 
-    def step(self, factor: float) -> None:
-        self._factor = factor
+    def gradient_piece(self, name: str) -> torch.Tensor | None:
+        return self._partitions.gradient(self.parameters[name], self.offloaded) if name in self._used else None
+
+    def gradient_changed(self) -> None:
+        # DeepSpeed would skip its step for a NaN that a hook has since removed.
+        self._norms = tree_map_only(torch.Tensor, torch.zeros_like, self._norms)
+
+    def step(self, factor: float, clip_value: float | None) -> None:
+        self._factor, self._clip_value = factor, clip_value
         self.discard()
 
     def discard(self) -> None:
         # Only DeepSpeed's step clears its gradients. Without a factor, the relay leaves the weights alone.
         with self._partitions.reusing(self._norms):
             self._engine.step()
-        self._factor = self._norms = None
+        self._factor = self._norms = self._settings = None
         self._used.clear()
         self._first_update = False
         self._finish_writing()
@@ -316,7 +345,9 @@ class ZeroEngine(Engine):
         self._finish_writing()
 
     def _finish_writing(self) -> None:
-        """On a GPU, stage 3 gathers on a stream that doesn't wait for the one that wrote the new weights."""
+        if len(self.trainable) == 1:  # DeepSpeed's flat buffer is then a view of it, and counts in its version
+            self.written_copies()
+        # On a GPU, stage 3 gathers on a stream that doesn't wait for the one that wrote the new weights.
         if self._stage == 3 and self.world.device.type == "cuda":
             self._partitions.gather_stream().wait_stream(torch.cuda.current_stream())
 
@@ -330,11 +361,21 @@ class ZeroEngine(Engine):
         ]
         for view, held in stepped:
             view.grad = flat.grad[held]
-        step_scaled(self.optimizer, [view for view, _ in stepped], self._factor)
+        # One step takes a call for each partition, and an optimizer that counts its calls must count them as one.
+        if self._settings is not None:
+            write_settings(self.optimizer, self._settings)
+        elif self._stage == 3:
+            self._settings = read_settings(self.optimizer)
+        step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
         for view, _ in stepped:
             view.grad = None
 
     def _note_gradient(self, name: str, event: str, parameter: torch.Tensor) -> None:
+        if self._arrived is None:
+            raise self.inner_backward(name)
+        if name in self._arrived and self._stage > 1:
+            raise repeated_backward(name, self.setting.config.name)
+        self._arrived.add(name)
         if parameter.grad is not None:
             self._used.add(name)
         # Buckets fill in the order in which gradients arrive, so that order must be the same everywhere.

@@ -1,8 +1,9 @@
 """fsdp, hsdp and fsdp-offload, on torch's `fully_shard`."""
 
 import math
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -72,6 +73,12 @@ class FsdpEngine(Engine):
         self._in_loss = self._pinned = self._last = self._keep = False
         self._reshards_after_forward = setting.config.reshard_after_forward and not setting.gather_once
         self._first_event: str | None = None
+        self._optional: list[str] = []
+        self._block_of: dict[str, Any] = {}
+        self._recomputed = False  # whether the task's own checkpointing has called a block in this backward
+        self._held: list[Any] = []  # blocks that stay gathered for this pass, since it uses them from outside
+        # The task may have kept the parameters that FSDP is about to replace.
+        self._originals = {name: weakref.ref(p) for name, p in self.parameters.items() if name not in self._whole}
         keep_recurrent_weights_in_place(part)
         self._shard()
 
@@ -109,6 +116,7 @@ class FsdpEngine(Engine):
         for block in self._blocks:
             own = {names[id(p)] for p in block.parameters() if id(p) in names}
             self._in_root -= own
+            self._block_of |= dict.fromkeys(own, block)
             block.register_forward_hook(self._watch_outputs)
             shard(block, reshard_after_forward=self._reshards_after_forward)
             block.register_forward_pre_hook(partial(self._announce, f"runs {self.part.titles[block]}"), prepend=True)
@@ -134,7 +142,13 @@ class FsdpEngine(Engine):
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         def with_vocabulary() -> Any:
             self._vocabulary.gather()
-            return call()
+            flags = [self._gathered[name].requires_grad for name in self._optional]
+            result = call()
+            # The root's flags are set on gathered copies, which FSDP resets from the shards.
+            for name, before in zip(self._optional, flags, strict=True):
+                if self._gathered[name].requires_grad != before:
+                    self.parameters[name].requires_grad = not before
+            return result
 
         self._in_loss = True
         try:
@@ -158,6 +172,8 @@ class FsdpEngine(Engine):
     def before_backward(self, leaves: set[int]) -> None:
         if self._pinned:
             self._shell.set_requires_gradient_sync(False)
+        for block in self._held:
+            block.set_requires_gradient_sync(False)
         if self.world.size == 1:
             return
         if self._vocabulary.head is not None and not self._pinned:
@@ -178,10 +194,11 @@ class FsdpEngine(Engine):
 
     def after_pass(self, updating: bool, keep: bool) -> None:
         self._leaves_before_head = None
-        if self._pinned:
+        if self._pinned or self._held or self._recomputed:
+            self._held, self._recomputed = [], False
             self._pin(False)
             if updating:
-                # Second-order terms reach a block's gradient after FSDP's own hook, so reduce only now.
+                # Second-order terms, uses from outside and reentrant recomputation come after FSDP's own hook.
                 self._shell.set_requires_gradient_sync(True)
                 self._shell.set_requires_all_reduce(self._last)
                 self._shell._get_fsdp_state()._root_post_backward_final_callback()
@@ -248,11 +265,14 @@ class FsdpEngine(Engine):
             return None
         return norm
 
-    def step(self, factor: float) -> None:
+    def gradient_piece(self, name: str) -> torch.Tensor | None:
+        return self._tensors[name].grad
+
+    def step(self, factor: float, clip_value: float | None) -> None:
         for tensor in self._tensors.values():
             if not tensor.numel():
                 tensor.grad = None
-        step_scaled(self.optimizer, list(self._tensors.values()), factor)
+        step_scaled(self.optimizer, list(self._tensors.values()), factor, clip_value)
         self.discard()
 
     def discard(self) -> None:
@@ -264,7 +284,48 @@ class FsdpEngine(Engine):
     def working_copies(self) -> dict[str, torch.Tensor]:
         return {name: tensor for name, tensor in self._gathered.items() if name not in self._whole}
 
+    def hook_bearers(self) -> Iterable[tuple[str, torch.Tensor]]:
+        yield from super().hook_bearers()
+        yield from ((name, self._gathered[name]) for name in self.trainable if name in self._gathered)
+
+    def freeze(self) -> list[torch.Tensor]:
+        thawed = super().freeze()
+        if thawed:
+            for gathered in self.working_copies().values():
+                gathered.requires_grad = False
+        return thawed
+
+    def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
+        for name, reference in self._originals.items():
+            yield name, self.parameters[name]
+            original = reference()
+            if original is not None:
+                yield name, original
+
+    def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
+        block = self._block_of.get(name)
+        if needs_gradient and block is not None and block not in self._held:
+            self._hold(block)
+        module, key = self.part.homes[name]
+        present = module._parameters[key]
+        return None if present is self.parameters[name] else present
+
+    def takes_write_in_loss(self, name: str) -> bool:
+        return self.live_parameter(name, False) is None
+
+    def _hold(self, block: Any) -> None:
+        """Gather a block whose parameters are used outside its call. Its gradient is reduced after the backward."""
+        self.before_gather()
+        self.setting.lockstep.reach(f"uses {self.part.titles[block]} outside its call")
+        self._held.append(block)
+        block.set_reshard_after_forward(False)
+        block.set_reshard_after_backward(False)
+        block.unshard()
+        self._note_gathered({name for name, owner in self._block_of.items() if owner is block})
+
     def _announce(self, event: str, *_: Any) -> None:
+        self.before_gather()
+        self._recomputed = self._recomputed or not self._in_loss
         self.world.stopwatch.pause()
         self.setting.lockstep.reach(event)
 

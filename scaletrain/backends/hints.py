@@ -37,6 +37,14 @@ _HINTS = {
 }
 
 
+def repeated_backward(name: str, backend: str) -> UsageError:
+    return UsageError(
+        f"{name} gets its gradient in several backwards of their own, which {backend} can't add up. That happens when "
+        "it is used more than once in a loss, and under checkpoint(..., use_reentrant=True). Pass False, or set "
+        "activation_checkpointing in the config."
+    )
+
+
 @contextmanager
 def with_hints() -> Iterator[None]:
     try:

@@ -24,6 +24,10 @@ from scaletrain.pieces import Piece
 
 
 class ReplicatedEngine(Engine):
+    """DDP, or no wrapper at all in one process."""
+
+    shards_gradients = False
+
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, index: int, spread_state: bool) -> None:
         super().__init__(part, plan, setting)
         world = self.world
@@ -33,6 +37,7 @@ class ReplicatedEngine(Engine):
         groups = plan.groups_over(self.parameters)
         self._reducer: Reducer | None = None
         self._reducing = False  # in this micro-batch
+        self._in_loss = False
         self._views: dict[torch.Tensor, torch.Tensor] = {}  # of DDP's buckets
         self._spread = spread_state and world.size > 1
         self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
@@ -43,10 +48,11 @@ class ReplicatedEngine(Engine):
             # Its buckets have no padding, and fast kernels want every weight at a multiple of 16 bytes.
             aligned = all(tensor.nbytes % 16 == 0 for tensor in self._tensors)
             keep_recurrent_weights_in_place(part)
-            self.optimizer = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=aligned)
-            self._local: torch.optim.Optimizer = self.optimizer.optim
+            self._spreading = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=aligned)
+            self.optimizer = self._spreading.optim
+            self._in_buckets = [(tensor, tensor.detach()) for tensor in self._tensors] if aligned else []
         else:
-            self.optimizer = self._local = plan.create(groups)
+            self.optimizer = plan.create(groups)
         if world.size > 1:
             # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
             group = world.shared(("ddp", index), dist.new_group) if index else None
@@ -61,14 +67,25 @@ class ReplicatedEngine(Engine):
     def _into_bucket(self, tensor: torch.Tensor) -> None:
         """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""
         view, gradient = self._views.get(tensor), tensor.grad
+        if self._in_loss:  # the bucket holds the earlier micro-batches
+            return
         if view is not None and gradient is not None and gradient is not view and not gradient.is_sparse:
             tensor.grad = view.copy_(gradient)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
-        # Going round the wrapper is no_sync without its cost.
-        if self._reducer and self._reducing:
-            return self._reducer.forward(call)
-        return call()
+        self._in_loss = True
+        try:
+            # Going round the wrapper is no_sync without its cost.
+            return self._reducer.forward(call) if self._reducer and self._reducing else call()
+        finally:
+            self._in_loss = False
+
+    def add_inner_gradient(self, name: str, gradient: torch.Tensor, weight: float) -> None:
+        parameter = self.parameters[name]
+        if weight and parameter.grad is None:
+            parameter.grad = gradient * weight
+        elif weight:
+            parameter.grad.add_(gradient, alpha=weight)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         self._reducing = self.needs_leaves = last and self._reducer is not None
@@ -98,9 +115,22 @@ class ReplicatedEngine(Engine):
             return None
         return norm
 
-    def step(self, factor: float) -> None:
-        step_scaled(self.optimizer, self._tensors, factor)
+    def gradient_piece(self, name: str) -> torch.Tensor | None:
+        return self.parameters[name].grad
+
+    def step(self, factor: float, clip_value: float | None) -> None:
+        if self._spread:
+            self._catch_up_with_task()
+        step_scaled(self._spreading if self._spread else self.optimizer, self._tensors, factor, clip_value)
         self.discard()
+
+    def _catch_up_with_task(self) -> None:
+        """The wrapper would overwrite the groups' settings with its own, and send only what lies in its buckets."""
+        for outer, own in zip(self._spreading.param_groups, self.optimizer.param_groups, strict=True):
+            outer.update({key: value for key, value in own.items() if key != "params"})
+        for tensor, view in self._in_buckets:
+            if tensor.data_ptr() != view.data_ptr():  # after `tensor.data = ...`
+                tensor.data = view.copy_(tensor.detach())
 
     def discard(self) -> None:
         if self._reducer and len(self._views) < len(self._tensors):
@@ -108,12 +138,8 @@ class ReplicatedEngine(Engine):
         for tensor in self._tensors:
             tensor.grad = None
 
-    @property
-    def state(self) -> dict[torch.Tensor, dict[str, Any]]:
-        return self._local.state
-
     def stateful(self) -> Iterator[Piece]:
         if not self._spread:
             return super().stateful()
-        own = {id(p) for group in self._local.param_groups for p in group["params"]}
+        own = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
         return (replace(piece, replica=0, replicas=1) for piece in super().stateful() if id(piece.view) in own)

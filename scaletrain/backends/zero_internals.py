@@ -14,6 +14,8 @@ _NEEDED = {
         "update_lp_params",
         "scaled_global_norm",
         "setup_buckets",
+        "averaged_gradients",
+        "_wait_for_offload_copies",
         "partition_size",
         "round_robin_bit16_groups",
         "round_robin_bit16_offsets",
@@ -21,6 +23,7 @@ _NEEDED = {
     3: (
         "fp32_partitioned_groups_flat",
         "grad_position",
+        "averaged_gradients",
         "get_param_id",
         "parameter_offload",
         "_get_norm_groups",
@@ -76,6 +79,28 @@ class Partitions:
         """Stage 3: this rank's range of the copy that the forward uses, and its start in the parameter."""
         start, length = self._range(parameter)
         return parameter.ds_tensor.detach()[:length], start
+
+    def gradient(self, parameter: Any, offloaded: bool) -> torch.Tensor:
+        """Between the last backward and the step: the live gradient of this rank's range of `parameter`."""
+        flat, held, _ = self.master(parameter)
+        if flat is None or held.start == held.stop:
+            return torch.empty(0)
+        if offloaded:
+            if not self._stage3:
+                self._zero._wait_for_offload_copies()
+            assert flat.grad is not None
+            return flat.grad[held]
+        # These tensors lie end to end as the flat partition does, and no parameter's range spans two of them.
+        group = self._zero.grad_position[self._zero.get_param_id(parameter)][0] if self._stage3 else 0
+        start = 0
+        for tensor in self._zero.averaged_gradients[group]:
+            if held.stop <= start + tensor.numel():
+                return tensor.detach().view(-1)[held.start - start : held.stop - start]
+            start += tensor.numel()
+        raise AssertionError("DeepSpeed's gradients are shorter than its partition")
+
+    def is_gathered(self, parameter: Any) -> bool:
+        return not self._stage3 or parameter.ds_status.name == "AVAILABLE"
 
     def publish(self) -> None:
         """Copy the master weights to the parameters."""

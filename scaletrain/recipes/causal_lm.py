@@ -53,7 +53,8 @@ class CausalLM(st.Task):
             return model
         from peft import LoraConfig, get_peft_model
 
-        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=self.lora_rank, lora_alpha=2 * self.lora_rank))
+        size = {"r": self.lora_rank, "lora_alpha": 2 * self.lora_rank}
+        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=lora_targets(model), **size))
 
     def models(self) -> dict[str, st.Model]:
         with tempfile.TemporaryDirectory() as folder:  # so that the export holds the tokenizer too
@@ -112,3 +113,15 @@ class CausalLM(st.Task):
             **prompt, max_length=length, do_sample=True, pad_token_id=self.tokenizer.eos_token_id
         )
         ev.text("sample", self.tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+
+def lora_targets(model: Any) -> list[str] | str | None:
+    """None takes peft's choice. For a family that it doesn't list, we make its usual one."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+
+    if model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        return None
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    targets = ["q_proj", "v_proj"] if {"q_proj", "v_proj"} <= names else "all-linear"
+    log.info("peft lists no LoRA targets for %s, so they are: %s.", model.config.model_type, targets)
+    return targets

@@ -114,7 +114,9 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, exa
                 for block in models.blocks[name][:: int(config.activation_checkpointing or 1)]:
                     checkpoint_in_place(block, _CPU)
             traced: dict[Any, tuple[int, float]] = {}
-            steps = [_Step(index, models, batch, dtype, traced) for index in examples.telling_steps(config)]
+            steps = [
+                _Step(index, config.steps, models, batch, dtype, traced) for index in examples.telling_steps(config)
+            ]
             for step in steps:
                 task.train_step(step)  # type: ignore[arg-type]
             activations[recompute] = max((peak for peak, _ in traced.values()), default=0) / _EXAMPLES
@@ -139,13 +141,25 @@ def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
 class _Step:
     """Stands in for st.Step."""
 
-    def __init__(self, index: int, models: Models, batch: Any, dtype: torch.dtype, traced: dict[Any, Any]) -> None:
+    def __init__(
+        self,
+        index: int,
+        total_steps: int | None,
+        models: Models,
+        batch: Any,
+        dtype: torch.dtype,
+        traced: dict[Any, Any],
+    ) -> None:
+        self.epoch, self.total_steps, self.models = 0, total_steps or index + 1, models.modules
         self.index, self.optimizers = index, [part.name for part in models.parts]
         self.cache, self.flops, self.updates = Cache(), 0.0, dict[str, int]()
         self._models, self._batch, self._dtype, self._traced = models, batch, dtype, traced
         self._first_of_its_kind = not traced or len(models.parts) > 1  # with one optimizer, one trace stands for all
 
     def constrain(self, name: str, fn: Any) -> None:
+        pass
+
+    def log(self, **values: Any) -> None:
         pass
 
     def update(self, name: str | Sequence[str], fn: Callable[..., Any], count: Any = None) -> None:
@@ -166,9 +180,8 @@ class _Step:
             parameter.requires_grad = False
         with _Meter({tuple(sorted(p.shape)) for p in parameters}) as meter:
             with autocast(_CPU, self._dtype):
-                loss = call_loss(
-                    fn, to_device(self._batch, _CPU), Context(models.modules, self.index, _CPU, self.cache)
-                )
+                ctx = Context(models.modules, self.index, _CPU, self.cache, total_steps=self.total_steps)
+                loss = call_loss(fn, to_device(self._batch, _CPU), ctx)
             if loss.requires_grad:
                 loss.backward()
         for parameter in others:

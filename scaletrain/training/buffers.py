@@ -59,6 +59,10 @@ class Buffers:
         self._spectral = Snapshot([home for module in modules for home in spectral_vectors(module)])
         self._all = Snapshot(self._homes)
 
+    def include(self, homes: Iterable[Home]) -> None:
+        """Treat these as a trained model's from now on."""
+        self._homes.extend(home for home in dict.fromkeys(homes) if home not in self._homes)
+
     def start_update(self) -> None:
         self._spectral.take()
         self._all.take()

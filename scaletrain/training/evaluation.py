@@ -126,7 +126,7 @@ class Evaluation:
                 run.world.pulse.beat()
                 run.backend.start_pass()
                 with autocast(self.device, run.dtype):
-                    visit(micro, run.on_device(micro), Context(self.models, self.step, self.device, Cache()))
+                    visit(micro, run.on_device(micro), run.context(Cache(), run.position.epoch))
                 run.backend.end_pass()
         self._seed("between")
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from scaletrain.pieces import Piece
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.training.blocks import checkpoint_in_place, find_blocks, named_classes
 from scaletrain.training.compiling import Compiler
+from scaletrain.training.forwards import temporary_forwards
 from scaletrain.training.hollow import Hollow, meta_parameters
 from scaletrain.training.huggingface import adapter_files, pretrained_files, turn_off_attention_cache
 from scaletrain.training.parts import divide, whole_part
@@ -115,7 +116,7 @@ class Models:
             engine.refresh()
         self._hollow.clear()
 
-    def prepare(self, world: World, frozen: Sequence[Part]) -> None:
+    def prepare(self, world: World, frozen: Sequence[Part], cleanup: ExitStack) -> None:
         """Do everything that must precede the backend's wrapping."""
         if self._config.compile:
             settings = self._config.compile_options
@@ -133,15 +134,9 @@ class Models:
                     tensor.data = tensor.data.to(world.device)
                 if self._config.channels_last and tensor.ndim == 4:  # sharding engines flatten theirs again
                     tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
-            blocks = self.blocks[name]
-            if self._compiler:
-                self._compiler.compile_model(module, blocks)
-            if self._config.activation_checkpointing:
-                turn_off_attention_cache(module)
-                for block in blocks[:: int(self._config.activation_checkpointing)]:
-                    checkpoint_in_place(block, world.device)
-            if self._compiler:
-                self._compiler.fence_off(module, blocks)
+        with temporary_forwards(self.modules.values(), cleanup):
+            for name, module in self.modules.items():
+                self._wrap_forwards(module, self.blocks[name], world.device)
         self._fixed = [
             (f"{name}/{key}", *_home(module, key))
             for name, module in self.trained.items()
@@ -149,12 +144,22 @@ class Models:
             if not parameter.requires_grad
         ]
 
+    def _wrap_forwards(self, module: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
+        if self._compiler:
+            self._compiler.compile_model(module, blocks)
+        if self._config.activation_checkpointing:
+            turn_off_attention_cache(module)
+            for block in blocks[:: int(self._config.activation_checkpointing)]:
+                checkpoint_in_place(block, device)
+        if self._compiler:
+            self._compiler.fence_off(module, blocks)
+
     def compiled_loss(self, function: LossFunction) -> LossFunction:
         return self._compiler.loss(function) if self._compiler else function
 
     def check_still_frozen(self) -> None:
         for name, module, key in self._fixed:
-            if module._parameters[key].requires_grad:  # type: ignore[union-attr]
+            if getattr(module._parameters.get(key), "requires_grad", False):
                 raise UsageError(
                     f"{name} was frozen when the run began, so no optimizer holds it. To train it from a later step, "
                     "build it trainable in a part of its own, and update that part from then on."

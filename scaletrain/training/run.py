@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,16 @@ from scaletrain.errors import UsageError
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.journal import Journal
 from scaletrain.seeds import seed_all
-from scaletrain.task import Task, overrides
-from scaletrain.training.agreement import require_same, require_same_weights
+from scaletrain.task import Context, Task, overrides
+from scaletrain.training.agreement import require_same
+from scaletrain.training.audit import Audit
 from scaletrain.training.buffers import Buffers
 from scaletrain.training.counting import Counting
+from scaletrain.training.dormant_state import DormantState
 from scaletrain.training.ema import Ema
 from scaletrain.training.feeds import build_feeds
+from scaletrain.training.fixed_tensors import FixedTensors
+from scaletrain.training.flags import Flags
 from scaletrain.training.models import Models
 from scaletrain.training.monitors import Monitors
 from scaletrain.training.optimizers import plan_optimizers
@@ -66,11 +70,13 @@ class Run:
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models.parts, world.device)
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
-        self.models.prepare(world, frozen)
+        self.models.prepare(world, frozen, cleanup)
+        self.flags = Flags(self.models.modules, world)
         plans = {name: spec.plan for name, spec in specs.items()}
         accumulates = self.rounds > 1 or bool(config.micro_batch_tokens)
         self.backend = Backend(
             config.backend,
+            self.models.modules,
             self.models.parts,
             frozen,
             plans,
@@ -82,9 +88,13 @@ class Run:
         )
         self.models.fill(self.backend, world, self.first_seed)
         self.buffers = Buffers(self.models.trained.values(), world)
+        self.flags.start(self.backend)
+        self.fixed = FixedTensors(self.models, self.backend, self.buffers, world)
+        self.audit = Audit(self.models, self.backend, self.fixed, world)
+        self.dormant = DormantState(world)
+        scaling = config.loss_scale if self.precision == "fp16" else None
         self.updaters = {
-            name: Updater(name, engine, specs[name], config.loss_scale if self.precision == "fp16" else None)
-            for name, engine in self.backend.engines.items()
+            name: Updater(name, engine, specs[name], scaling, task) for name, engine in self.backend.engines.items()
         }
         self.ema = Ema(config.ema, self.backend.engines) if config.ema else None
         self.monitors = Monitors(config, self.updaters, task, self.feeds)
@@ -113,6 +123,14 @@ class Run:
         """How many micro-batches a rank runs for a full batch."""
         return -(-self.config.batch_size // (self.micro_batch_size * self.world.size))
 
+    @property
+    def known_total_steps(self) -> int | None:
+        return None if self.total_steps == UNKNOWN else self.total_steps
+
+    def context(self, cache: MutableMapping[str, Any], epoch: int) -> Context:
+        models, device = self.models.modules, self.world.device
+        return Context(models, self.step, device, cache, epoch=epoch, total_steps=self.known_total_steps)
+
     def is_due(self, every_steps: int | None, every_epochs: int | None) -> bool:
         return is_due(self.step, every_steps) or (
             not self.position.offset and is_due(self.position.epoch, every_epochs)
@@ -127,7 +145,9 @@ class Run:
     def train_step(self, batch: LocalBatch) -> None:
         start = batch.whole.start
         self.journal.start_step(self.step, start.epoch, begins_epoch=not start.offset)
-        self.task.train_step(step := Step(self, batch))
+        step = Step(self, batch)
+        with self.backend.train_step() if overrides(self.task, "train_step") else nullcontext():
+            self.task.train_step(step)
         self.backend.end_step()
         self.counting.end_step()
         self.buffers.sync()
@@ -139,9 +159,8 @@ class Run:
         self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops + self.flops.read())
         work = sum(padded_size(micro, self.feed.data) for micro in batch.micro_batches)
         self._stragglers.after_step(batch.waited, work)
-        if self.step.bit_count() == 1:  # often at first, and then almost for free
-            engines = self.backend.engines.values()
-            require_same_weights((piece for engine in engines for piece in engine.values.values()), self.world)
+        self.flags.check_hooks()
+        self.audit.after_step()
 
     def _private_state(self) -> Iterator[torch.Tensor]:
         """What every step rewrites, and no dataset can refer to."""

@@ -37,9 +37,12 @@ log = logging.getLogger("scaletrain")
 
 def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]:
     """Every rank must call this."""
+    run.audit.run()
     pieces, models = _values(run)
     pieces += run.ema.pieces() if run.ema else []
-    counters: Counters = {}
+    fixed = run.fixed.changed_pieces()
+    pieces += fixed + run.dormant.pieces
+    counters: Counters = dict(run.dormant.counters)
     for updater in run.updaters.values():
         pieces += _slots(updater, counters)
     loose: dict[str, torch.Tensor] = {}
@@ -48,6 +51,10 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
         models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
     loop: dict[str, Any] = {"monitors": run.monitors.state(), "journal": run.journal.state()}
+    loop["flags"] = run.flags.state_dict()
+    loop["fixed_tensors"] = [piece.name for piece in fixed]
+    loop["dormant"] = run.dormant.optimizers
+    loop["edits"] = {name: own.edits.state_dict(with_rate=not own.is_scheduled) for name, own in run.updaters.items()}
     loop["feeds"] = feeds_state(run.feeds)
     places = None if run.place is None else [list(vars(run.place).values())]
     if run.feed.per_rank:
@@ -98,7 +105,7 @@ def check_fit(run: Run, checkpoint: Checkpoint, training: bool = True) -> None:
         faults.append(f"gone from the model: {abridge(removed)}")
     if faults and not training:
         raise UsageError(f"{checkpoint.path} doesn't fit the task's models: {'; '.join(faults)}.")
-    if training and (faults := faults + _data_faults(run, manifest) + _optimizer_faults(run, manifest)):
+    if training and (faults := faults + _data_faults(run, manifest) + _optimizer_faults(run, checkpoint)):
         raise UsageError(
             f"Can't resume from {checkpoint.path}: {'; '.join(faults)}. Undo the change, or start a new run in "
             "another output_dir, with `weights` pointing at this one to keep what it learned."
@@ -130,9 +137,13 @@ def read_tensors(run: Run, checkpoint: Checkpoint, training: bool = True) -> Any
                 pieces.append(_slot_piece(value, slot, own[slot]))
             if own:
                 updater.engine.state[value.view] = own
+    loop = _loop_state(checkpoint)
+    pieces += run.fixed.to_restore(manifest, loop.get("fixed_tensors", ()))
+    if training:
+        trained = {name for engine in run.backend.engines.values() for name in engine.trainable}
+        pieces += run.dormant.make_room(manifest, _optimizer_classes(checkpoint), trained)
     checkpoint.fill(pieces)
     settings = {name: [group.settings for group in stored.groups] for name, stored in manifest.optimizers.items()}
-    loop = decode_value(manifest.loop_state, checkpoint.read) or {}
     on_device = set(loop.get("on_device", ()))
 
     def read(key: str) -> torch.Tensor:
@@ -152,6 +163,7 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
     """Finish a resume, once every rank has read its tensors."""
     for name, updater in run.updaters.items():
         updater.engine.refresh()
+        updater.load_edits(state["loop"].get("edits", {}).get(name, {}))
         if stored := manifest.optimizers.get(name):
             updater.skips_in_a_row = stored.skips_in_a_row
             if updater.scaling and updater.scaling.dynamic and stored.loss_scale:
@@ -159,6 +171,8 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
                 updater.loss_scale, updater.updates_at_this_scale = stored.loss_scale, stored.updates_at_this_scale
             for group, settings in zip(updater.engine.optimizer.param_groups, state["groups"][name], strict=False):
                 group.update({key: settings[key] for key in updater.spec.traits.running_keys & settings.keys()})
+    run.fixed.note_changed(state["loop"].get("fixed_tensors", ()))
+    run.flags.load_state_dict(state["loop"].get("flags", {}))
     for name, module in _with_extra_state(run).items():
         if name in state["modules"]:
             module.set_extra_state(state["modules"][name])
@@ -246,8 +260,19 @@ def _data_faults(run: Run, manifest: Manifest) -> list[str]:
     return []
 
 
-def _optimizer_faults(run: Run, manifest: Manifest) -> list[str]:
-    kinds = {key: stored.type for stored in manifest.optimizers.values() for g in stored.groups for key in g.parameters}
+def _loop_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    return decode_value(checkpoint.manifest.loop_state, checkpoint.read) or {}
+
+
+def _optimizer_classes(checkpoint: Checkpoint) -> dict[str, str]:
+    """By parameter, the class that its stored state belongs to."""
+    optimizers = checkpoint.manifest.optimizers.values()
+    classes = {key: stored.type for stored in optimizers for group in stored.groups for key in group.parameters}
+    return _loop_state(checkpoint).get("dormant", {}) | classes
+
+
+def _optimizer_faults(run: Run, checkpoint: Checkpoint) -> list[str]:
+    manifest, kinds = checkpoint.manifest, _optimizer_classes(checkpoint)
     slots, faults = manifest.slots(), {}
     for name, updater in run.updaters.items():
         traits = updater.spec.traits

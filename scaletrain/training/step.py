@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from scaletrain.backends import MicroPass
 from scaletrain.cluster.device import autocast
 from scaletrain.data.batches import LocalBatch
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics import Means
 from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, seed_all
-from scaletrain.task import Context, CountFunction, LossFunction, overrides
+from scaletrain.task import Context, CountFunction, LossFunction, numbers, overrides
 from scaletrain.training.counting import Count
 from scaletrain.training.losses import Cache, call_loss
 from scaletrain.training.updater import finish_update, shared_scale
@@ -31,6 +32,9 @@ class Step:
 
     def __init__(self, run: Run, batch: LocalBatch) -> None:
         self.index: int = run.step  # completed steps
+        self.epoch: int = batch.whole.start.epoch  # completed epochs
+        self.total_steps: int | None = run.known_total_steps
+        self.models: Mapping[str, Any] = run.models.modules
         self.optimizers: list[str] = list(run.updaters)
         self._run, self._batch = run, batch
         self._updates = 0
@@ -47,7 +51,29 @@ class Step:
             fn: Takes `(batch, ctx)` and returns the mean loss over that micro-batch.
             count: Takes `batch` and returns what that mean is over. The default is the task's `count`.
         """
-        run, names = self._run, self._checked(name)
+        names = self._checked(name)
+        with self._run.backend.taking_over():
+            self._update(names, fn, count)
+
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Record rank 0's numbers under these names, in the next row of the metrics."""
+        self._run.journal.log(numbers(values, "step.log"))
+
+    def constrain(self, name: str, fn: Callable[[str, torch.Tensor], object]) -> None:
+        """Change the weights that the optimizer `name` trains, as WGAN's clipping does.
+
+        Args:
+            fn: Takes a parameter's name and this rank's range of it, and changes that in place, element by element.
+        """
+        engine = self._run.updaters[self._checked(name)[0]].engine
+        with self._run.backend.taking_over(), torch.no_grad():
+            for key in engine.trainable:
+                if (view := engine.values[key].view).numel():
+                    fn(key.partition("/")[2], view)
+            engine.refresh()
+
+    def _update(self, names: list[str], fn: LossFunction, count: CountFunction | None) -> None:
+        run = self._run
         run.backend.announce_update(names)
         if count is None and overrides(run.task, "count"):
             count = run.task.count
@@ -61,19 +87,6 @@ class Step:
         self._updates += 1
         self._seed("between")
 
-    def constrain(self, name: str, fn: Callable[[str, torch.Tensor], object]) -> None:
-        """Change the weights that the optimizer `name` trains, as WGAN's clipping does.
-
-        Args:
-            fn: Takes a parameter's name and this rank's range of it, and changes that in place, element by element.
-        """
-        engine = self._run.updaters[self._checked(name)[0]].engine
-        with torch.no_grad():
-            for key in engine.trainable:
-                if (view := engine.values[key].view).numel():
-                    fn(key.partition("/")[2], view)
-        engine.refresh()
-
     def _optimize(self, names: list[str], fn: LossFunction, count: Count) -> None:
         run = self._run
         updaters = [run.updaters[name] for name in names]
@@ -86,7 +99,8 @@ class Step:
             run.before_optimizer_step()
             excess = count.total() / count.divisor()
             with phase("optimizer"), run.backend.stepping(names):
-                norms, stepped = finish_update(updaters, excess, self.index, run.config.nonfinite_limit)
+                norms = run.backend.gradient_norms(names, scale * excess, may_overflow=run.precision == "fp16")
+                stepped = finish_update(updaters, norms, excess, self.index, run.config.nonfinite_limit)
         if stepped:
             self._stepped.update(norms)
         else:
@@ -108,24 +122,31 @@ class Step:
         for slot, micro in enumerate(micro_batches):
             if slot:
                 run.buffers.next_micro_batch()
-            ctx = Context(run.models.modules, self.index, run.world.device, self._caches[slot])
-            compute = partial(self._weighted_loss, fn, slot, ctx, count, scale)
+            ctx = run.context(self._caches[slot], self.epoch)
+            micro_pass = MicroPass(
+                loss=partial(self._loss, fn, slot, ctx),
+                weight=partial(self._weight, slot, count, scale),
+                live=count.own[slot] > 0,
+                first=slot == 0,
+                last=slot == len(micro_batches) - 1,
+            )
             with run.flops.watching(tuple(names), micro.content, micro.filler), phase("micro-batch"):
-                run.backend.accumulate(names, compute, live=count.own[slot] > 0, last=slot == len(micro_batches) - 1)
+                run.backend.accumulate(names, micro_pass)
             logged.append(ctx._logged)
         return logged
 
-    def _weighted_loss(self, fn: LossFunction, slot: int, ctx: Context, count: Count, scale: float) -> torch.Tensor:
+    def _loss(self, fn: LossFunction, slot: int, ctx: Context) -> torch.Tensor:
         run, micro = self._run, self._batch.micro_batches[slot]
         self._seed(micro.number)
         run.world.pulse.beat()
         with autocast(run.world.device, run.dtype), run.world.stopwatch.running(), phase("forward"):
             loss = call_loss(fn, run.on_device(micro), ctx)
         ctx._logged.update(run.journal.with_loss(ctx._logged, loss.detach()))
-        if not loss.requires_grad:  # a constant; this rank still has to join the backward
-            loss = loss.detach().requires_grad_()
-        share = count.own[slot] / count.divisor()  # asked for only now, so that it has had the forward to arrive in
-        return loss * (share * run.world.size * scale)  # engines average over the ranks
+        return loss
+
+    def _weight(self, slot: int, count: Count, scale: float) -> float:
+        share = count.own[slot] / count.divisor()
+        return share * self._run.world.size * scale  # engines average over the ranks
 
     def _checked(self, name: str | Sequence[str]) -> list[str]:
         names = [name] if isinstance(name, str) else list(dict.fromkeys(name))

@@ -1,0 +1,135 @@
+"""What the task's own code may do to parameters, and when.
+
+Between updates, parameters are ordinary tensors on every backend. A loss runs once for each micro-batch, and often on
+working copies, so a write there is kept only where it has plain torch's effect. Any other is refused.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from scaletrain.backends.base import Engine
+from scaletrain.backends.data_writes import DataWrites
+from scaletrain.backends.lending import Lender, require_same_change
+from scaletrain.checksums import checksum
+from scaletrain.cluster.world import World
+from scaletrain.errors import UsageError
+
+Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
+
+
+class Access:
+    """Surrounds the task's code."""
+
+    def __init__(
+        self, engines: Sequence[Engine], models: Mapping[str, nn.Module], world: World, cleanup: ExitStack
+    ) -> None:
+        self._engines, self._world = engines, world
+        self._lender = Lender(engines, world)
+        cleanup.callback(self._lender.close)
+        self._data = DataWrites(cleanup)
+        self._whole = _whole_parameters(engines, models)
+        self._checksums: dict[str, int] = {}  # of those that this update's micro-batches have written to
+        for engine in engines:
+            engine.before_gather = self._lender.settle
+            cleanup.callback(delattr, engine, "before_gather")
+
+    def leave_update(self, announce: Announce) -> None:
+        self._data.watching = True
+        self._lender.open(announce, lambda engine, name: None, in_loss=False)
+
+    def enter_update(self, announce: Announce) -> None:
+        """Carry what `train_step` has written over to the pieces."""
+        self._data.watching = False
+        self._lender.close()
+        self._lender.settle()
+        through_data = self._data.take()
+        for engine in self._engines:
+            for name, copy in engine.written_copies(through_data).items():
+                if engine.half_weights or not copy.numel():
+                    raise engine.lost_write(name, "Use step.constrain, or set backend.half_weights to false.")
+                if tuple(copy.shape) != engine.shapes[name]:
+                    raise engine.replaced(name)
+                announce(f"changes {name}")
+                require_same_change(name, checksum(copy), self._world)
+                engine.overwrite(name, copy)
+
+    @contextmanager
+    def loss(self, announce: Announce, first: bool, last: bool) -> Iterator[None]:
+        """Surrounds the forward of a micro-batch, the `first` or `last` of its update or neither."""
+
+        def may_write(engine: Engine, name: str) -> None:
+            if not engine.takes_write_in_loss(name):
+                raise engine.lost_write(name)
+            if not first:
+                raise _repeated_write(name)
+
+        several = not (first and last)
+        versions = [tensor._version for tensor in self._whole.values()] if several else []
+        if first:
+            self._checksums = {}
+        with self._watching(announce, may_write):
+            yield
+        through_data = self._data.take()
+        self._check_copies(through_data)
+        for (name, tensor), version in zip(self._whole.items(), versions, strict=False):
+            if tensor._version != version or id(tensor) in through_data:
+                now = checksum(tensor)
+                if self._checksums.setdefault(name, now) != now:
+                    raise _repeated_write(name)
+
+    @contextmanager
+    def evaluation(self, announce: Announce) -> Iterator[None]:
+        def may_write(engine: Engine, name: str) -> None:
+            raise engine.lost_write(name)
+
+        with self._watching(announce, may_write):
+            yield
+        self._check_copies(self._data.take())
+
+    @contextmanager
+    def _watching(self, announce: Announce, may_write: Callable[[Engine, str], None]) -> Iterator[None]:
+        self._data.watching = True
+        self._lender.open(announce, may_write, in_loss=True)
+        try:
+            yield
+        finally:
+            self._data.watching = False
+            self._lender.close()
+        self._lender.settle()
+
+    def _check_copies(self, through_data: set[int]) -> None:
+        """A write that was undone again, or that changed nothing, does no harm."""
+        for engine in self._engines if through_data else ():
+            for name, copy in engine.working_copies().items():
+                if id(copy) in through_data and not engine.matches(name, copy):
+                    raise engine.lost_write(name)
+
+
+def _whole_parameters(engines: Sequence[Engine], models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
+    """Those that the forward uses directly, so that a write to them lasts."""
+    elsewhere = {
+        id(tensor)
+        for engine in engines
+        for name, tensor in engine.parameters.items()
+        if engine.values[name].view is not tensor
+    }
+    # `max_norm` shortens the rows that a micro-batch reads, which comes to the same however the batch is cut.
+    for module in (module for model in models.values() for module in model.modules()):
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            elsewhere.update(map(id, module.parameters()))
+    return {
+        f"{name}/{key}": tensor
+        for name, model in models.items()
+        for key, tensor in model.named_parameters()
+        if id(tensor) not in elsewhere
+    }
+
+
+def _repeated_write(name: str) -> UsageError:
+    return UsageError(
+        f"The loss changes {name} in each micro-batch, so the training would depend on how the batch is cut. "
+        "Change it in train_step, before or after step.update, or make it a buffer."
+    )

@@ -1,0 +1,30 @@
+"""Tells the task's use of a parameter from an engine's own."""
+
+import sys
+from functools import partial
+from types import FrameType
+from typing import Any
+
+_ENGINES = ("deepspeed.", "torch.distributed.", "scaletrain.backends.")
+# These act for whoever called them. ZeRO-3 puts its linear function in place of torch's.
+_GO_BETWEENS = ("scaletrain.backends.data_writes", "deepspeed.runtime.zero.linear")
+
+
+def called_by_task() -> bool:
+    """Whether the function that asks was called by the task's code, directly or through torch."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module not in _GO_BETWEENS:
+            if module.startswith(_ENGINES):
+                return False
+            if module != "torch" and not module.startswith("torch."):
+                return True
+        frame = frame.f_back
+    return False
+
+
+def belongs_to_task(hook: Any) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return not (getattr(hook, "__module__", None) or "").startswith(_ENGINES)
