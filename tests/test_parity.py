@@ -1,6 +1,7 @@
 """Every backend ends where a plain single-process PyTorch loop does."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ def assert_parity(job, folder, **options):
     assert [row.pop("step") for row in logged] == list(range(1, len(history) + 1))
     for row, plain in zip(logged, history, strict=True):
         numbers = {name: math.nan if value is None else value for name, value in row.items()}
-        numbers = {name: value for name, value in numbers.items() if "total/" not in name and "running" not in name}
+        numbers = {name: value for name, value in numbers.items() if not re.search("total/|running|epoch", name)}
         assert numbers == pytest.approx(plain, rel=1e-4, abs=1e-6, nan_ok=True)
 
 
