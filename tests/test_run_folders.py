@@ -76,6 +76,8 @@ def test_a_hidden_password_has_to_be_given_again_but_not_for_an_evaluation(tmp_p
     for command in (["train"], ["submit", "--time=10", "--dry-run"]):
         assert main([*command, str(tmp_path), "--set", "steps=3"]) == 2
         assert "--set checkpoint.mirror=URL" in capsys.readouterr().err
+    with pytest.raises(st.UsageError, match="Give the whole URL again"):
+        st.train([tmp_path, {"steps": 3}])
     assert main(["train", str(tmp_path), "--set", "steps=3", "--set", "checkpoint.mirror=null"]) == 0
 
 

@@ -186,15 +186,3 @@ def _flat(updates: Mapping[str, Figures]) -> Figures:
 
 def _storable(values: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
-
-
-def rows_up_to(path: Path, step: int) -> list[dict[str, Any]]:
-    """The intact rows of a metrics file up to `step`. A crash may have left later or half-written ones."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            if (row := json.loads(line))["step"] <= step:
-                rows.append(row)
-        except (ValueError, KeyError, TypeError):
-            continue
-    return rows

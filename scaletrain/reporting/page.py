@@ -15,7 +15,8 @@ from typing import Any
 from scaletrain.errors import UsageError
 from scaletrain.reporting.charts import Line, chart, smoothed
 from scaletrain.reporting.console import human_bytes
-from scaletrain.reporting.journal import METRICS, rows_up_to
+from scaletrain.reporting.history import read_rows
+from scaletrain.reporting.journal import METRICS
 from scaletrain.reporting.starts import STARTS
 from scaletrain.reporting.titles import optimizers_among, title
 
@@ -95,9 +96,10 @@ def page(folders: Sequence[Path]) -> str:
 
 
 def _read(folder: Path, colour: str) -> _Run:
-    if not (rows := rows_up_to(folder / METRICS, sys.maxsize) if folder.is_dir() else []):
+    rows = list(read_rows(folder / METRICS, sys.maxsize)) if folder.is_dir() else []
+    if not rows:
         raise UsageError(f"{str(folder)!r} holds no {METRICS} with a row in it. Name a run's folder.")
-    return _Run(folder, colour, rows, rows_up_to(folder / STARTS, sys.maxsize))
+    return _Run(folder, colour, rows, list(read_rows(folder / STARTS, sys.maxsize)))
 
 
 def _layout(start: dict[str, Any]) -> str:

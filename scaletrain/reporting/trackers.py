@@ -3,13 +3,15 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from scaletrain.config.schema import Config
-from scaletrain.reporting.journal import METRICS, rows_up_to
+from scaletrain.reporting.history import read_rows
+from scaletrain.reporting.journal import METRICS
 from scaletrain.reporting.sinks import SINKS, Sink
 
 log = logging.getLogger("scaletrain")
@@ -22,10 +24,10 @@ class Trackers:
 
     def __init__(self, config: Config, folder: Path, run_id: str, step: int, active: bool) -> None:
         names = list(dict.fromkeys(config.log.trackers)) if active else []
-        earlier = rows_up_to(folder / METRICS, step - 1) if names else []
-        self._channels = [_Channel(name, partial(SINKS[name], config, folder, run_id, step)) for name in names]
-        for row in earlier:
-            self.send(row)
+        self._channels: list[_Channel] = []
+        for name in names:
+            earlier = read_rows(folder / METRICS, step - 1)  # one by one, as the tracker takes them
+            self._channels.append(_Channel(name, partial(SINKS[name], config, folder, run_id, step), earlier))
 
     def send(self, row: dict[str, Any]) -> None:
         for channel in self._channels if row else ():
@@ -44,8 +46,9 @@ class Trackers:
 
 
 class _Channel:
-    def __init__(self, name: str, start: Callable[[], Sink]) -> None:
+    def __init__(self, name: str, start: Callable[[], Sink], earlier: Iterable[dict[str, Any]]) -> None:
         self.name = name
+        self._earlier = earlier
         self.rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._failed = False
         # Started here, since a login may ask questions, and a worker must not be forked in the middle of an import.
@@ -55,7 +58,7 @@ class _Channel:
 
     def _work(self) -> None:
         sink = self._sink
-        for row in iter(self.rows.get, None):
+        for row in chain(self._earlier, iter(self.rows.get, None)):
             if sink and sink.next_step <= row["step"]:
                 sink.next_step = row["step"] + 1
                 self._guarded(sink.log, row)
