@@ -19,6 +19,10 @@ class UsageError(ScaletrainError):
     exit_code = 2
 
 
+class DataError(ScaletrainError):
+    """An example can't be loaded. Every rank raises it at the same place, so the run can still be saved."""
+
+
 class OutOfMemory(ScaletrainError):
     """A rank's device or host had no room."""
 

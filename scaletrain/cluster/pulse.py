@@ -14,11 +14,18 @@ class Pulse:
     def __init__(self) -> None:
         self.beats = 0
         self.step = 0
+        self.abandoned = False
         self.phase: Phase = "starting"
         self.on_new_phase: Callable[[], None] = lambda: None
+        self.replayed: Callable[[], int] = int  # the examples that a resumed stream has read again so far
 
     def beat(self) -> None:
         self.beats += 1
+
+    def check(self) -> None:
+        """For a wait that is no collective, and so wouldn't notice that another rank has failed."""
+        if self.abandoned:
+            raise ConnectionAbortedError("Connection closed, because another rank has failed.")
 
     def enter(self, phase: Phase) -> None:
         self.beat()

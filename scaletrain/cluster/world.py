@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import socket
+import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import timedelta
@@ -76,6 +77,7 @@ class World:
         )
         self._check_devices()
         self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
+        self._barriers = 0
         self.pulse, self.stopwatch = Pulse(), Stopwatch(self.device)
         self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
 
@@ -144,6 +146,16 @@ class World:
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self.start_sum(values).result()
+
+    def wait_for_all(self) -> None:
+        """A barrier that only the watchdog ends. A collective would give up at torch's own timeout."""
+        store = self.store("barrier")
+        self._barriers += 1
+        arrived = store.add("arrived", 1) if store else self._barriers
+        while arrived < self._barriers * self.size:
+            self.pulse.check()
+            time.sleep(0.05)
+            arrived = store.add("arrived", 0)
 
     def gather_integers(self, *values: int) -> list[tuple[int, ...]]:
         """Every rank's `values`, on every rank. It takes one collective, where `gather` takes two."""

@@ -25,6 +25,10 @@ def to_device(content: Any, device: torch.device, channels_last: bool = False) -
     return _Copier().copy(content, device, channels_last)
 
 
+def copied(content: Any) -> Any:
+    return _Copier().copy(content)
+
+
 class _Copier:
     def __init__(self) -> None:
         self._twins: dict[int, Any] = {}  # objects may refer to each other

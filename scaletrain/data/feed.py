@@ -1,14 +1,18 @@
 """A set as a supply of batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from scaletrain.cluster.world import World
-from scaletrain.data.batches import LocalBatch, load_batches, with_upcoming
+from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
+from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.faults import Skips
 from scaletrain.data.order import GlobalBatch, Order, Position
+from scaletrain.data.sets import index_in_the_source
 from scaletrain.task import Data
 
 Batches = Generator[LocalBatch, None, None]
@@ -24,6 +28,8 @@ class Loading:
     stream_workers: int
     prefetch_steps: int
     micro_batch_tokens: int | None
+    skip_limit: int
+    ahead: bool  # whether all ranks have workers, and so can speak of a batch a step before its turn
 
 
 class Feed(ABC):
@@ -32,6 +38,8 @@ class Feed(ABC):
 
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
         self.name, self.data, self.loading = name, data, loading
+        self.skips = Skips(name, loading.skip_limit, loading.world, self._label)
+        self._stand_in: MicroBatch | None = None  # the last that was loaded, to run in place of one that is lost
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -40,18 +48,64 @@ class Feed(ABC):
     def steps_until(self, epochs: int, position: Position) -> int | None:
         """None where that shows only at the end."""
 
-    @abstractmethod
     def batches(self, position: Position, place: Any, steps: int) -> Batches:
         """For training: `steps` batches, from `position` and, in a stream, from `place`."""
+        return self._each(self.checked, self.unchecked_batches(position, place, steps))
+
+    @abstractmethod
+    def unchecked_batches(self, position: Position, place: Any, steps: int) -> Batches:
+        """The same, but a batch with a `tally` has yet to pass through `checked`."""
 
     @abstractmethod
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
         """For evaluation: each example once, or the first `most`."""
 
+    def checked(self, batch: LocalBatch) -> LocalBatch:
+        """Waits for the other ranks' word on `batch`. All raise a DataError, or leave out the same examples."""
+        if batch.tally is None:
+            return batch
+        if batch.tally.result()[1]:
+            batch = self._without_faults(batch)
+        return replace(batch, tally=None)
+
+    def _without_faults(self, batch: LocalBatch) -> LocalBatch:
+        world = self.loading.world
+        left_out = self.skips.judge(batch.faults)
+        whole = replace(batch.whole, indices=[index for index in batch.whole.indices if index not in left_out])
+        supplied = world.gather(self._stand_in is not None)
+        if any(supplied) and not all(supplied):
+            lender = supplied.index(True)
+            lent = world.gather(self._stand_in if world.rank == lender else None)[lender]
+            self._stand_in = self._stand_in or lent
+        return self._with_stand_ins(replace(batch, whole=whole, faults=[]))
+
+    def _with_stand_ins(self, batch: LocalBatch) -> LocalBatch:
+        """A rank runs a filler for a micro-batch that it has lost, to stay in the collectives."""
+        loaded = (micro for micro in batch.micro_batches if micro.content is not LOST)
+        self._stand_in = next(loaded, self._stand_in)
+        if self._stand_in is None or not is_incomplete(batch):
+            return batch
+        filler = replace(self._stand_in, filler=True)
+        return replace(batch, micro_batches=[filler if m.content is LOST else m for m in batch.micro_batches])
+
+    def _label(self, index: int) -> str:
+        return str(index_in_the_source(self.data.dataset, index))
+
+    @staticmethod
+    def _each(change: Callable[[LocalBatch], LocalBatch], batches: Batches) -> Batches:
+        with closing(batches):
+            for batch in batches:
+                yield change(batch)
+
+
+def is_incomplete(batch: LocalBatch) -> bool:
+    return any(micro.content is LOST for micro in batch.micro_batches)
+
 
 class IndexedFeed(Feed):
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
-        super().__init__(name, data, loading)
+        self._examples = Examples(data, loading.world, loading.workers, skipping=loading.skip_limit > 0)
+        super().__init__(name, self._examples.data, loading)
         self.size = len(data.dataset)
         self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
 
@@ -62,21 +116,13 @@ class IndexedFeed(Feed):
     def steps_until(self, epochs: int, position: Position) -> int:
         return self._order.steps_until(epochs, position)
 
-    def batches(self, position: Position, place: Any, steps: int) -> Batches:
+    def unchecked_batches(self, position: Position, place: Any, steps: int) -> Batches:
         own = self.loading
         rounds = -(-own.batch_size // (own.micro_batch_size * own.world.size))
         batches = islice(self._order.batches(position), steps)
-        loaded = load_batches(
-            self.data,
-            batches,
-            own.micro_batch_size,
-            own.world,
-            own.workers,
-            rounds * own.prefetch_steps,
-            own.micro_batch_tokens,
-        )
+        loaded = self._load(batches, own.micro_batch_size, rounds * own.prefetch_steps)
         # Without workers nothing is loaded ahead, so a dataset may depend on the step before.
-        if own.workers and own.world.size > 1:
+        if own.ahead and own.world.size > 1:
             return with_upcoming(loaded)
         return loaded
 
@@ -88,6 +134,14 @@ class IndexedFeed(Feed):
             indices.sort(key=self.data.length, reverse=True)
         stride = micro_batch_size * own.world.size
         batches = (GlobalBatch(indices[at : at + stride], start, start) for at in range(0, len(indices), stride))
-        return load_batches(
-            self.data, batches, micro_batch_size, own.world, own.workers, own.prefetch_steps, own.micro_batch_tokens
-        )
+        return self._each(self.checked, self._load(batches, micro_batch_size, own.prefetch_steps))
+
+    def _load(self, batches: Iterable[GlobalBatch], micro_batch_size: int, prefetch: int) -> Batches:
+        loaded = self._examples.load(batches, micro_batch_size, prefetch, self.loading.micro_batch_tokens)
+        return self._each(self._announced, loaded)
+
+    def _announced(self, batch: LocalBatch) -> LocalBatch:
+        """Tells the other ranks how the loading went, without waiting for them."""
+        batch = self._with_stand_ins(batch)
+        loaded = sum(len(micro.indices) for micro in batch.micro_batches if not micro.filler)
+        return replace(batch, tally=self.loading.world.start_sum([loaded, len(batch.faults) + is_incomplete(batch)]))

@@ -18,6 +18,11 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
 
 
+def index_in_the_source(dataset: Any, index: int) -> int:
+    """The index that the user knows an example by, in a set that validation_split has made too."""
+    return dataset.original(index) if isinstance(dataset, _Part) else index
+
+
 def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:
     if not isinstance(given, Mapping) or "train" not in given:
         found = f"the sets {list(given)}" if isinstance(given, Mapping) else describe(given)
@@ -97,11 +102,11 @@ class _Part:
         return len(self._held) if self._inside else len(self._whole.dataset) - len(self._held)
 
     def __getitem__(self, index: int) -> Any:
-        return self._whole.dataset[self._original(index)]
+        return self._whole.dataset[self.original(index)]
 
     def length(self, index: int) -> float:
         assert self._whole.length is not None
-        return self._whole.length(self._original(index))
+        return self._whole.length(self.original(index))
 
-    def _original(self, index: int) -> int:
+    def original(self, index: int) -> int:
         return int(self._held[index] if self._inside else index + self._others_before.searchsorted(index, "right"))

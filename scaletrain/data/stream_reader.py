@@ -14,12 +14,16 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from scaletrain.data.faults import Fault, unskippable
 from scaletrain.data.order import Position
+from scaletrain.data.workers import Doing, Trail
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 
 log = logging.getLogger("scaletrain")
+
+_CANT_GO_ON = "Mend it, or catch that in the stream, yield None in its place, and set loader.skip_limit"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Chunk:
     size: int
     after: Place
     legible: bool  # whether its fingerprint says anything
+    fault: Fault | None = None  # in reading it, after which the stream can't go on
+
+
+class _Broken(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
 
 
 def keeps_state(stream: Any) -> bool:
@@ -89,6 +99,7 @@ class Reader(IterableDataset[Any]):
     drop_last: bool
     most: int | None
     cut: Callable[[list[Any], int], Any]  # from a chunk's examples, and how many came before, to micro-batches
+    trail: Trail
 
     def __iter__(self) -> Iterator[Any]:
         # Streams split and reseed themselves by worker. This one reads all, and must read as the rank itself would.
@@ -97,6 +108,8 @@ class Reader(IterableDataset[Any]):
             yield from self._chunks()
         except UsageError as error:
             yield error  # raised in a worker, it would get a traceback pasted into its message
+        except _Broken as broken:
+            yield Chunk(0, self.place, True, broken.fault), []
 
     def _chunks(self) -> Iterator[tuple[Chunk, Any]]:
         if self.place.ended:
@@ -106,11 +119,22 @@ class Reader(IterableDataset[Any]):
         while self._counts(chunk):
             # The state is taken before the look ahead, which shows whether this chunk ends the epoch.
             state, seen = self._state(), fingerprint(chunk[-1])
-            following = list(islice(examples, self.size))
+            try:
+                following = list(islice(examples, self.size))
+            except _Broken:  # that is the next step's fault
+                yield self._packed(chunk, Place(read + len(chunk), state, seen or 0), seen)
+                raise
             last = not self._counts(following)
             after = Place(read + len(chunk), self._state() if last else state, seen or 0, last)
-            yield Chunk(len(chunk), after, seen is not None), self.cut(chunk, read)
+            yield self._packed(chunk, after, seen)
             chunk, read = following, after.read
+
+    def _packed(self, chunk: list[Any], after: Place, seen: int | None) -> tuple[Chunk, Any]:
+        first = after.read - len(chunk)
+        self.trail.mark(Doing.COLLATING, first)
+        micro_batches = self.cut(chunk, first)
+        self.trail.mark(Doing.NOTHING, after.read)
+        return Chunk(len(chunk), after, seen is not None or chunk[-1] is None), micro_batches
 
     def _counts(self, chunk: list[Any]) -> bool:
         return len(chunk) >= (self.size if self.drop_last else 1)
@@ -143,16 +167,26 @@ class Reader(IterableDataset[Any]):
         stream, start = self.data.dataset, self.start
         calls = [lambda: stream.load_state_dict(deepcopy(state))] * (state is not None)
         calls += [lambda: stream.set_epoch(start.epoch)] * hasattr(stream, "set_epoch")
-        for call in reversed(calls) if read else calls:  # set_epoch may rewind, which is right only at an epoch's start
-            call()
-        seed_all(derive(start.seed, "stream", start.epoch, self.salt))
-        iterator = iter(stream)
+        if read:  # set_epoch may rewind, which is right only at an epoch's start
+            calls.reverse()
+        self.trail.mark(Doing.READING, read)
+        try:
+            for call in calls:
+                call()
+            seed_all(derive(start.seed, "stream", start.epoch, self.salt))
+            iterator = iter(stream)
+        except Exception as error:
+            raise _Broken(Fault.of(error, [read], "can't be read, since the stream doesn't start", False)) from None
         for index in count(read):
             seed_all(derive(start.seed, "example", start.epoch, index, self.salt))
+            self.trail.mark(Doing.READING, index)
             try:
-                yield next(iterator)
+                example = next(iterator)
             except StopIteration:
                 return
+            except Exception as error:
+                raise _Broken(unskippable(Fault.of(error, [index], "can't be read"), _CANT_GO_ON)) from None
+            yield example
 
     def _state(self) -> Any:
         return None if self.first_state is None else deepcopy(self.data.dataset.state_dict())

@@ -17,7 +17,7 @@ from scaletrain.cluster.device import autocast, free_memory
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.feed import Batches
 from scaletrain.data.rows import join_rows, split_rows
-from scaletrain.errors import UsageError, explained, suggest
+from scaletrain.errors import DataError, UsageError, explained, suggest
 from scaletrain.reporting.images import write_grid
 from scaletrain.reporting.metrics import Means, reduce_means
 from scaletrain.seeds import derive, seed_all
@@ -131,11 +131,15 @@ class Evaluation:
         self._seed("between")
 
     def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
-        for batch in batches:
-            self._run.backend.start_batch()
+        while True:
+            self._run.backend.start_batch()  # before the loading, in which the ranks talk too
+            batch = next(batches, None)
+            if batch is None:
+                return
             if reason := self._run.interruption():
                 raise Interrupted(reason)
-            yield from batch.micro_batches
+            if batch.size():
+                yield from batch.micro_batches
 
     def _seed(self, *place: int | str) -> None:
         # Not a function of the step, so that samples from different steps show the same noise.
@@ -143,12 +147,13 @@ class Evaluation:
 
 
 def evaluate(run: Run) -> dict[str, float]:
-    evaluation, interruptions = Evaluation(run), []
+    evaluation = Evaluation(run)
+    interruptions: list[BaseException] = []
 
     def call() -> None:
         try:
             run.task.evaluate(evaluation)
-        except Interrupted as interruption:  # raised once the engines and the weights are as they were
+        except (Interrupted, DataError) as interruption:  # raised once the engines and the weights are as they were
             interruptions.append(interruption)
 
     with run.world.pulse.during("evaluating"), ExitStack() as stack:

@@ -14,7 +14,7 @@ from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
 from scaletrain.data.feed import Batches
-from scaletrain.errors import UsageError
+from scaletrain.errors import DataError, UsageError
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.profiling import phase, profiled
 from scaletrain.reporting.trackers import Trackers
@@ -22,6 +22,7 @@ from scaletrain.task import Task
 from scaletrain.training.checkpoints import Checkpoints
 from scaletrain.training.evaluation import Interrupted, evaluate
 from scaletrain.training.run import UNKNOWN, Run
+from scaletrain.training.stepper import NOT_SAVED, Stepper
 from scaletrain.training.summary import closing_summary, summary
 from scaletrain.training.supervision import explaining_memory, prepared_task, supervised
 
@@ -86,14 +87,27 @@ class _Loop:
     def __init__(self, run: Run, checkpoints: Checkpoints, stopping: Stopping, cleanup: ExitStack) -> None:
         self.run, self.checkpoints, self.stopping = run, checkpoints, stopping
         run.interruption = self.interruption
+        self.stepper = Stepper(run)
         self.trackers = Trackers(run.config, run.folder, run.id, run.step, active=run.world.is_main)
         cleanup.callback(self.trackers.close)
         self.progress = Progress(run.step, None if run.total_steps == UNKNOWN else run.total_steps, run.world.is_main)
 
     def go(self) -> str | None:
         """Returns what interrupted the run, if anything did."""
+        try:
+            return self.train()
+        except DataError as error:
+            if not self.stepper.between_steps:
+                error.args = (f"{error} {NOT_SAVED}",)
+                raise
+            self.wind_up()
+            error.args = (f"{error} The {self.run.step} finished step(s) are saved in {self.checkpoints.finish()}.",)
+            self.checkpoints.finish_mirror(self.stopping.spare_seconds())
+            raise
+
+    def train(self) -> str | None:
         run, settings = self.run, self.run.config.log
-        with closing(self.progress), closing(run.batches()) as batches:
+        with closing(self.progress), closing(self.stepper.batches()) as batches:
             reason = self.begin()
             while not reason and run.step < run.last_step and not run.monitors.exhausted:
                 if not self.step(batches):
@@ -109,10 +123,13 @@ class _Loop:
                     self.judge({})
                 if run.journal.last_row.get("step") == run.step and not reason:
                     self.trackers.send(run.journal.last_row)
-            if run.journal.unwritten:
-                self.log()
-            self.checkpoints.save(run)
+            self.wind_up()
             return reason
+
+    def wind_up(self) -> None:
+        if self.run.journal.unwritten:
+            self.log()
+        self.checkpoints.save(self.run)
 
     def begin(self) -> str | None:
         run = self.run
@@ -147,7 +164,7 @@ class _Loop:
             if batch.whole.start.epoch >= (run.config.epochs or UNKNOWN):  # a stream's rest was too short for a batch
                 run.move_to(run.step, batch.whole.start, run.place)
                 return False
-            run.train_step(batch)
+            self.stepper.step(batch)
         self.progress.advance()
         return True
 

@@ -1,0 +1,88 @@
+"""Turns examples into a micro-batch, and finds the ones to blame when that fails."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch.utils._pytree import tree_map
+from torch.utils.data import default_collate
+
+from scaletrain.data.faults import Fault
+from scaletrain.data.order import Position
+from scaletrain.errors import UsageError
+from scaletrain.seeds import derive, seed_all
+from scaletrain.task import Data
+
+
+class Loaded(NamedTuple):
+    indices: list[int]  # of the examples in `content`; none if it couldn't be made
+    content: Any
+    faults: list[Fault]
+
+
+def collated(data: Data, examples: list[Any], start: Position, first_index: int) -> Any:
+    seed_all(derive(start.seed, "collate", start.epoch, first_index))
+    if data.collate:
+        return data.collate(examples)
+    try:
+        return default_collate(examples)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"Examples can't be stacked into a batch: {error}. Pad or convert them in st.Data(..., collate=fn)."
+        ) from error
+
+
+def collate_the_sound(
+    data: Data, examples: Mapping[int, Any], start: Position, again: Callable[[int], Any], skipping: bool
+) -> Loaded:
+    """A micro-batch of those `examples` that can be in one. `again` gives one afresh, since collate may change them."""
+    empty = [index for index, example in examples.items() if example is None]
+    nones = [Fault([index], "is None") for index in empty]
+    refuses_none = skipping or not data.collate  # a collate function may drop None by itself
+    indices = [index for index in examples if not (refuses_none and index in empty)]
+    faults = nones if refuses_none else []
+    if not indices:
+        return Loaded([], None, faults)
+    try:
+        return Loaded(indices, collated(data, [examples[index] for index in indices], start, indices[0]), faults)
+    except Exception as error:
+        failure = error
+    if nones and not refuses_none:
+        blamed = [Fault.of(failure, [index], "is None, and collate fails") for index in empty]
+        return Loaded([], None, blamed)
+    blamed = _failing_alone(data, indices, start, again)
+    sound = [index for index in indices if all(index not in fault.indices for fault in blamed)]
+    if not sound:
+        return Loaded([], None, faults + blamed)
+    if blamed:
+        try:
+            return Loaded(sound, collated(data, [again(index) for index in sound], start, sound[0]), faults + blamed)
+        except Exception as error:
+            failure = error
+    return Loaded([], None, [*faults, *blamed, _misfit(failure, {index: examples[index] for index in sound})])
+
+
+def _failing_alone(data: Data, indices: list[int], start: Position, again: Callable[[int], Any]) -> list[Fault]:
+    faults = []
+    for index in indices:
+        try:
+            collated(data, [again(index) for _ in indices[:2]], start, index)  # a collate function may need a pair
+        except Exception as error:
+            faults.append(Fault.of(error, [index], "fails in collate"))
+    return faults
+
+
+def _misfit(error: Exception, examples: Mapping[int, Any]) -> Fault:
+    """They fail only together. That depends on how the batch was cut, so leaving one out would depend on it too."""
+    fault = Fault.of(error, list(examples), "fails in collate", skippable=False)
+    forms = {index: repr(tree_map(_form, example)) for index, example in examples.items()}
+    usual, times = Counter(forms.values()).most_common(1)[0]
+    odd = [index for index, form in forms.items() if form != usual]
+    if len(odd) == 1 and times > 1:
+        return replace(fault, indices=odd, what=f"is unlike the others in its micro-batch, which {fault.what}")
+    return fault
+
+
+def _form(value: Any) -> Any:
+    return type(value).__name__, tuple(getattr(value, "shape", ()))

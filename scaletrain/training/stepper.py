@@ -1,0 +1,117 @@
+"""Starts a step before the other ranks have said that they could load it, and takes it back if one couldn't.
+
+With loader workers their word comes a step ahead. Without, waiting for it would hold up every step, so it is read just
+before the first optimizer step, and a rank that has lost a micro-batch runs a filler until then.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from scaletrain.data.batches import LocalBatch
+from scaletrain.data.feed import Batches
+from scaletrain.errors import DataError
+from scaletrain.task import overrides
+from scaletrain.training.agreement import checksum
+from scaletrain.training.run import Run
+
+NOT_SAVED = (
+    "Nothing more is saved, because the task had already changed its models in that step. With loader.workers of 1 "
+    "or more, such a fault is known before its step begins."
+)
+_TRIAL_STEPS = (0, 1, 3, 7)  # of a start; they wait, and show whether a step could have been taken back
+
+
+class _Abandoned(BaseException):
+    """Carries a DataError out of train_step, past a task's `except Exception`."""
+
+
+class Stepper:
+    def __init__(self, run: Run) -> None:
+        self.between_steps = True  # False once a step was begun that can't be taken back
+        self._run = run
+        self._first_step = run.step
+        self._unchecked: LocalBatch | None = None
+        self._trial: list[int] | None = None
+        self._changes_early = False
+        self._waits = run.world.size == 1 or run.feed.loading.ahead or _has_state_of_its_own(run)
+        self._waits = self._waits or run.config.loader.skip_limit > 0
+        self._wait_for_save = run.before_optimizer_step
+        run.before_optimizer_step = self._before_optimizer_step
+
+    def batches(self) -> Batches:
+        run = self._run
+        return run.feed.unchecked_batches(run.position, run.place, max(0, run.last_step - run.step))
+
+    def step(self, batch: LocalBatch) -> None:
+        run = self._run
+        if self._waits or batch.tally is None:
+            run.train_step(run.feed.checked(batch))
+        elif run.step - self._first_step in _TRIAL_STEPS:
+            self._try_out(run.feed.checked(batch))
+        else:
+            self._venture(batch)
+
+    def _try_out(self, batch: LocalBatch) -> None:
+        self._trial = _checksums(_weights(self._run))
+        self._run.train_step(batch)
+        self._trial = None
+        self._waits = any(self._run.world.gather(self._changes_early))
+
+    def _venture(self, batch: LocalBatch) -> None:
+        run = self._run
+        before = self._state() if batch.faults else None  # a rank that has a fault knows, and can speak for all
+        place, totals = (run.step, run.position, run.place), dict(run.journal.pace.totals)
+        self._unchecked = batch
+        try:
+            run.train_step(batch)
+            self._check()  # if it made no update
+            return
+        except _Abandoned as abandoned:
+            (error,) = abandoned.args
+        if run.step == place[0]:
+            run.buffers.undo_update()
+        run.move_to(*place)
+        run.journal.pace.totals = totals
+        self.between_steps = all(run.world.gather(before is None or before == self._state()))
+        raise error
+
+    def _before_optimizer_step(self) -> None:
+        if self._trial is not None:
+            self._changes_early = self._trial != _checksums(_weights(self._run))
+            self._trial = None
+        self._check()
+        self._wait_for_save()
+
+    def _check(self) -> None:
+        batch, self._unchecked = self._unchecked, None
+        if batch is not None:
+            try:
+                self._run.feed.checked(batch)
+            except DataError as error:
+                raise _Abandoned(error) from None
+
+    def _state(self) -> list[int]:
+        buffers = (buffer for model in self._run.models.modules.values() for buffer in model.buffers())
+        return _checksums(_weights(self._run)) + _checksums(buffers)
+
+
+def _has_state_of_its_own(run: Run) -> bool:
+    """Any line of the task may change it, and copying it at every step could cost more than the wait."""
+    modules = (module for model in run.models.modules.values() for module in model.modules())
+    extra = any(type(module).get_extra_state is not nn.Module.get_extra_state for module in modules)
+    return extra or overrides(run.task, "state_dict")
+
+
+def _weights(run: Run) -> Iterator[torch.Tensor]:
+    engines = run.backend.engines | run.backend.frozen
+    for engine in engines.values():
+        yield from (piece.view for piece in engine.values.values())
+    for name, model in run.models.modules.items():
+        if name not in run.models.trained and name not in engines:
+            yield from model.parameters()
+
+
+def _checksums(tensors: Iterator[torch.Tensor]) -> list[int]:
+    return [checksum(tensor) for tensor in tensors if tensor.layout == torch.strided]
