@@ -26,6 +26,7 @@ from accelerate import PartialState
 from scaletrain.cluster.device import usable_cores
 from scaletrain.cluster.joining import meet
 from scaletrain.cluster.port import free_local_port
+from scaletrain.cluster.process import left_as_found
 from scaletrain.cluster.signals import STOP_SIGNALS
 from scaletrain.config.environment import launched_ranks, rank_variables
 from scaletrain.errors import OutOfMemory, ScaletrainError, UsageError, is_out_of_memory
@@ -51,6 +52,7 @@ class Outcome:
         return self.value
 
 
+@left_as_found()
 def run_apart(
     work: Callable[[Note], Any], nproc: int | None = None, quiet: bool = True, patience: float = 0.0
 ) -> Outcome:

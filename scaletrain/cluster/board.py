@@ -19,7 +19,8 @@ class Board:
         self._store = store
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._broken = False
-        threading.Thread(target=self._serve, name="scaletrain-board", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="scaletrain-board", daemon=True)
+        self._thread.start()
 
     def add(self, key: str, amount: int = 1) -> int:
         return self._call(lambda: self._store.add(key, amount))
@@ -32,6 +33,7 @@ class Board:
 
     def close(self) -> None:
         self._calls.put(None)
+        self._thread.join(1.0)  # over a cut link, it may be stuck
 
     def _call(self, action: Callable[[], Any]) -> Any:
         if self._broken:  # each further try would print torch's own long warning

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from scaletrain.cluster.process import lasting
 from scaletrain.errors import ScaletrainError, abridge
 
 
@@ -33,7 +34,8 @@ def meet(seconds: float) -> tuple[Any, int, int]:
             "port is free."
         ) from error
     if address and (interface := _interface_towards(address)):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        with lasting():  # later runs make groups too
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return attempt, rank, size
 
 

@@ -14,10 +14,10 @@ class Pulse:
     def __init__(self) -> None:
         self.beats = 0
         self.step = 0
-        self.abandoned = False
+        self.abandoned = False  # once the watchdog has cut this rank off, because another has failed
         self.phase: Phase = "starting"
         self.on_new_phase: Callable[[], None] = lambda: None
-        self.replayed: Callable[[], int] = int  # the examples that a resumed stream has read again so far
+        self.replayed: Callable[[], int] | None = None  # the examples that a resumed stream has read again so far
 
     def beat(self) -> None:
         self.beats += 1

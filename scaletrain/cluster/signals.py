@@ -18,6 +18,7 @@ class Signals:
 
     def __init__(self, speaks: bool) -> None:
         self.received: signal.Signals | None = None
+        self.terminated = False  # known even while the main thread is stuck
         self.on_receipt: Callable[[], None] = lambda: None
         self._speaks, self._impatient = speaks, False
         self._handlers: dict[signal.Signals, Any] = {}
@@ -28,17 +29,22 @@ class Signals:
             os.set_blocking(self._writer, False)
             self._wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
             self._handlers = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
-            threading.Thread(target=self._listen, args=(reader,), name="scaletrain-signals", daemon=True).start()
+            self._thread = threading.Thread(target=self._listen, args=(reader,), name="scaletrain-signals", daemon=True)
+            self._thread.start()
             _active.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self in _active:
             _active.remove(self)
-            signal.set_wakeup_fd(self._wakeup)
-            os.close(self._writer)
-            for number, handler in self._handlers.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self.give_back()
+            self._thread.join(1.0)
+
+    def give_back(self) -> None:
+        signal.set_wakeup_fd(self._wakeup)
+        os.close(self._writer)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
@@ -60,6 +66,7 @@ class Signals:
         again = (signal.SIGINT, signal.SIGTERM)[: 1 + ("TORCHELASTIC_RUN_ID" in os.environ)]
         interrupted_at = None
         while byte := os.read(reader, 1):
+            self.terminated = self.terminated or byte[0] == signal.SIGTERM
             if interrupted_at and byte[0] in again and time.monotonic() - interrupted_at > _ECHO_SECONDS:
                 os._exit(128 + signal.SIGINT)
             if byte[0] == signal.SIGINT and not interrupted_at:
@@ -67,6 +74,11 @@ class Signals:
                 if self._speaks and not self._impatient:
                     os.write(2, b"\nStopping after this step, with a save. Press Ctrl-C again to quit at once.\n")
         os.close(reader)
+
+
+def terminated() -> bool:
+    """Whether SIGTERM has come, and was taken as a request to stop."""
+    return any(signals.terminated for signals in _active)
 
 
 @contextmanager
@@ -96,7 +108,7 @@ def obey_parent_only(worker: int) -> None:
 
 def _forget() -> None:
     while _active:
-        _active[-1].__exit__()
+        _active.pop().give_back()
 
 
 os.register_at_fork(after_in_child=_forget)

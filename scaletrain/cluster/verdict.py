@@ -5,8 +5,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,48 +16,59 @@ from scaletrain.cluster.world import World
 from scaletrain.config.environment import shares_output
 
 
+@dataclass(frozen=True)
+class Account:
+    """What every rank learns of a failure."""
+
+    summary: str
+    exit_code: int = 1
+    message: str | None = None  # of the error that the ranks raise; None after a hang or a death
+    lineage: Sequence[str] = ()  # of the exception behind it
+
+
 class Verdict:
     def __init__(self, board: Board, world: World) -> None:
         self.folder: Path | None = None  # set once the run has claimed it
-        self.exit_code: int | None = None  # set once this rank has told of a failure, or heard of one
+        self.account: Account | None = None  # set once this rank has told of a failure, or heard of one
         self._board, self._world = board, world
         self._lock = threading.RLock()
 
-    def tell(self, summary: str, details: str, exit_code: int, shown: str | None) -> None:
+    def tell(self, account: Account, details: str, shown: str | None) -> None:
         """The first rank to call this stores its account and prints `shown`. The others listen to that one."""
         with self._lock:
-            if self.exit_code is not None:
+            if self.account is not None:
                 return
             try:
                 first = self._board.add("tellers") == 1
             except Unreachable:
                 first = self._first_on_this_host()
             if first:
-                self._publish(summary, details, exit_code, shown)
+                self._publish(account, details, shown)
             else:
                 wait_until(self.listen, 8.0)
-                self.exit_code = self.exit_code or exit_code
+                self.account = self.account or account
 
     def listen(self) -> bool:
         """Whether a failure has been told."""
         with self._lock:
-            if self.exit_code is None and (told := self._board.read("verdict")):
-                self.exit_code, world = told["exit_code"], self._world
+            if self.account is None and (told := self._board.read("verdict")):
+                self.account, world = Account(**told["account"]), self._world
                 first_here = next(rank for rank, member in enumerate(world.members) if member.host == world.host)
                 if told["host"] != world.host and world.rank == first_here and not shares_output():
-                    _say(f"error: {told['summary']}\n")
+                    _say(f"error: {self.account.summary}\n")
                 self._board.add("listeners")
-            return self.exit_code is not None
+            return self.account is not None
 
-    def _publish(self, summary: str, details: str, exit_code: int, shown: str | None) -> None:
-        self.exit_code, world = exit_code, self._world
+    def _publish(self, account: Account, details: str, shown: str | None) -> None:
+        self.account, world = account, self._world
         if shown:
             _say(shown)
         # The folder may be on the far side of a cut link.
-        (writer := threading.Thread(target=self._store, args=(f"{summary}\n{details}",), daemon=True)).start()
+        writer = threading.Thread(target=self._store, args=(f"{account.summary}\n{details}",), daemon=True)
+        writer.start()
         writer.join(3.0)
         with suppress(Unreachable):
-            self._board.post("verdict", {"summary": summary, "host": world.host, "exit_code": exit_code})
+            self._board.post("verdict", {"account": asdict(account), "host": world.host})
         wait_until(lambda: self._board.add("listeners", 0) == world.size - 1, 2.0)  # the store may die with this rank
 
     def _store(self, text: str) -> None:
@@ -80,7 +92,7 @@ def wait_until(condition: Callable[[], Any], seconds: float) -> bool:
         while time.monotonic() < deadline:
             if condition():
                 return True
-            time.sleep(0.05)
+            time.sleep(0.02)
     return False
 
 

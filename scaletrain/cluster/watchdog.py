@@ -1,4 +1,4 @@
-"""Turns a rank's exception, its death or a hang into one error that names the cause, and ends every rank."""
+"""Turns a rank's exception, its death or a hang into one error that names the cause, on every rank."""
 
 import faulthandler
 import math
@@ -14,15 +14,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from scaletrain.cluster.board import Board, Unreachable
+from scaletrain.cluster.causes import lineage, standing_for
 from scaletrain.cluster.device import is_busy
-from scaletrain.cluster.signals import held_back
-from scaletrain.cluster.verdict import Verdict, quit_now, wait_until
+from scaletrain.cluster.regrouping import disband, regroup, sever
+from scaletrain.cluster.signals import held_back, terminated
+from scaletrain.cluster.verdict import Account, Verdict, quit_now, wait_until
 from scaletrain.cluster.whereabouts import Whereabouts, explain_hang, locate, name_ranks
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import WatchdogConfig
@@ -30,10 +31,12 @@ from scaletrain.errors import ScaletrainError, UsageError
 
 _TICK_SECONDS = 1.0
 _ANSWER_SECONDS = 4.0
-_LEAVE_SECONDS = 3.0  # for the training thread to raise by itself, once a failed rank has left
+_LEAVE_SECONDS = 3.0  # for the training thread to raise by itself, once a dead or hung rank has left
+_OWN_ERROR_SECONDS = 0.5  # for it to raise the same error as the first rank, which leaves the groups in step
+_CLEANUP_SECONDS = 70.0
 _FROZEN_MARGIN_SECONDS = 15.0  # the other ranks get to name a frozen one first
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
-_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe")
+_LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe|pair closure")
 
 
 def limit_for(phase: str, settings: WatchdogConfig) -> float:
@@ -49,7 +52,13 @@ class Watchdog:
         self._board = Board(world.store("watchdog", own_connection=True) or dist.HashStore())
         self._verdict = Verdict(self._board, world)
         self._trainer = threading.get_ident()
+        self._raised = False  # by the training thread
+        self._out = threading.Event()  # once it has cleaned up
         self._closed = threading.Event()
+        self._severing = threading.Lock()
+        self._failure: ScaletrainError | None = None  # what this rank raises
+        self._shared_error: str | None = None  # one that every rank may have raised by itself
+        self._replayed = self._replayed_by_all = 0
         self._answered = 0
         self._neighbour = _neighbour(world)
         self._sentinel = _start_sentinel(world) if settings.seconds else None
@@ -62,11 +71,29 @@ class Watchdog:
         self._thread.start()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._out.set()
+        try:
+            if self._verdict.account is not None and self._world.size > 1:
+                self._part_from_the_others(self._verdict.account)
+        finally:
+            self._close()
+        failure, self._failure = self._failure, None
+        if failure is not None and error is not failure and isinstance(error, Exception):
+            raise failure  # the cleanup has failed too, for want of the other ranks
+
+    def _part_from_the_others(self, account: Account) -> None:
+        with suppress(Unreachable):
+            self._board.post("left", True)
+        with self._severing:
+            shared_error = None if self._pulse.abandoned else self._shared_error
+        if account.message is None:
+            disband()
+        else:
+            regroup(self._world, self._board, shared_error)
+
+    def _close(self) -> None:
         self._closed.set()
-        if self._verdict.exit_code is not None:
-            with suppress(Unreachable):
-                self._board.post("left", True)
         self._thread.join(_TICK_SECONDS)
         self._board.close()
         if self._sentinel:
@@ -79,51 +106,87 @@ class Watchdog:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
-        """Report an exception at once. The other ranks stay until this one has cleaned up, so a save can finish."""
+        """Report an exception at once. The other ranks stay until this one has cleaned up, so a save can finish.
+
+        Alone, the exception itself reaches the caller. Several ranks all raise a ScaletrainError with its cause.
+        """
         try:
             yield
         except Exception as error:
             self._pulse.beat()
-            if self._world.size > 1 and (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
-                self._investigate("The ranks lost contact", only_losses=True)
-            self._tell_of(error)
+            self._raised = True
+            secondhand = self._follows_from_another(error)
+            own = self._tell_of(error)
             self._pulse.enter("saving")
-            raise
+            if self._world.size == 1:
+                raise
+            told = self._verdict.account or own
+            if secondhand:
+                self._failure = standing_for(told.lineage, told.message or told.summary)
+                self._failure.__suppress_context__ = True
+            elif isinstance(error, ScaletrainError):
+                self._failure, self._shared_error = error, f"{self._pulse.step} {error}"
+            else:
+                self._failure = standing_for(own.lineage, own.message or own.summary, cause=error)
+                self._failure.__cause__ = error
+            self._failure.told = told.exit_code  # type: ignore[attr-defined]
+            raise self._failure  # noqa: B904
 
-    def _tell_of(self, error: Exception) -> None:
-        world, plain = self._world, isinstance(error, ScaletrainError)
-        exit_code = error.exit_code if isinstance(error, ScaletrainError) else 1
+    def _follows_from_another(self, error: Exception) -> bool:
+        """Whether `error` only says that some other rank has failed, or has gone."""
+        if self._pulse.abandoned:
+            return True
+        if self._world.size == 1 or isinstance(error, ScaletrainError):
+            return False
+        if not (isinstance(error, dist.DistError) or _LOST_PEER.search(str(error))):
+            return False
+        self._investigate("The ranks lost contact", only_losses=True)
+        return self._verdict.account is not None
+
+    def _tell_of(self, error: Exception) -> Account:
+        world = self._world
         trace = "".join(traceback.format_exception(error))
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        summary = f"rank {world.rank} on {world.host} failed {self._when()}: {cause}"
-        shown = f"error: {error}\n" if plain else f"{trace}error: {summary}\n"
+        cause = f"rank {world.rank} on {world.host} failed {self._when()}: {type(error).__name__}: {error}"
+        summary = cause.partition("\n")[0]
+        if isinstance(error, ScaletrainError):
+            account, shown = Account(summary, error.exit_code, str(error), lineage(error)), f"error: {error}\n"
+        else:
+            account, shown = Account(summary, 1, cause, lineage(error)), f"{trace}error: {summary}\n"
         if isinstance(error, UsageError) and self._pulse.phase == "starting":
             self._verdict.folder = None  # a start that is refused leaves the folder as it was
-        # Alone, the exception itself reaches the caller, who may want to handle it.
-        self._verdict.tell(summary, trace, exit_code, shown if world.size > 1 else None)
+        self._verdict.tell(account, trace, shown if world.size > 1 else None)
         error.summary = summary  # type: ignore[attr-defined]
-        if world.size > 1:
-            error.told = self._verdict.exit_code  # type: ignore[attr-defined]
-            sys.excepthook = _excepthook
+        return account
 
     def _watch(self) -> None:
-        beats, idle, then = -1, 0.0, time.monotonic()
+        progress, idle, then = None, 0.0, time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
-            now = time.monotonic()
+            now, earlier, progress = time.monotonic(), progress, self._progress()
             # A long gap between ticks means that the whole job was suspended, which is no hang.
-            idle = idle + min(now - then, 10 * _TICK_SECONDS) if beats == self._pulse.beats else 0.0
-            beats, then, limit = self._pulse.beats, now, limit_for(self._pulse.phase, self._settings)
+            idle = idle + min(now - then, 10 * _TICK_SECONDS) if progress == earlier else 0.0
+            then, limit = now, limit_for(self._pulse.phase, self._settings)
             self._reassure_sentinel()
             if self._pulse.phase == "done":
                 continue
             with suppress(Unreachable):
                 self._attend()
-            if self._verdict.exit_code is None and idle >= _LEAVE_SECONDS and self._neighbour_died():
+            if self._verdict.account is None and idle >= _LEAVE_SECONDS and self._neighbour_died():
                 self._investigate("A rank has died", only_losses=True)
-            elif self._verdict.exit_code is None and idle >= limit:
+            elif self._verdict.account is None and idle >= limit:
                 self._investigate(f"No progress for {idle:.0f} s", may_compile=idle < self._settings.startup_seconds)
-            if self._verdict.exit_code is not None:
-                self._leave(self._verdict.exit_code)
+            if self._verdict.account is not None:
+                self._leave(self._verdict.account)
+                return
+
+    def _progress(self) -> tuple[int, int]:
+        """This rank's beats and, while streams are replayed, the examples that all ranks have read again."""
+        replayed = self._pulse.replayed
+        if replayed is not None:
+            own = replayed()
+            with suppress(Unreachable):
+                self._replayed_by_all = self._board.add("replayed", abs(own - self._replayed))
+            self._replayed = own
+        return self._pulse.beats, self._replayed_by_all
 
     def _investigate(self, symptom: str, only_losses: bool = False, may_compile: bool = False) -> None:
         """Call the roll, and tell what it shows. With `only_losses`, only if some rank fails to answer."""
@@ -142,7 +205,7 @@ class Watchdog:
         summary = "\n  ".join([f"{symptom} {self._when()}.", *(lines[:1] if only_losses else lines)])
         advice = "" if only_losses else " If this wait is normal, raise the limit in the config's `watchdog`."
         shown = f"{'' if only_losses else stacks}\nerror: {summary}\nThe same command resumes the run.{advice}\n"
-        self._verdict.tell(summary, stacks, 1, shown)
+        self._verdict.tell(Account(summary), stacks, shown)
         with suppress(Unreachable):
             self._board.post("left", True)
 
@@ -168,11 +231,32 @@ class Watchdog:
             self._board.post(f"answer/{self._world.rank}", asdict(whereabouts))
         return self._verdict.listen()
 
-    def _leave(self, exit_code: int) -> None:
+    def _leave(self, account: Account) -> None:
+        """Get the training thread out of the run. If it hangs, the process is ended."""
         self._reassure_sentinel(math.inf)
-        wait_until(lambda: self._closed.is_set() or self._board.read("left"), 70.0)
-        if not self._closed.wait(_LEAVE_SECONDS):
-            quit_now(exit_code)
+        wait_until(lambda: self._out.is_set() or self._board.read("left"), _CLEANUP_SECONDS)
+        if account.message is None:
+            came_out = self._out.wait(_LEAVE_SECONDS)
+        else:
+            self._sever_unless_raised()
+            came_out = self._comes_out()
+        if not came_out or not self._closed.wait(_CLEANUP_SECONDS):
+            quit_now(account.exit_code)
+
+    def _sever_unless_raised(self) -> None:
+        self._out.wait(_OWN_ERROR_SECONDS)
+        with self._severing:
+            if not self._raised and not self._out.is_set():
+                self._pulse.abandoned = True
+                sever()
+
+    def _comes_out(self) -> bool:
+        """A thread that is busy raises at its next collective. A launcher that is ending the job won't wait for it."""
+        deadline = time.monotonic() + _LEAVE_SECONDS + limit_for(self._pulse.phase, self._settings)
+        while not self._out.wait(_LEAVE_SECONDS):
+            if terminated() or time.monotonic() > deadline:
+                return False
+        return True
 
     def _neighbour_died(self) -> bool:
         try:
@@ -214,10 +298,3 @@ def _start_sentinel(world: World) -> subprocess.Popen[bytes]:
             bufsize=0,
             start_new_session=world.size > 1,  # a lone process may be paused with Ctrl-Z, and its sentinel with it
         )
-
-
-def _excepthook(kind: Any, error: BaseException, trace: Any) -> None:
-    """A user's script would otherwise print the traceback again, on every rank."""
-    if (exit_code := getattr(error, "told", None)) is not None:
-        quit_now(exit_code)
-    sys.__excepthook__(kind, error, trace)

@@ -42,7 +42,7 @@ def locate(thread: int, call: int, device_busy: bool = False) -> Whereabouts:
         doing = "waits for its GPU, which is likely held up in a collective"
     elif inner.name == "_engine_run_backward":
         doing = "is in a backward, where ranks wait for each other's gradients"
-    elif any(frame.filename.endswith("data/batches.py") for frame in frames):
+    elif any("scaletrain/data/" in frame.filename for frame in frames):
         doing = f"is stuck loading data{where}"
     else:
         doing = f"is stuck in {(own or frames)[-1].name}(){where}"

@@ -7,6 +7,7 @@ import socket
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from scaletrain.cluster.device import affinity, core_quota, identity
 from scaletrain.cluster.host import raise_open_file_limit
 from scaletrain.cluster.joining import join
 from scaletrain.cluster.messages import Channel, Message, attempt, unpack
+from scaletrain.cluster.process import lasting
 from scaletrain.cluster.pulse import Pulse, Stopwatch
 from scaletrain.config.environment import launcher_flag, rank_variables
 from scaletrain.config.schema import WatchdogConfig
@@ -43,7 +45,9 @@ class Member(NamedTuple):
 
 class World:
     def __init__(self, limits: WatchdogConfig | None = None) -> None:
-        os.environ.update(rank_variables())
+        # Under srun or mpirun, nothing else describes the process group, which outlives a run.
+        with nullcontext() if "WORLD_SIZE" in os.environ else lasting():
+            os.environ.update(rank_variables())
         raise_open_file_limit()
         cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
         launched = int(os.environ.get("WORLD_SIZE", "1"))

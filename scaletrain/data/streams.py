@@ -114,7 +114,7 @@ class StreamFeed(Feed):
             yield
             self._world.wait_for_all()
         finally:
-            pulse.replayed = int
+            pulse.replayed = None
 
     def _joined(self, at: Position, micro: int, chunk: Chunk, loaded: list[Any], waited: float) -> LocalBatch | None:
         """This rank's part of the batch that all ranks' chunks make up. None if the epoch has no more."""

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from scaletrain.cluster.device import kernel_settings, release_memory, reset_peak_memory
+from scaletrain.cluster.process import lasting, left_as_found
 from scaletrain.cluster.watchdog import Watchdog
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
 from scaletrain.errors import OutOfMemory, is_out_of_memory
 from scaletrain.reporting.console import console
-from scaletrain.seeds import seed_all
+from scaletrain.seeds import generators_kept, seed_all
 from scaletrain.task import Task
 from scaletrain.training.agreement import require_same_setup
 from scaletrain.training.optimizers import check_optimizer_keys
@@ -19,12 +20,17 @@ from scaletrain.training.tasks import build_task
 
 @contextmanager
 def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Watchdog, ExitStack]]:
-    """The stack unwinds after a failure has been reported, and before the other ranks are ended.
+    """The stack unwinds after a failure has been reported, and before the other ranks are made to raise it.
 
     Without `reports`, an exception leaves at once, with nothing unwound: the caller ends all the ranks.
     """
-    world = World(config.watchdog)
-    with console(speaks=world.is_main), Watchdog(config.watchdog, world) as watchdog, ExitStack() as cleanup:
+    with ExitStack() as surroundings:
+        surroundings.enter_context(left_as_found())
+        world = World(config.watchdog)
+        surroundings.enter_context(generators_kept(world.device))
+        surroundings.enter_context(console(speaks=world.is_main))
+        watchdog = surroundings.enter_context(Watchdog(config.watchdog, world))
+        cleanup = surroundings.enter_context(ExitStack())
         with watchdog.reporting() if reports else _abandoning(cleanup):
             require_same_setup(config, world)
             cleanup.enter_context(kernel_settings(config.tf32, config.cudnn_benchmark, config.deterministic))
@@ -59,6 +65,7 @@ def explaining_memory(advise: Callable[[World], str], world: World) -> Iterator[
 def prepared_task(config: Config, given: Task | type[Task] | None, world: World, first_seed: int | None = None) -> Task:
     """A resume gives the run's `first_seed`, so that the task draws what it drew then, whatever `seed` is now."""
     seed_all(config.seed if first_seed is None else first_seed, world.device)
-    task = build_task(config, given)
+    with lasting():  # the task's file may set variables as it is imported
+        task = build_task(config, given)
     check_optimizer_keys(task, config)
     return task
