@@ -24,6 +24,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from scaletrain.cluster.device import usable_cores
+from scaletrain.cluster.host import MemoryKills
 from scaletrain.cluster.joining import meet
 from scaletrain.cluster.port import free_local_port
 from scaletrain.cluster.process import left_as_found
@@ -131,6 +132,7 @@ def _environments(nproc: int | None, launched: bool) -> list[dict[str, str | Non
 class _Child:
     def __init__(self, work: Callable[[Note], Any], environment: dict[str, str | None], quiet: bool) -> None:
         self.outcome, self.done = Outcome(), False
+        self._memory_kills = MemoryKills()
         self.pipe, theirs = multiprocessing.Pipe(duplex=False)
         sys.stdout.flush()
         self.process = multiprocessing.get_context("fork").Process(
@@ -154,12 +156,16 @@ class _Child:
                     )
                     self.done = True
         if gone and not self.done:
-            code, self.done = self.process.exitcode, True
-            kind = {-signal.SIGKILL: "memory", 128 + signal.SIGINT: "interrupt"}.get(code or 0, "error")
-            self.outcome.fault = (
-                kind,
-                "A rank was killed." if kind == "memory" else f"A rank ended with the code {code}.",
-            )
+            self.outcome.fault, self.done = self._cause_of_death(), True
+        self._memory_kills.note()
+
+    def _cause_of_death(self) -> tuple[str, str]:
+        code = self.process.exitcode
+        if code != -signal.SIGKILL:
+            return "interrupt" if code == 128 + signal.SIGINT else "error", f"A rank ended with the code {code}."
+        if self._memory_kills.possible():
+            return "memory", "A rank was killed."
+        return "error", "A rank was ended by SIGKILL, and not by the kernel for memory. Run the same command again."
 
     def end(self) -> None:
         self.process.kill()

@@ -4,15 +4,44 @@ import ctypes
 import mmap
 import resource
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
 from scaletrain.cluster.device import pins_memory
 
 _OPEN_FILES = 2**20
+_DYING_SECONDS = 60.0
+
+
+class MemoryKills:
+    """Whether the kernel has lately killed a process for memory. SIGKILL itself doesn't say who sent it."""
+
+    def __init__(self) -> None:
+        self._older = self._newer = oom_kills()
+        self._noted_at = time.monotonic()
+
+    def note(self) -> None:
+        """Call this now and then. A large process takes a while to die, but old kills must not count for ever."""
+        if time.monotonic() - self._noted_at > _DYING_SECONDS:
+            self._older, self._newer = self._newer, oom_kills()
+            self._noted_at = time.monotonic()
+
+    def possible(self) -> bool:
+        return self._older is None or oom_kills() != self._older
+
+
+def oom_kills() -> int | None:
+    """Since the host started, in all of its control groups. None where the system doesn't say."""
+    try:
+        counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+        return int(counters["oom_kill"])
+    except (OSError, KeyError, ValueError):
+        return None
 
 
 def raise_open_file_limit() -> None:

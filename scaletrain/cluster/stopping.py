@@ -36,7 +36,10 @@ class Stopping:
         self._budget_end = now + 60 * max_minutes if max_minutes else math.inf
         self._job_end = now + (_job_seconds_left() if world.is_main else math.inf)
         self._margin = min(_SLURM_MARGIN_SECONDS, (self._job_end - now) / 4)
-        self._turns = 0
+        self._step: int | None = None  # that the last poll came after
+        self._warmed_up = False
+        self._evaluating = False  # since the last poll
+        self._evaluation_seconds = 0.0  # the longest that an evaluation has gone without a poll
         self._reason: str | None = None
         if not world.is_main:
             signals.on_receipt = self._pass_on_signal  # at once, so that rank 0 knows by the end of this step
@@ -46,12 +49,12 @@ class Stopping:
         """A scheduler's grace time may then be too short for one more step, and a flag's wait is nothing beside it."""
         return self._step_seconds >= _LONG_STEP_SECONDS
 
-    def poll(self, save_seconds: float) -> int:
-        """Once a step, on every rank. Rank 0 gets an index into REASONS, and keeps to it."""
+    def poll(self, save_seconds: float, evaluating: bool = False) -> int:
+        """On every rank, before a step or a part of an evaluation. Rank 0 gets an index into REASONS, and keeps it."""
         if not self._world.is_main:
             self._pass_on_signal()
             return 0
-        self._reason = self._reason or self._signal() or self._other_reason(save_seconds)
+        self._reason = self._reason or self._signal() or self._other_reason(save_seconds, evaluating)
         return REASONS.index(self._reason)
 
     def spare_seconds(self) -> float:
@@ -82,14 +85,23 @@ class Stopping:
             return self._store.get("signal").decode()
         return None
 
-    def _other_reason(self, save_seconds: float) -> str | None:
+    def _measure(self, now: float, evaluating: bool) -> None:
+        """Steps and evaluations are timed apart, since neither says how long the other takes."""
+        seconds, step = now - self._last, self._world.pulse.step
+        if self._step is not None and step != self._step:
+            if self._warmed_up:  # the first step says nothing about the later ones
+                self._step_seconds = max(seconds, 0.9 * self._step_seconds)
+            self._warmed_up = True
+        elif self._evaluating:
+            self._evaluation_seconds = max(seconds, self._evaluation_seconds)
+        self._last, self._step, self._evaluating = now, step, evaluating
+
+    def _other_reason(self, save_seconds: float, evaluating: bool) -> str | None:
         now = time.monotonic()
-        self._turns += 1
-        if self._turns > 2:  # start-up and the first step say nothing about the later ones
-            self._step_seconds = max(now - self._last, 0.9 * self._step_seconds)
-        self._last = now
+        self._measure(now, evaluating)
         steps = 1 if self._world.size == 1 or self.steps_are_long else 2  # the others read this a step late
-        done = now + steps * self._step_seconds + 2 * save_seconds  # with a save in progress, and the last save
+        ahead = self._evaluation_seconds if evaluating else steps * self._step_seconds
+        done = now + ahead + 2 * save_seconds  # with a save in progress, and the last save
         if done >= self._budget_end:
             return "max_minutes"
         if done + self._margin >= self._job_end:

@@ -4,7 +4,8 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class Result:
     checkpoint: Path
     interrupted: str | None  # what stopped it before its last step: a signal, the stop file or a time limit
     stopped_early: bool  # by early_stopping
-    steps_trained: int = 0  # by this start, so 0 if the run was already at its end
+    steps_trained: int = field(default=0, compare=False)  # by this start, so 0 if the run was already at its end
 
 
 def train(config: Config, task: Task | type[Task] | None, advise: Callable[[World], str]) -> Result:
@@ -86,7 +87,7 @@ def _open(
 class _Loop:
     def __init__(self, run: Run, checkpoints: Checkpoints, stopping: Stopping, cleanup: ExitStack) -> None:
         self.run, self.checkpoints, self.stopping = run, checkpoints, stopping
-        run.interruption = self.interruption
+        run.interruption = partial(self.interruption, evaluating=True)
         self.stepper = Stepper(run)
         self.trackers = Trackers(run.config, run.folder, run.id, run.step, active=run.world.is_main)
         cleanup.callback(self.trackers.close)
@@ -99,6 +100,8 @@ class _Loop:
         except DataError as error:
             if not self.stepper.between_steps:
                 error.args = (f"{error} {NOT_SAVED}",)
+                raise
+            if not self.run.step:
                 raise
             self.wind_up()
             error.args = (f"{error} The {self.run.step} finished step(s) are saved in {self.checkpoints.finish()}.",)
@@ -123,6 +126,8 @@ class _Loop:
                     self.judge({})
                 if run.journal.last_row.get("step") == run.step and not reason:
                     self.trackers.send(run.journal.last_row)
+                if evaluating and not reason and run.step < run.last_step and not run.monitors.exhausted:
+                    reason = self.interruption()  # the time that was left before the evaluation may be gone
             self.wind_up()
             return reason
 
@@ -150,8 +155,8 @@ class _Loop:
         run.journal.pace.restart()
         return self.interruption() if run.step < run.last_step else None
 
-    def interruption(self) -> str | None:
-        own = self.stopping.poll(self.checkpoints.save_seconds)
+    def interruption(self, evaluating: bool = False) -> str | None:
+        own = self.stopping.poll(self.checkpoints.save_seconds, evaluating)
         (reason,) = self.run.world.start_broadcast([own]).result()
         return REASONS[int(reason)]
 
@@ -189,6 +194,9 @@ class _Loop:
     def evaluate(self) -> str | None:
         """Returns what cut it short, if anything did. The next start then makes up for it."""
         run = self.run
+        reason = self.interruption(evaluating=True)
+        if reason:
+            return reason
         try:
             with run.journal.pace.aside():
                 metrics = evaluate(run)
