@@ -101,7 +101,7 @@ CASES = [
 @pytest.mark.parametrize(("flaw", "workers", "stream"), CASES)
 def test_the_error_names_the_example_and_the_finished_steps_are_saved(tmp_path, flaw, workers, stream):
     error = failure(tmp_path, Faulty({37: flaw}, stream=stream), workers)
-    assert str(error).startswith("Example 37 of the set 'train'") and "The 4 finished step(s) are saved" in str(error)
+    assert "Example 37 of the set 'train'" in str(error) and "The 4 finished step(s) are saved" in str(error)
     assert isinstance(error, FileNotFoundError) == (flaw == "raises")
     assert checkpoints(tmp_path) == ["step-00000004"]
     assert run(tmp_path, Faulty(stream=stream)).steps_trained == 2

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
+from scaletrain.cluster.causes import lineage
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import Position
 from scaletrain.errors import UsageError
@@ -38,7 +39,7 @@ def collate_the_sound(
 ) -> Loaded:
     """A micro-batch of those `examples` that can be in one. `again` gives one afresh, since collate may change them."""
     empty = [index for index, example in examples.items() if example is None]
-    nones = [Fault([index], "is None") for index in empty]
+    nones = [_none(index) for index in empty]
     refuses_none = skipping or not data.collate  # a collate function may drop None by itself
     indices = [index for index in examples if not (refuses_none and index in empty)]
     faults = nones if refuses_none else []
@@ -61,6 +62,10 @@ def collate_the_sound(
         except Exception as error:
             failure = error
     return Loaded([], None, [*faults, *blamed, _misfit(failure, {index: examples[index] for index in sound})])
+
+
+def _none(index: int) -> Fault:
+    return Fault([index], "is None", lineage=lineage(UsageError()), heading="Examples can't be stacked into a batch. ")
 
 
 def _failing_alone(data: Data, indices: list[int], start: Position, again: Callable[[int], Any]) -> list[Fault]:

@@ -27,6 +27,7 @@ class Fault:
     lineage: Sequence[str] = ()
     trace: str = ""
     error: Exception | None = None  # only in the process that caught it
+    heading: str = ""  # of its error
 
     @classmethod
     def of(cls, error: Exception, indices: Sequence[int], what: str, skippable: bool = True) -> "Fault":
@@ -77,7 +78,7 @@ class Skips:
         return f"{noun} {labels} of the set {self._name!r} {fault.what.rstrip('.')}"
 
     def _error(self, fault: Fault, rank: int) -> Exception:
-        message = f"{self._sentence(fault)}."
+        message = f"{fault.heading}{self._sentence(fault)}."
         if self._world.size > 1:
             message += f" That was on rank {rank} on {self._world.members[rank].host}."
         if fault.skippable and self._limit:

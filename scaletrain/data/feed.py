@@ -12,6 +12,7 @@ from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.faults import Skips
 from scaletrain.data.order import GlobalBatch, Order, Position
+from scaletrain.data.sample import Sample
 from scaletrain.data.sets import index_in_the_source
 from scaletrain.task import Data
 
@@ -39,6 +40,7 @@ class Feed(ABC):
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
         self.name, self.data, self.loading = name, data, loading
         self.skips = Skips(name, loading.skip_limit, loading.world, self._label)
+        self.sample: Sample = {}  # of its examples, to compare with other ranks' and a checkpoint's
         self._stand_in: MicroBatch | None = None  # the last that was loaded, to run in place of one that is lost
 
     @abstractmethod

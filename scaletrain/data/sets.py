@@ -1,11 +1,11 @@
 """Checks the sets that a task returns, and holds out a validation set."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, SupportsIndex
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from scaletrain.config.schema import Config
 from scaletrain.data.order import Order, Position
@@ -21,6 +21,22 @@ def is_stream(dataset: Any) -> bool:
 def index_in_the_source(dataset: Any, index: int) -> int:
     """The index that the user knows an example by, in a set that validation_split has made too."""
     return dataset.original(index) if isinstance(dataset, _Part) else index
+
+
+@dataclass(frozen=True)
+class Source:
+    dataset: Any
+    index: int
+    through_subset: bool
+
+
+def source_of(dataset: Any, index: int) -> Source:
+    """Where an example comes from, behind validation_split and any of torch's Subsets."""
+    if isinstance(dataset, _Part):
+        return source_of(dataset.whole.dataset, dataset.original(index))
+    if type(dataset) is Subset and isinstance(dataset.indices[index], SupportsIndex):
+        return replace(source_of(dataset.dataset, int(dataset.indices[index])), through_subset=True)
+    return Source(dataset, index, False)
 
 
 def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:
@@ -95,18 +111,18 @@ class _Part:
     """The examples at `held`, or all the others. It keeps no table of the others, which may be very many."""
 
     def __init__(self, whole: Data, held: np.ndarray, inside: bool) -> None:
-        self._whole, self._held, self._inside = whole, held, inside
+        self.whole, self._held, self._inside = whole, held, inside
         self._others_before = held - np.arange(len(held))
 
     def __len__(self) -> int:
-        return len(self._held) if self._inside else len(self._whole.dataset) - len(self._held)
+        return len(self._held) if self._inside else len(self.whole.dataset) - len(self._held)
 
     def __getitem__(self, index: int) -> Any:
-        return self._whole.dataset[self.original(index)]
+        return self.whole.dataset[self.original(index)]
 
     def length(self, index: int) -> float:
-        assert self._whole.length is not None
-        return self._whole.length(self.original(index))
+        assert self.whole.length is not None
+        return self.whole.length(self.original(index))
 
     def original(self, index: int) -> int:
         return int(self._held[index] if self._inside else index + self._others_before.searchsorted(index, "right"))

@@ -1,15 +1,27 @@
 """Turns the task's sets into feeds, once the ranks agree on them."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
 from scaletrain.data.feed import Feed, IndexedFeed, Loading
+from scaletrain.data.sample import Difference, compare, take_sample
 from scaletrain.data.sets import checked_sets, is_stream
 from scaletrain.data.streams import StreamFeed
+from scaletrain.errors import UsageError, abridge
 from scaletrain.task import Data, Task
 from scaletrain.training.agreement import require_same
+
+log = logging.getLogger("scaletrain")
+
+_SEED_IT = (
+    "The usual cause is a random_split or a shuffle without a seed, or an unsorted list of files. Give it a seed, or "
+    "move it into data(), which is seeded."
+)
+_VOUCH = "If they are the same examples after all, say so with st.Data(..., per_rank=False)."
 
 
 def build_feeds(
@@ -33,18 +45,76 @@ def build_feeds(
         config.loader.skip_limit,
         all(world.gather(workers > 0)),  # the default depends on each rank's cores
     )
-    return {name: (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading) for name, data in sets.items()}
+    feeds: dict[str, Feed] = {}
+    for name, data in sets.items():
+        feed = feeds[name] = (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading)
+        if feed.size and data.per_rank is None:
+            feed.sample = take_sample(data.dataset)
+            _require_same_examples(feed, feed.size, world)
+    train = feeds["train"]
+    if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
+        log.warning(
+            "The examples of the set 'train' can't be compared between ranks. If every rank has the same ones in the "
+            "same order, say so with st.Data(..., per_rank=False)."
+        )
+    return feeds
 
 
 def feeds_state(feeds: Mapping[str, Feed]) -> dict[str, Any]:
     """What a checkpoint keeps of the sets, beside the position. Every rank calls this, and rank 0's is stored."""
-    return {"skipped": {name: sorted(feed.skips.indices) for name, feed in feeds.items()}}
+    return {
+        name: {"size": feed.size, "sample": feed.sample, "skipped": sorted(feed.skips.indices)}
+        for name, feed in feeds.items()
+    }
 
 
 def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> None:
     """Every rank calls this in a resume. `state` is empty for a checkpoint of an earlier release."""
     for name, feed in feeds.items():
-        feed.skips.indices = set(state.get("skipped", {}).get(name, ()))
+        stored = state.get(name)
+        if stored and stored["size"] == feed.size:
+            feed.skips.indices = set(stored["skipped"])
+            feed.loading.world.on_main(partial(_require_examples_as_saved, feed, stored["sample"]))
+
+
+def _require_same_examples(feed: Feed, size: int, world: World) -> None:
+    first = world.on_main(lambda: feed.sample)
+    differences = world.gather(compare(feed.sample, first, size))
+    found = [(difference, rank) for rank, difference in enumerate(differences) if difference]
+    if not found:
+        return
+    difference, rank = max(found, key=lambda pair: pair[0].other_examples)
+    where = f"on rank {rank} than on rank 0"
+    if difference.other_examples:
+        raise UsageError(f"{_other_examples(feed, difference, where)} {_SEED_IT} {_VOUCH}")
+    log.warning("%s So the training depends on the number of ranks.", _other_fields(feed, difference, where))
+
+
+def _require_examples_as_saved(feed: Feed, stored: Mapping[str, Any]) -> None:
+    difference = compare(feed.sample, stored, feed.size) if feed.size else None
+    if difference is None:
+        return
+    where = "now than when the checkpoint was saved"
+    if not difference.other_examples:
+        log.warning("%s", _other_fields(feed, difference, where))
+    elif feed.name == "train":
+        raise UsageError(
+            f"{_other_examples(feed, difference, where)} {_SEED_IT} To train on other data, start a new run with "
+            f"`weights` pointing at this one. {_VOUCH}"
+        )
+    else:
+        log.warning("%s Its figures can't be compared with earlier ones.", _other_examples(feed, difference, where))
+
+
+def _other_examples(feed: Feed, difference: Difference, where: str) -> str:
+    return (
+        f"The set {feed.name!r} has different examples {where}: example {difference.index} and most others that were "
+        f"compared differ in {abridge(difference.fields, 3)}."
+    )
+
+
+def _other_fields(feed: Feed, difference: Difference, where: str) -> str:
+    return f"The examples of the set {feed.name!r} have other values in {abridge(difference.fields, 3)} {where}."
 
 
 def _arguments(data: Data) -> dict[str, bool | None]:

@@ -55,6 +55,7 @@ def _evaluate(
         if not run.evaluates:
             raise UsageError(f"There is nothing to evaluate: {NEEDS}")
         if stored:
+            run.feed.sample = {}  # other training data is no reason to refuse an evaluation
             check_fit(run, stored, training=False)
             try:
                 adopt(run, stored.manifest, read_tensors(run, stored, training=False))

@@ -1,0 +1,57 @@
+"""Runs a user's code in a forked process that can't disturb this one."""
+
+import os
+import signal
+import stat
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def in_isolation(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
+    """What `work` yields until it ends, fails or has used up `seconds`. For Linux only."""
+    ours, theirs = Pipe(duplex=False)
+    child = os.fork()
+    if not child:
+        try:
+            torch.set_num_threads(1)  # OpenMP's threads didn't come along
+            _detach_files(keep=theirs.fileno())
+            for item in work():
+                theirs.send(item)
+        finally:
+            os._exit(0)
+    theirs.close()
+    items, deadline = [], time.monotonic() + seconds
+    try:
+        with ours, suppress(EOFError, OSError):
+            while ours.poll(max(0, deadline - time.monotonic())):
+                items.append(ours.recv())
+    finally:
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return items
+
+
+def _detach_files(keep: int) -> None:
+    """A child shares each open file's position with its parent, and its connections, and must move neither."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor in (keep, nothing):
+            continue
+        with suppress(OSError):
+            mode = os.fstat(descriptor).st_mode
+            if descriptor <= 2 or stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
+                os.dup2(nothing, descriptor)
+            elif stat.S_ISREG(mode):
+                position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, descriptor)
+                os.close(own)
