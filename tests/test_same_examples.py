@@ -1,11 +1,11 @@
 """Every rank, and every start of a run, must mean the same example by an index."""
 
+import os
 import random
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.data import default_collate, random_split
 
 import scaletrain as st
@@ -73,11 +73,12 @@ RIGHT = {
 
 
 def on_ranks(folder):
+    rank = int(os.environ["RANK"])
     for name, make in WRONG.items():
         with pytest.raises(st.UsageError, match=r"'train' has different examples on rank 1 than on rank 0.*a seed"):
-            train(folder / name, make(dist.get_rank()))
+            train(folder / name, make(rank))
     for name, make in RIGHT.items():
-        train(folder / name, make(dist.get_rank()), steps=1)
+        train(folder / name, make(rank), steps=1)
 
 
 def test_ranks_with_different_examples_are_refused_and_no_others(ranks, tmp_path):

@@ -8,7 +8,7 @@ examples apart, and sets are the same for as long as one such field is.
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,11 +50,8 @@ def take_sample(dataset: Any) -> Sample:
     sample: Sample = {}
     if len(draws) >= _LEAST_DRAWS:
         sample = _steady_fields(draws, len(indices))
-    places = [source.index for source in sources]
-    # A field that repeats the index is equal whatever the example.
-    sample = {name: values for name, values in sample.items() if not _repeats(values, indices, places)}
     if sources[0].through_subset:
-        sample[_SUBSET] = list(places)
+        sample[_SUBSET] = [source.index for source in sources]
     return sample
 
 
@@ -71,7 +68,7 @@ def compare(ours: Sample, theirs: Mapping[str, Any], size: int) -> Difference | 
             continue
         if len(unlike) >= max(2, by_chance / 2):
             differing[name] = unlike
-        elif len(unlike) <= by_chance / 4 and name != _SUBSET:
+        elif len(unlike) <= by_chance / 4 and not _repeats(ours[name], indices, ours.get(_SUBSET, indices)):
             recognized = True
     if not differing:
         return None
@@ -103,7 +100,8 @@ def _steady_fields(draws: list[list[dict[str, Signature]]], size: int) -> Sample
     return {name: [first.get(name) for first in firsts] for name in steady}
 
 
-def _repeats(values: list[Signature | None], *numberings: list[int]) -> bool:
+def _repeats(values: list[Signature | None], *numberings: Sequence[Any]) -> bool:
+    """A field that only repeats the index is equal whatever the example."""
     return any(all(v in (None, n) for v, n in zip(values, numbers, strict=True)) for numbers in numberings)
 
 

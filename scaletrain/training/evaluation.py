@@ -44,7 +44,6 @@ class Evaluation:
         self.sets: list[str] = [name for name in run.feeds if name != "train"]
         self._run = run
         self._metrics: dict[str, float] = {}
-        self._collisions: set[tuple[str, str]] = set()
         self._seed("between")
 
     def mean(self, data: str, fn: LossFunction, count: CountFunction | None = None, *, name: str = "loss") -> float:
@@ -56,9 +55,6 @@ class Evaluation:
 
         def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
             value = call_loss(fn, batch, ctx)
-            if name in ctx._logged:
-                self._warn_of_collision(data, name)
-                ctx._logged[f"{name}_logged"] = ctx._logged[name]
             if weight := call_count(count or self._run.task.count, micro):
                 means.add(self._run.journal.with_loss(ctx._logged, value, name), weight)
 
@@ -100,12 +96,6 @@ class Evaluation:
             raise UsageError(f"ev.text takes a string or a list of them, not {describe(text)}.")
         joined = text if isinstance(text, str) else "\n\n-----\n\n".join(text)
         self._sample(name, "txt", lambda path: path.write_bytes(joined.encode(errors="backslashreplace")))
-
-    def _warn_of_collision(self, data: str, name: str) -> None:
-        if (data, name) not in self._collisions:
-            self._collisions.add((data, name))
-            message = "%s/%s is the mean of what the function returns, so its ctx.log(%s=...) is kept as %s/%s_logged."
-            log.warning(message, data, name, name, data, name)
 
     def _sample(self, name: str, suffix: str, write: Callable[[Path], object]) -> None:
         if not re.fullmatch(NAME_PATTERN, name):
