@@ -153,8 +153,8 @@ def on_each_rank(folder, backend):
     for number, (index, flaw, workers, stream) in enumerate(cases):
         own = folder / str(number)
         said.append(str(failure(own, Faulty({index: flaw}, stream=stream), workers, backend=backend)))
-        assert f"Example {index} of the set 'train'" in said[-1] and checkpoints(own) == [f"step-{index // 8:08d}"]
-        run(own, Faulty(stream=stream), backend=backend)
+        assert f"Example {index} of the set 'train'" in said[-1]
+        assert run(own, Faulty(stream=stream), backend=backend).steps_trained == 6 - index // BATCH
         assert distance(weights(own), plain_weights(6)) < 1e-6
     said.append(str(failure(folder / "val", Faulty(val={4: "stops"}), backend=backend)))
     assert "Example 4 of the set 'val'" in said[-1] and checkpoints(folder / "val") == ["step-00000006"]

@@ -273,4 +273,4 @@ def test_a_logged_value_with_the_name_of_the_mean_is_kept_beside_it(tmp_path, ca
 
     metrics = train(tmp_path, Colliding, steps=1).metrics
     assert (metrics["val/score"], metrics["val/score_logged"]) == (2, 7)
-    assert capsys.readouterr().err.count("is kept as val/score_logged") == 1
+    assert capsys.readouterr().err.count("is kept as 'score_logged'") == 1

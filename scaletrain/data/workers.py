@@ -21,7 +21,7 @@ from scaletrain.cluster.host import left_out_of_forks
 from scaletrain.cluster.signals import held_back, obey_parent_only
 from scaletrain.cluster.world import World
 
-_DYING_SECONDS = 1.0  # a worker's connections close a moment before it counts as dead
+_DYING_SECONDS = 5.0  # a worker's connections close a moment before it counts as dead
 
 
 class Doing(IntEnum):
@@ -89,7 +89,10 @@ class Loader(Iterator[Any]):
         except (StopIteration, WorkerDied):
             raise
         except Exception:
-            wait([worker.sentinel for worker in self._workers], _DYING_SECONDS)
+            dying = wait([worker.sentinel for worker in self._workers], _DYING_SECONDS)
+            for worker in self._workers:
+                if worker.sentinel in dying:
+                    worker.join()
             self._check_workers(cleanly_too=True)
             raise
 
@@ -102,7 +105,7 @@ class Loader(Iterator[Any]):
         self._iterator._shutdown_workers()
         for queue in self._iterator._index_queues:
             if queue._thread:
-                queue._thread.join(_DYING_SECONDS)
+                queue._thread.join(0.1)
 
     def _check_workers(self, cleanly_too: bool = False) -> None:
         """A stream's worker exits cleanly at its end."""
