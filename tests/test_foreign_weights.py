@@ -16,7 +16,6 @@ import scaletrain as st
 from architectures import LOSSES, TEXT, bert, lora, prompt_tuning, qwen3_moe, unet, vae
 from harness import distance
 from scaletrain.checkpoint import foreign
-from scaletrain.checkpoint.weights import open_weights
 from scaletrain.cli import main
 from toy import network, train, variant
 
@@ -61,7 +60,7 @@ def test_a_converted_tensor_reads_only_its_own_parts(tmp_path, monkeypatch):
     read, mapped = [], foreign._mapped
     monkeypatch.setattr(foreign, "_mapped", lambda path, name: read.append(name) or mapped(path, name))
     with torch.device("meta"):
-        readers = open_weights(qwen3_moe(), tmp_path)
+        readers = st.open_weights(qwen3_moe(), tmp_path)
     assert readers.keys() == saved.state_dict().keys() and not read
     name = "model.layers.1.mlp.experts.down_proj"
     assert torch.equal(readers[name](), saved.state_dict()[name])
