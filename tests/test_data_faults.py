@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import scaletrain as st
-from harness import checkpoints, distance, stored, weights
+from harness import checkpoints, distance, rows, stored, weights
 from ranks import ENGINES
 from toy import Toy, examples, network, train
 
@@ -199,6 +199,19 @@ class ShrinkingLate(Shrinking):
     first = 4
 
 
+class Tallying(Faulty):
+    """Its module counts its own forwards."""
+
+    def models(self):
+        net = started_network()
+        net.forwards = 0
+        return {"net": net}
+
+    def loss(self, batch, ctx):
+        ctx.models["net"].forwards += 1
+        return super().loss(batch, ctx) / ctx.models["net"].forwards
+
+
 class Idling(Faulty):
     def train_step(self, step):
         if step.index != 4:
@@ -212,13 +225,37 @@ def broken_and_whole(folder, kind):
     return said
 
 
-@pytest.mark.parametrize("kind", [Normalized, Counting, Shrinking, ShrinkingLate, Idling])
+@pytest.mark.parametrize("kind", [Normalized, Counting, Shrinking, ShrinkingLate, Tallying, Idling])
 def test_the_step_that_fails_leaves_no_trace_in_the_checkpoint(ranks, tmp_path, kind):
     said = ranks(2).run(broken_and_whole, tmp_path, kind)[0]
     assert ("Nothing more is saved" if kind is ShrinkingLate else "The 4 finished step(s) are saved") in said
     assert distance(weights(tmp_path / "broken"), weights(tmp_path / "whole")) == 0
     states = [stored(tmp_path / name / "checkpoints/step-00000006")[0]["task_state"] for name in ("broken", "whole")]
     assert states[0] == states[1]
+
+
+def at_the_start_of_an_epoch(folder):
+    class Failing(Flawed):
+        def __getitem__(self, index):
+            return None if task.begun == 2 and index == 4 else super().__getitem__(index)
+
+    class Logging(Faulty):
+        begun = 0
+
+        def train_step(self, step):
+            self.begun += 1
+            step.log(begun=self.begun)
+            super().train_step(step)
+
+    task = Logging()
+    task.sets = {"train": Failing({}, size=16)}
+    failure(folder, task, log={"every_steps": 100, "first_steps": 0})
+
+
+def test_the_last_row_is_that_of_the_last_finished_step(ranks, tmp_path):
+    ranks(2).run(at_the_start_of_an_epoch, tmp_path)
+    (row,) = rows(tmp_path)
+    assert (row["step"], row["epoch"], row["begun"], row["total/examples"]) == (2, 1, 2, 16)
 
 
 # A rank's whole share of the first step, a whole step, and single examples.

@@ -39,7 +39,7 @@ def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
     """Whole parameters drift apart if the forward writes to them, and a checkpoint would splice the ranks' copies."""
     if world.size == 1:
         return
-    sums = {piece.name: checksum(piece.view) for piece in pieces if piece.replicas == world.size}
+    sums = {piece.name: _sample_sum(piece.view) for piece in pieces if piece.replicas == world.size}
     if difference := _first_difference(sums, world):
         raise UsageError(
             f"{difference[0]} is no longer the same on every rank, so the task writes to it. Make it a buffer if the "
@@ -47,8 +47,7 @@ def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
         )
 
 
-def checksum(tensor: torch.Tensor) -> int:
-    """Of the bits of a sample of its elements."""
+def _sample_sum(tensor: torch.Tensor) -> int:
     flat = tensor.detach().reshape(-1)
     sample = flat[:: 1 + len(flat) // _SAMPLE].clone(memory_format=torch.contiguous_format)
     return int(sample.view(torch.uint8 if sample.itemsize % 4 else torch.int32).sum())

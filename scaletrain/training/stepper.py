@@ -4,23 +4,22 @@ With loader workers their word comes a step ahead. Without, waiting for it would
 before the first optimizer step, and a rank that has lost a micro-batch runs a filler until then.
 """
 
-from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import nn
 
+from scaletrain.checksums import checksum
 from scaletrain.data.batches import LocalBatch
 from scaletrain.data.feed import Batches
 from scaletrain.errors import DataError
 from scaletrain.task import overrides
-from scaletrain.training.agreement import checksum
 from scaletrain.training.run import Run
 
 NOT_SAVED = (
     "Nothing more is saved, because the task had already changed its models in that step. With loader.workers of 1 "
     "or more, such a fault is known before its step begins."
 )
-_TRIAL_STEPS = (0, 1, 3, 7)  # of a start; they wait, and show whether a step could have been taken back
+_TRIAL_STEPS = (1, 3, 7)  # of a start; they wait, and show whether a step could have been taken back
 
 
 class _Abandoned(BaseException):
@@ -28,12 +27,15 @@ class _Abandoned(BaseException):
 
 
 class Stepper:
+    """Gives the loop its batches, and trains on each. A DataError from it leaves the run as it was before that step."""
+
     def __init__(self, run: Run) -> None:
         self.between_steps = True  # False once a step was begun that can't be taken back
         self._run = run
         self._first_step = run.step
+        self._epoch = run.position.epoch  # of the last step
         self._unchecked: LocalBatch | None = None
-        self._trial: list[int] | None = None
+        self._before_trial: list[Any] | None = None
         self._changes_early = False
         self._waits = run.world.size == 1 or run.feed.loading.ahead or _has_state_of_its_own(run)
         self._waits = self._waits or run.config.loader.skip_limit > 0
@@ -46,23 +48,26 @@ class Stepper:
 
     def step(self, batch: LocalBatch) -> None:
         run = self._run
-        if self._waits or batch.tally is None:
+        # In the first step there is no micro-batch yet to fill in with, and modules set themselves up.
+        if self._waits or batch.tally is None or run.step == self._first_step:
             run.train_step(run.feed.checked(batch))
         elif run.step - self._first_step in _TRIAL_STEPS:
             self._try_out(run.feed.checked(batch))
         else:
             self._venture(batch)
+        self._epoch = batch.whole.start.epoch
 
     def _try_out(self, batch: LocalBatch) -> None:
-        self._trial = _checksums(_weights(self._run))
+        self._before_trial = _lasting_state(self._run)
         self._run.train_step(batch)
-        self._trial = None
+        self._before_trial = None
         self._waits = any(self._run.world.gather(self._changes_early))
 
     def _venture(self, batch: LocalBatch) -> None:
-        run = self._run
-        before = self._state() if batch.faults else None  # a rank that has a fault knows, and can speak for all
-        place, totals = (run.step, run.position, run.place), dict(run.journal.pace.totals)
+        run, journal = self._run, self._run.journal
+        before = _whole_state(run) if batch.faults else None  # a rank that has a fault knows, and can speak for all
+        step, position, place = run.step, run.position, run.place
+        totals, logged = dict(journal.pace.totals), dict(journal._logged)
         self._unchecked = batch
         try:
             run.train_step(batch)
@@ -70,17 +75,18 @@ class Stepper:
             return
         except _Abandoned as abandoned:
             (error,) = abandoned.args
-        if run.step == place[0]:
+        if run.step == step:
             run.buffers.undo_update()
-        run.move_to(*place)
-        run.journal.pace.totals = totals
-        self.between_steps = all(run.world.gather(before is None or before == self._state()))
+        run.move_to(step, position, place)
+        journal.start_step(step - 1, self._epoch, begins_epoch=False)
+        journal.pace.totals, journal._logged = totals, logged
+        self.between_steps = all(run.world.gather(before is None or before == _whole_state(run)))
         raise error
 
     def _before_optimizer_step(self) -> None:
-        if self._trial is not None:
-            self._changes_early = self._trial != _checksums(_weights(self._run))
-            self._trial = None
+        if self._before_trial is not None:
+            self._changes_early = self._before_trial != _lasting_state(self._run)
+            self._before_trial = None
         self._check()
         self._wait_for_save()
 
@@ -92,10 +98,6 @@ class Stepper:
             except DataError as error:
                 raise _Abandoned(error) from None
 
-    def _state(self) -> list[int]:
-        buffers = (buffer for model in self._run.models.modules.values() for buffer in model.buffers())
-        return _checksums(_weights(self._run)) + _checksums(buffers)
-
 
 def _has_state_of_its_own(run: Run) -> bool:
     """Any line of the task may change it, and copying it at every step could cost more than the wait."""
@@ -104,14 +106,19 @@ def _has_state_of_its_own(run: Run) -> bool:
     return extra or overrides(run.task, "state_dict")
 
 
-def _weights(run: Run) -> Iterator[torch.Tensor]:
-    engines = run.backend.engines | run.backend.frozen
-    for engine in engines.values():
-        yield from (piece.view for piece in engine.values.values())
-    for name, model in run.models.modules.items():
-        if name not in run.models.trained and name not in engines:
-            yield from model.parameters()
+def _lasting_state(run: Run) -> list[Any]:
+    """What a checkpoint holds of the models and optimizers, and a step that is taken back wouldn't restore."""
+    pieces = [piece for engine in run.backend.engines.values() for piece in engine.values.values()]
+    pieces += run.fixed._pieces().values()
+    state: list[Any] = [checksum(piece.view) for piece in pieces]
+    state += [repr(run.flags._settings(name)) for name in run.flags._modules]
+    for updater in run.updaters.values():
+        ours = ("params", "lr") if updater.is_scheduled else ("params",)
+        for group in updater.engine.optimizer.param_groups:
+            state.append({key: repr(value) for key, value in group.items() if key not in ours})
+    return state
 
 
-def _checksums(tensors: Iterator[torch.Tensor]) -> list[int]:
-    return [checksum(tensor) for tensor in tensors if tensor.layout == torch.strided]
+def _whole_state(run: Run) -> list[Any]:
+    buffers = [buffer for model in run.models.trained.values() for buffer in model.buffers()]
+    return _lasting_state(run) + [checksum(buffer.to_dense()) for buffer in buffers]
