@@ -77,7 +77,7 @@ def _open(
     task = None
     if not world.on_main(lambda: os.path.exists(folder) or config.resume_from or config.checkpoint.mirror):
         task = prepared_task(config, given, world)  # so that a mistake in it leaves no folder behind
-    checkpoints = Checkpoints(config, world, cleanup)
+    checkpoints = Checkpoints(config, world, cleanup, given)
     watchdog.keep_failures_in(folder)
     if task is None:
         task = prepared_task(config, given, world, checkpoints.resumed_seed)
