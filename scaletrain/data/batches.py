@@ -9,9 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset
 
 from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.messages import Message
@@ -22,12 +20,11 @@ from scaletrain.data.copies import to_device as to_device
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import GlobalBatch, Position
+from scaletrain.data.sets import is_in_memory
 from scaletrain.data.workers import Doing, Loader, Trail, WorkerDied
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 
-# These draw no noise, and seeding would cost more than reading them.
-PLAIN = (list, tuple, torch.Tensor, np.ndarray, TensorDataset)
 LOST = object()  # the content of a micro-batch of which nothing could be loaded
 
 Request = tuple[MicroBatch, Mapping[int, Fault]]  # with those of its examples that are known to fail
@@ -147,8 +144,7 @@ class Examples:
 
 
 def read_example(dataset: Any, start: Position, index: int) -> Any:
-    if type(dataset) not in PLAIN:
-        seed_all(derive(start.seed, "example", start.epoch, index))
+    seed_all(derive(start.seed, "example", start.epoch, index))
     return dataset[index]
 
 
@@ -171,10 +167,12 @@ class _Reading(Dataset[Loaded]):
 
     def __init__(self, data: Data, trail: Trail, skipping: bool) -> None:
         self.data, self.trail, self.skipping = data, trail, skipping
+        self.in_memory = is_in_memory(data.dataset)  # seeding would then cost more than reading
 
     def __getitem__(self, request: Request) -> Loaded:
         micro, failed = request
-        read = partial(read_example, self.data.dataset, micro.start)
+        dataset = self.data.dataset
+        read = dataset.__getitem__ if self.in_memory else partial(read_example, dataset, micro.start)
         examples, faults = {}, list(failed.values())
         for index in micro.indices:
             if index in failed:

@@ -30,7 +30,7 @@ class Loading:
     prefetch_steps: int
     micro_batch_tokens: int | None
     skip_limit: int
-    ahead: bool  # whether all ranks have workers, and so can speak of a batch a step before its turn
+    ahead: bool  # whether all ranks may load a batch, and speak of it, a step before its turn
 
 
 class Feed(ABC):

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from scaletrain.cluster.isolation import in_isolation
-from scaletrain.data.batches import PLAIN, read_example
+from scaletrain.data.batches import read_example
 from scaletrain.data.order import Order, Position
-from scaletrain.data.sets import source_of
+from scaletrain.data.sets import is_in_memory, source_of
 from scaletrain.data.signatures import Signature, alike, signatures
 from scaletrain.seeds import generators_kept
 
@@ -42,7 +42,7 @@ def take_sample(dataset: Any) -> Sample:
     indices = _indices(len(dataset))
     sources = [source_of(dataset, index) for index in indices]
     draws = []
-    if type(sources[0].dataset) in PLAIN:
+    if is_in_memory(dataset):
         with generators_kept(torch.device("cpu")):
             draws = list(_draws(dataset, indices))
     elif sys.platform == "linux":

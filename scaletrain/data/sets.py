@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from scaletrain.config.schema import Config
 from scaletrain.data.order import Order, Position
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive
 from scaletrain.task import Data, describe
+
+_IN_MEMORY = (list, tuple, torch.Tensor, np.ndarray, TensorDataset)
+_FEW_EXAMPLES, _FEW_BYTES = 256, 2**18
 
 
 def is_stream(dataset: Any) -> bool:
@@ -34,9 +39,22 @@ def source_of(dataset: Any, index: int) -> Source:
     """Where an example comes from, behind validation_split and any of torch's Subsets."""
     if isinstance(dataset, _Part):
         return source_of(dataset.whole.dataset, dataset.original(index))
-    if type(dataset) is Subset and isinstance(dataset.indices[index], SupportsIndex):
+    if type(dataset) is Subset and len(dataset) and isinstance(dataset.indices[index], SupportsIndex):
         return replace(source_of(dataset.dataset, int(dataset.indices[index])), through_subset=True)
     return Source(dataset, index, False)
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Whether reading an example of this indexed set is a mere look-up, which draws no noise."""
+    return type(source_of(dataset, 0).dataset) in _IN_MEMORY
+
+
+def gains_from_workers(data: Data, micro_batch_size: int) -> bool:
+    """Sending a small micro-batch between processes takes longer than stacking it."""
+    if data.collate or not is_in_memory(data.dataset) or micro_batch_size > _FEW_EXAMPLES:
+        return True
+    example_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(data.dataset[0]))
+    return micro_batch_size * example_bytes > _FEW_BYTES
 
 
 def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:

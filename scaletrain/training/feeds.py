@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config
 from scaletrain.data.feed import Feed, IndexedFeed, Loading
 from scaletrain.data.sample import Difference, compare, take_sample
-from scaletrain.data.sets import checked_sets, is_stream
+from scaletrain.data.sets import checked_sets, gains_from_workers, is_stream
 from scaletrain.data.streams import StreamFeed
 from scaletrain.errors import UsageError, abridge
 from scaletrain.task import Data, Task
@@ -47,10 +48,15 @@ def build_feeds(
     )
     feeds: dict[str, Feed] = {}
     for name, data in sets.items():
-        feed = feeds[name] = (IndexedFeed if sizes[name] else StreamFeed)(name, data, loading)
-        if feed.size and data.per_rank is None:
-            feed.sample = take_sample(data.dataset)
-            _require_same_examples(feed, feed.size, world)
+        size = sizes[name]
+        if size is None:
+            feeds[name] = StreamFeed(name, data, loading)
+            continue
+        needless = config.loader.workers is None and not gains_from_workers(data, micro_batch_size)
+        feeds[name] = IndexedFeed(name, data, replace(loading, workers=0) if needless else loading)
+        if data.per_rank is None:
+            feeds[name].sample = take_sample(data.dataset)
+            _require_same_examples(feeds[name], size, world)
     train = feeds["train"]
     if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
         log.warning(
