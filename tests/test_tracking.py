@@ -8,18 +8,20 @@ import re
 import signal
 import time
 from html.parser import HTMLParser
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import jobs
 import scaletrain as st
-from harness import rows, train_job, whole_rows
+from harness import Augmented, rows, train_job, whole_rows
 from scaletrain.cli import main
 from scaletrain.cluster.device import core_quota
+from scaletrain.data import batches
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.sinks import CsvTracker, logged_steps
-from toy import Toy, train
+from toy import Toy, examples, train, variant
 
 ODD = '=1+1 <script>alert("x")</script> $\\frac$ &amp;'
 
@@ -156,14 +158,33 @@ def test_the_reports_charts_have_titles_and_a_smoothed_loss_that_keeps_up(tmp_pa
     assert len(errors) == 300 and max(errors[4:]) < 0.06
 
 
-def test_init_writes_a_project_that_trains(tmp_path, monkeypatch):
+def test_init_writes_a_project_that_trains(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "my project"
     assert main(["init", str(folder)]) == 0
     monkeypatch.chdir(folder)
-    assert st.train(["config.json", {"steps": 60, "loader": {"workers": 0}}]).metrics["val/accuracy"] > 0.8
+    monkeypatch.setattr("scaletrain.training.run.default_workers", lambda device, cores: 4)
+    with patch.object(batches, "seed_all") as seeding:
+        assert st.train(["config.json", {"steps": 60}]).metrics["val/accuracy"] > 0.8
+    # Workers, or a seed for each of the examples that it trains on, would make it wait for data.
+    assert " 0 loader workers" in capsys.readouterr().out and seeding.call_count < 60 * 64 / 10
     assert "#SBATCH --requeue" in (folder / "train.sbatch").read_text()
     (folder / "config.json").write_text(json.dumps("mine"))
     assert main(["init", str(folder)]) == 2 and (folder / "config.json").read_text() == '"mine"'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        st.Data(examples(8), collate=torch.utils.data.default_collate),
+        st.Data([own | {"image": torch.zeros(3, 224, 224)} for own in examples(8)]),
+        st.Data(Augmented(examples(8))),
+    ],
+    ids=["collated", "large", "of a class"],
+)
+def test_other_sets_get_workers_by_default(tmp_path, monkeypatch, capsys, data):
+    monkeypatch.setattr("scaletrain.training.run.default_workers", lambda device, cores: 1)
+    train(tmp_path, variant(data=lambda self: {"train": data}), steps=1, loader={})
+    assert " 1 loader workers" in capsys.readouterr().out
 
 
 def test_a_containers_core_limit(tmp_path):

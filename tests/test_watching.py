@@ -185,7 +185,7 @@ class Logging(Toy):
         super().train_step(step)
         value = torch.tensor(float(step.index))
         names = ["plain", "step", "epoch", "net/lr", "net/accuracy", "total/examples", "val/loss"]
-        step._run.journal.log(dict.fromkeys(names, value))
+        step.log(**dict.fromkeys(names, value))
         value.zero_()
 
 

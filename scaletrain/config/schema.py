@@ -314,11 +314,12 @@ class LogConfig(Section):
 
 class LoaderConfig(Section):
     workers: Natural | None = None
-    """Processes for each rank. Default: up to 4, from the cores that the rank has free. A stream uses one."""
+    """Processes for each rank. Default: up to 4, from the cores that the rank has free, and none for small batches
+    from a list or tensor without a `collate`. A stream uses one."""
     prefetch_steps: Positive = 2
     """Batches that are loaded ahead."""
     skip_limit: Natural = 0
-    """Leave out up to this many [examples that fail to load](data.md#examples-that-fail), and log each."""
+    """Leave out up to this many [examples that fail to load](data.md#examples-that-fail) in each set, and log each."""
 
 
 class LossScaleConfig(Section):

@@ -12,7 +12,7 @@ from scaletrain.reporting.pace import MEASURED
 
 log = logging.getLogger("scaletrain")
 
-_LEAST_WAIT_SECONDS = 0.001  # stacking a batch takes about this long, and a loader worker would take longer
+_LEAST_WAIT_SECONDS = 0.002  # a batch takes about this long to come from a loader worker, so less can't be saved
 
 
 class _Handler(logging.Handler):
