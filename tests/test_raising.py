@@ -165,7 +165,7 @@ def process_state():
         "environment": dict(os.environ),
         "warnings": list(warnings.filters),
         "logging": (ours.level, ours.propagate, list(ours.handlers), list(logging.root.handlers)),
-        "threads": sorted(thread.name for thread in threading.enumerate() if "resource_sharer" not in repr(thread)),
+        "threads": sorted(thread.name for thread in threading.enumerate()),
         "torch": (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()),
     }
 
@@ -199,6 +199,17 @@ def through_every_entry(folder):
 
 def test_the_callers_process_is_left_as_it_was(ranks, tmp_path):
     ranks(1).run(through_every_entry, tmp_path)
+
+
+def test_a_random_search_draws_anew_between_runs(tmp_path):
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    drawn = []
+    for trial in range(2):
+        train(tmp_path / str(trial), steps=1)
+        drawn.append(draws())
+    assert all(first != second for first, second in zip(*drawn, strict=True))
 
 
 def test_what_a_tasks_file_sets_as_it_is_imported_stays_set(tmp_path, monkeypatch):
