@@ -17,6 +17,7 @@ class Habit:
     """`before` and `after` surround a step's update. `refused` has the error's words, by backend."""
 
     frozen = ()
+    ranks_to_train = 2
     ranks_to_refuse = 1  # a small trial should show it, and a group takes long to replace after an error
     refused = {}  # noqa: RUF012
     config = {}  # noqa: RUF012

@@ -2,13 +2,17 @@
 
 import habits
 import pytest
+import script_habits
 
 import scaletrain as st
 from harness import distance, weights
 from jobs import BATCH, STEPS, Job
 from ranks import BACKENDS, ENGINES
 
-HABITS = [kind for kind in vars(habits).values() if isinstance(kind, type) and issubclass(kind, habits.Habit)][1:]
+
+def habits_in(module):
+    kinds = [kind for kind in vars(module).values() if isinstance(kind, type) and issubclass(kind, habits.Habit)]
+    return [kind for kind in kinds if kind is not habits.Habit]
 
 
 class HabitTask(st.Task):
@@ -60,13 +64,13 @@ def named(value):
 
 
 @pytest.mark.parametrize("backend", ENGINES)
-@pytest.mark.parametrize("kind", HABITS, ids=named)
+@pytest.mark.parametrize("kind", [*habits_in(habits), *habits_in(script_habits)], ids=named)
 def test_a_habit_has_its_plain_effect_or_is_refused(ranks, tmp_path, kind, backend):
     if backend in kind.refused:
         error = ranks(kind.ranks_to_refuse).attempt(train, kind, tmp_path, backend)[0].error
         assert isinstance(error, st.UsageError) and kind.refused[backend] in str(error), error
     else:
-        ranks(2).run(train_with_a_resume, kind, tmp_path, backend, backend)
+        ranks(kind.ranks_to_train).run(train_with_a_resume, kind, tmp_path, backend, backend)
         assert_plain(kind, tmp_path)
 
 
