@@ -57,6 +57,7 @@ class Data:
         length: An example's size from its index. Examples of like size then share a micro-batch.
         drop_last: Leave out the short last batch of each training epoch.
         per_rank: Whether a stream is this rank's own part. By default, the ranks compare their first examples.
+            False also vouches that an indexed set is the same everywhere.
     """
 
     dataset: Any

@@ -114,6 +114,8 @@ class ShortenedEmbeddings(Habit):
 
 
 class FunctionalCall(Habit):
+    refused = {"zero3": "called with other tensors"}  # noqa: RUF012
+
     def loss(self, batch, step):
         halved = {name: parameter / 2 for name, parameter in self.net.named_parameters()}
         return F.mse_loss(torch.func.functional_call(self.net, halved, batch["z"]), batch["x"])
@@ -136,6 +138,8 @@ class AverageOfStateDicts(habits.Teacher):
 
 
 class Snapshot(Habit):
+    refused = dict.fromkeys(("fsdp", "zero3"), "can't be copied")
+
     def before(self, step):
         self.earlier = copy.deepcopy(self.net)
 
@@ -168,6 +172,8 @@ class AdversarialInputs(Habit):
 
 
 class PerturbAndRestore(Habit):
+    refused = {"zero3": "changes net/0.weight in place"}  # noqa: RUF012
+
     def loss(self, batch, step):
         weight = self.net[0].weight
         kept = weight.data.clone()
@@ -220,6 +226,19 @@ class GradientCentralisation(Habit):
         for parameter in self.net.parameters():
             if parameter.ndim > 1:
                 parameter.register_hook(lambda gradient: gradient - gradient.mean(1, keepdim=True))
+
+
+class GradientNoise(Habit):
+    """Its generator is its own, since a plain loop doesn't seed torch's by position."""
+
+    def prepare(self):
+        self.net[1].up.weight.register_hook(self.add_noise)
+
+    def before(self, step):
+        self.generator = torch.Generator().manual_seed(step)
+
+    def add_noise(self, gradient):
+        return gradient + 0.01 * torch.randn(gradient.shape, generator=self.generator)
 
 
 class WarmUpByHand(habits.EditGroupsOnce):

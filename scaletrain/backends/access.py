@@ -11,13 +11,17 @@ import torch
 from torch import nn
 
 from scaletrain.backends.base import Engine
+from scaletrain.backends.conversions import guard_conversions
 from scaletrain.backends.data_writes import DataWrites
+from scaletrain.backends.gradient_reads import warning_of_gradient_reads
 from scaletrain.backends.lending import Lender, require_same_change
 from scaletrain.checksums import checksum
 from scaletrain.cluster.world import World
 from scaletrain.errors import UsageError
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
+
+_FIRST_STEPS = 2  # of a start, in which reads of `.grad` are looked for
 
 
 class Access:
@@ -32,18 +36,34 @@ class Access:
         self._data = DataWrites(cleanup)
         self._whole = _whole_parameters(engines, models)
         self._checksums: dict[str, int] = {}  # of those that this update's micro-batches have written to
+        self._steps = 0
+        self._first_steps = cleanup.enter_context(ExitStack())
+        self._first_steps.enter_context(warning_of_gradient_reads(lambda: self._data.watching))
         for engine in engines:
-            engine.before_gather = self._lender.settle
-            cleanup.callback(delattr, engine, "before_gather")
+            engine.before_gather = self._lender.settle_written
+            cleanup.callback(setattr, engine, "before_gather", lambda: None)
+            if engine.shards_gradients:
+                guard_conversions(engine)
+
+    def end_step(self) -> None:
+        for engine in self._engines:
+            engine.check_in_place()
+        self._steps += 1
+        if self._steps == _FIRST_STEPS:
+            self._first_steps.close()
 
     def leave_update(self, announce: Announce) -> None:
+        """Hand the parameters to `train_step`."""
         self._data.watching = True
         self._lender.open(announce, lambda engine, name: None, in_loss=False)
 
-    def enter_update(self, announce: Announce) -> None:
-        """Carry what `train_step` has written over to the pieces."""
+    def stop_watching(self) -> None:
         self._data.watching = False
         self._lender.close()
+
+    def enter_update(self, announce: Announce) -> None:
+        """Carry what `train_step` has written over to the pieces."""
+        self.stop_watching()
         self._lender.settle()
         through_data = self._data.take()
         for engine in self._engines:
@@ -96,8 +116,7 @@ class Access:
         try:
             yield
         finally:
-            self._data.watching = False
-            self._lender.close()
+            self.stop_watching()
         self._lender.settle()
 
     def _check_copies(self, through_data: set[int]) -> None:

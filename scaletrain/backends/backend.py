@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 
 from scaletrain.backends.access import Access
+from scaletrain.backends.activation_hooks import ActivationHooks
 from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting, gradient_norms
 from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
 from scaletrain.backends.graph import leaves_of
@@ -100,15 +102,21 @@ class Backend:
         self._all = [*self.engines.values(), *self.frozen.values()]
         self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
         self._access = Access(self._all, models, world, cleanup)
+        self._activation_hooks = ActivationHooks(models.values(), world.size, cleanup)
 
     @contextmanager
     def train_step(self) -> Iterator[None]:
         """Surrounds a task's own `train_step`, which may use the parameters as it would in plain torch."""
         self._in_train_step = True
         self._access.leave_update(self._reach_in_step)
-        with with_hints():
-            yield
-        self._in_train_step = False
+        try:
+            with with_hints():
+                yield
+        except BaseException:
+            self._access.stop_watching()  # the finished steps may still be saved
+            raise
+        finally:
+            self._in_train_step = False
         self._access.enter_update(self._reach_in_step)
 
     @contextmanager
@@ -154,8 +162,7 @@ class Backend:
     def end_step(self) -> None:
         self._reach_in_step("ends its step")
         self._step_so_far = 0
-        for engine in self._all:
-            engine.check_in_place()
+        self._access.end_step()
 
     def _reach_in_step(self, event: str) -> None:
         """A step's updates are one path, so the ranks compare notes only where steps have differed."""
@@ -182,18 +189,18 @@ class Backend:
                     self._frozen_meanwhile += engine.freeze()
             leaves = leaves_of(loss) if not micro.live or any(engine.needs_leaves for engine in active) else []
             if not micro.live:
-                for leaf in leaves:
+                for leaf in filter(attrgetter("requires_grad"), leaves):
                     stack.callback(leaf.register_hook(_zeros).remove)
             reached = set(map(id, leaves))
             for engine in active:
                 engine.before_backward(reached)
-            loss.backward()
+            self._activation_hooks.backward(loss)
         self._finish_pass(names, keep)
         for engine in self._all if micro.last else ():
             engine.check_unwritten()
 
     def _weighted_loss(self, micro: MicroPass) -> torch.Tensor:
-        with self._access.loss(self._lockstep.reach, micro.first, micro.last):
+        with self._access.loss(self._lockstep.reach, micro.first, micro.last), self._activation_hooks.loss():
             loss = micro.loss()
         if not loss.requires_grad:  # a constant; this rank still has to join the backward
             loss = loss.detach().requires_grad_()

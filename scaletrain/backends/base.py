@@ -93,7 +93,6 @@ class Engine(ABC):
     offloaded = False  # whether the host steps the optimizer
     needs_leaves = False  # whether `before_backward` looks at the graph
     shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
-    before_gather: Callable[[], None]  # to be called before it gathers weights that the task may have written to
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
         self.part, self.plan, self.setting, self.world = part, plan, setting, setting.world
@@ -101,6 +100,7 @@ class Engine(ABC):
         self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
         self._versions: dict[str, int] = {}
+        self.before_gather: Callable[[], None] = _do_nothing  # brings the task's writes to the pieces
 
     @abstractmethod
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:

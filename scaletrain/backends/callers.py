@@ -7,7 +7,11 @@ from typing import Any
 
 _ENGINES = ("deepspeed.", "torch.distributed.", "scaletrain.backends.")
 # These act for whoever called them. ZeRO-3 puts its linear function in place of torch's.
-_GO_BETWEENS = ("scaletrain.backends.data_writes", "deepspeed.runtime.zero.linear")
+_GO_BETWEENS = (
+    "scaletrain.backends.data_writes",
+    "scaletrain.backends.gradient_reads",
+    "deepspeed.runtime.zero.linear",
+)
 
 
 def called_by_task() -> bool:

@@ -1,10 +1,10 @@
 """Notices writes through a parameter's `.data`, which torch leaves out of the parameter's version."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -29,7 +29,7 @@ class DataWrites:
         self.watching = False
         self._aliases: list[_Alias] = []
         self._assigned: list[torch.Tensor] = []
-        cleanup.enter_context(_data_property(property(self._get, self._set)))
+        cleanup.enter_context(patch.object(nn.Parameter, "data", property(self._get, self._set)))
 
     def take(self) -> set[int]:
         """The ids of the parameters that were written to since the last call."""
@@ -54,15 +54,3 @@ class DataWrites:
         if self.watching and type(parameter) is nn.Parameter and called_by_task() and not parameter.is_set_to(value):
             self._assigned.append(parameter)
         _DATA.__set__(parameter, value)
-
-
-@contextmanager
-def _data_property(replacement: property) -> Iterator[None]:
-    earlier = vars(nn.Parameter).get("data")
-    nn.Parameter.data = replacement  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del nn.Parameter.data
-        if earlier is not None:
-            nn.Parameter.data = earlier

@@ -211,10 +211,9 @@ class ZeroEngine(Engine):
         if self._stage < 3:
             return
         self._partitions.on_backward(self._refuse_inner_backward)
-        if self.world.size > 1:
-            for module, title in self.part.titles.items():
-                module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
-                module.register_forward_pre_hook(self._carry_on)
+        for module, title in self.part.titles.items():
+            module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
+            module.register_forward_pre_hook(self._carry_on)
 
     def _find_pieces(self, originals: dict[str, torch.Tensor]) -> None:
         """`originals` are the weights from before DeepSpeed rounded them to 16 bits, if it did."""
@@ -371,6 +370,11 @@ class ZeroEngine(Engine):
             view.grad = None
 
     def _note_gradient(self, name: str, event: str, parameter: torch.Tensor) -> None:
+        if self._arrived is None and not parameter.requires_grad:
+            raise UsageError(
+                f"A loss thaws {name} and computes with it, but this update is another optimizer's. "
+                "Leave requires_grad alone there: step.update freezes and thaws the others."
+            )
         if self._arrived is None:
             raise self.inner_backward(name)
         if name in self._arrived and self._stage > 1:
@@ -383,6 +387,7 @@ class ZeroEngine(Engine):
 
     @torch.compiler.disable
     def _announce(self, event: str, *_: Any) -> None:
+        self.before_gather()
         self.world.stopwatch.pause()
         self.setting.lockstep.reach(event)
 

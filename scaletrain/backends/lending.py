@@ -36,6 +36,7 @@ class Loan:
     name: str
     whole: torch.Tensor
     checksum: int  # when it was last the same as the pieces
+    version: int  # of `whole`, likewise
 
     def is_held(self) -> bool:
         """Whether the task still has a view of it. This tensor and the storage's wrapper count too."""
@@ -63,10 +64,10 @@ class Lender:
     def open(self, announce: Callable[[str], None], may_write: Callable[[Engine, str], None], in_loss: bool) -> None:
         """`announce` precedes each collective, and `may_write` raises for a change that can't be kept."""
         self._announce, self._may_write, self._in_loss = announce, may_write, in_loss
+        self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
         for loan in self._loans.values():  # the task has kept views of these, which should follow the updates
-            if not in_loss:
-                loan.whole.copy_(self._fetch(loan.engine, loan.name))
-                loan.checksum = checksum(loan.whole)
+            loan.whole.copy_(self._fetch(loan.engine, loan.name))
+            loan.checksum, loan.version = checksum(loan.whole), loan.whole._version
         for reference, _, lending in self._stand_ins:
             tensor = reference()
             if tensor is not None:
@@ -86,8 +87,14 @@ class Lender:
             if not loan.is_held():
                 del self._loans[loan.name]
 
+    def settle_written(self) -> None:
+        """Before a module runs. That is often, so it goes by the versions alone."""
+        for loan in self._loans.values():
+            if loan.whole._version != loan.version:
+                self._write_back(loan)
+
     def _write_back(self, loan: Loan) -> None:
-        now = checksum(loan.whole)
+        now, loan.version = checksum(loan.whole), loan.whole._version
         if now == loan.checksum:
             return
         self._may_write(loan.engine, loan.name)
@@ -141,6 +148,8 @@ class Lender:
             given.append((other, value))
             return other
 
+        if operation == "data":  # the same tensor, but with the loan's version
+            function = torch.Tensor.detach
         result = function(*tree_map(substitute, args), **tree_map(substitute, kwargs))
         if operation.endswith("_"):  # in place, so the caller expects the parameter itself back
             return next((value for other, value in given if other is result), result)
@@ -168,13 +177,14 @@ class Lender:
             raise engine.replaced(name)
         loan = self._borrow(engine, name)
         loan.whole = value.detach().to(loan.whole, copy=True, memory_format=torch.contiguous_format)
+        loan.version = -1
 
     def _borrow(self, engine: Engine, name: str) -> Loan:
         if name not in self._loans:
             if self._idle_bytes > _MOST_IDLE_BYTES:
                 self.settle()
             whole = self._fetch(engine, name)
-            self._loans[name] = Loan(engine, name, whole, checksum(whole))
+            self._loans[name] = Loan(engine, name, whole, checksum(whole), whole._version)
             self._idle_bytes += whole.nbytes
         return self._loans[name]
 

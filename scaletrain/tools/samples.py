@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from scaletrain.config.schema import Config
-from scaletrain.data.batches import collated
+from scaletrain.data.collating import collated
 from scaletrain.data.order import Order, Position
 from scaletrain.data.sets import is_stream
 from scaletrain.errors import UsageError

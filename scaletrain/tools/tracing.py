@@ -20,7 +20,7 @@ from scaletrain.backends import OptimizerPlan, Part
 from scaletrain.backends.footprint import Sizes
 from scaletrain.cluster.device import autocast
 from scaletrain.config.schema import Config
-from scaletrain.data.batches import to_device
+from scaletrain.data.copies import to_device
 from scaletrain.data.sets import checked_sets
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.task import Context, Model, Task

@@ -1,15 +1,21 @@
 """Keeps buffers independent of how a batch was split."""
 
+import logging
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from scaletrain.cluster.world import World
 
+log = logging.getLogger("scaletrain")
+
 Home = tuple[nn.Module, str]
+
+_FIRST_UPDATES = 2
 
 
 def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Home]]:
@@ -44,6 +50,10 @@ class Snapshot:
         if homes:
             torch._foreach_copy_([live[home] for home in homes], [self._copies[home] for home in homes])
 
+    def changed(self) -> list[Home]:
+        live = _by_home(self._homes)
+        return [home for home, copy in self._copies.items() if home in live and not torch.equal(live[home], copy)]
+
     def _fitting(self, home: Home, buffer: torch.Tensor) -> torch.Tensor:
         copy = self._copies.get(home)
         fits = copy is not None and (copy.shape, copy.dtype) == (buffer.shape, buffer.dtype)
@@ -58,6 +68,8 @@ class Buffers:
         modules = [module for model in models for module in model.modules()]
         self._spectral = Snapshot([home for module in modules for home in spectral_vectors(module)])
         self._all = Snapshot(self._homes)
+        self._updates = 0
+        self._warned = False
 
     def include(self, homes: Iterable[Home]) -> None:
         """Treat these as a trained model's from now on."""
@@ -70,6 +82,22 @@ class Buffers:
     def next_micro_batch(self) -> None:
         """Spectral norm iterates at each forward. Every micro-batch must see the iteration that a whole batch would."""
         self._spectral.restore()
+
+    def end_forwards(self, batch_is_cut: bool) -> None:
+        """Warn of buffers that follow the micro-batches. It costs time, so it looks at a start's first updates only."""
+        self._updates += 1
+        if self._warned or not batch_is_cut or self._updates > _FIRST_UPDATES:
+            return
+        for module, key in self._all.changed():
+            # BatchNorm has a warning of its own.
+            if not isinstance(module, _BatchNorm) and not spectral_vectors(module):
+                self._warned = True
+                log.warning(
+                    "The forward changes the buffer %s of a %s. It sees one micro-batch at a time, and rank 0's is "
+                    "kept, so the training depends on micro_batch_size and on the number of ranks.",
+                    *(key, type(module).__name__),
+                )
+                return
 
     def undo_update(self) -> None:
         """A NaN would stay in a running average for good, and reach every later checkpoint."""

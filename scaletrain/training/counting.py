@@ -64,7 +64,7 @@ class Counting:
                 return count
         own = [call_count(function, micro) for micro in batch.micro_batches]
         if function is None:
-            examples = Message([len(batch.whole.indices), math.nan])
+            examples = batch.tally or Message([len(batch.whole.indices), math.nan])
             return Count(own, examples, math.nan)
         message = self._world.start_sum([sum(own), _count_ahead(function, batch)])
         count = Count(own, message, self._forecast(function))

@@ -34,12 +34,12 @@ class FixedTensors:
         self._frozen_buffers: dict[str, Home] = {
             f"{name}/{key}": home for name, model in self._frozen.items() for key, home in persistent_buffers(model)
         }
-        self._built = {name: (piece.shape, checksum(piece.view)) for name, piece in self._pieces().items()}
+        self._built = {name: (piece.shape, checksum(piece.view)) for name, piece in self.pieces().items()}
         self._changed: set[str] = set()
 
     def changed_pieces(self) -> list[Piece]:
         """What a checkpoint must hold. Every rank must call this."""
-        pieces = self._pieces()
+        pieces = self.pieces()
         self._look_at(pieces.values())
         changed = [pieces[name] for name in sorted(self._changed) if name in pieces]
         # The ranks' buffers may differ, and rank 0's are the ones that count.
@@ -48,14 +48,14 @@ class FixedTensors:
     def watch_buffers(self) -> None:
         """A frozen model's buffers are kept alike on all ranks once they change. Every rank must call this."""
         if self._frozen_buffers:
-            self._look_at([piece for name, piece in self._pieces().items() if name in self._frozen_buffers])
+            self._look_at([piece for name, piece in self.pieces().items() if name in self._frozen_buffers])
 
     def whole_weights(self) -> list[Piece]:
         """The frozen parameters that should be the same on every rank."""
-        return [piece for piece in self._pieces().values() if isinstance(piece.view, nn.Parameter)]
+        return [piece for piece in self.pieces().values() if isinstance(piece.view, nn.Parameter)]
 
     def to_restore(self, manifest: Manifest, names: Collection[str]) -> list[Piece]:
-        pieces = self._pieces()
+        pieces = self.pieces()
         fitting = {
             name for name in names if name in pieces and pieces[name].shape == tuple(manifest.tensors[name].shape)
         }
@@ -81,7 +81,7 @@ class FixedTensors:
         shape, built = self._built[piece.name]
         return piece.shape == shape and checksum(piece.view) != built
 
-    def _pieces(self) -> dict[str, Piece]:
+    def pieces(self) -> dict[str, Piece]:
         """Looked up each time, since the task may have assigned new tensors."""
         world, pieces = self._world, dict(self._sharded)
         for model_name, model in self._frozen.items():

@@ -37,9 +37,13 @@ class Flags:
 
     def start(self, backend: Backend) -> None:
         self._backend = backend
-        self._built = {name: self._settings(name) for name in self._modules}
+        self._built = self.settings()
         self._built_objects = {name: _objects(module) for name, module in self._modules.items()}
         self._built_hooks = self._hooks()
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """Each module's plain attributes, as they are now."""
+        return {name: self._settings(name) for name in self._modules}
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""

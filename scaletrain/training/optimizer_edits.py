@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from scaletrain.task import Task, overrides
 
 log = logging.getLogger("scaletrain")
 
-_DEPTH = 3  # of attributes and containers, from the task down to a scheduler
+_MOST_MEMBERS = 100  # a larger container holds data
+_DEPTH = 4  # of attributes and containers, from the task down to a scheduler
 
 
 class OptimizerEdits:
@@ -103,9 +105,9 @@ def _schedulers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, LRS
     if not depth or isinstance(value, torch.nn.Module | torch.Tensor | type):
         return
     if isinstance(value, list | tuple):
-        value = dict(enumerate(value[:100]))  # a longer one is data
+        value = dict(enumerate(value[:_MOST_MEMBERS]))
     members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    for key, member in members.items():
+    for key, member in islice(members.items(), _MOST_MEMBERS):
         yield from _schedulers_in(member, f"{path}.{key}", depth - 1)
 
 

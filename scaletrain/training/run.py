@@ -14,7 +14,8 @@ from scaletrain.cluster.device import DTYPES, default_workers, peak_flops, resol
 from scaletrain.cluster.stragglers import Stragglers
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import Config, is_due, watched_metrics
-from scaletrain.data.batches import LocalBatch, to_device
+from scaletrain.data.batches import LocalBatch
+from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch, padded_size
 from scaletrain.data.feed import Batches
 from scaletrain.data.order import Position
@@ -156,7 +157,7 @@ class Run:
         self.move_to(self.step + 1, batch.whole.end, batch.place)
         self.world.pulse.enter("training")
         flops = sum(float(self.task.flops(micro.content) or 0) for micro in batch.micro_batches if not micro.filler)
-        self.journal.pace.add(len(batch.whole.indices), step._tokens, batch.waited, flops + self.flops.read())
+        self.journal.pace.add(batch.size(), step._tokens, batch.waited, flops + self.flops.read())
         work = sum(padded_size(micro, self.feed.data) for micro in batch.micro_batches)
         self._stragglers.after_step(batch.waited, work)
         self.flags.check_hooks()

@@ -95,8 +95,10 @@ class Step:
         run.buffers.start_update()
         with run.backend.updating(names):
             logged = self._accumulate(names, fn, count, scale)
+            run.buffers.end_forwards(batch_is_cut=len(logged) * run.world.size > 1)
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
             run.before_optimizer_step()
+            self._seed("optimizer")  # hooks and optimizers that draw noise must draw the same on every rank
             excess = count.total() / count.divisor()
             with phase("optimizer"), run.backend.stepping(names):
                 norms = run.backend.gradient_norms(names, scale * excess, may_overflow=run.precision == "fp16")
