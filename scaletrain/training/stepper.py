@@ -109,9 +109,9 @@ def _has_state_of_its_own(run: Run) -> bool:
 def _lasting_state(run: Run) -> list[Any]:
     """What a checkpoint holds of the models and optimizers, and a step that is taken back wouldn't restore."""
     pieces = [piece for engine in run.backend.engines.values() for piece in engine.values.values()]
-    pieces += run.fixed._pieces().values()
+    pieces += run.fixed.pieces().values()
     state: list[Any] = [checksum(piece.view) for piece in pieces]
-    state += [repr(run.flags._settings(name)) for name in run.flags._modules]
+    state.append(repr(run.flags.settings()))
     for updater in run.updaters.values():
         ours = ("params", "lr") if updater.is_scheduled else ("params",)
         for group in updater.engine.optimizer.param_groups:
