@@ -25,7 +25,7 @@ class Model:
         build: Returns the module. A module itself also works.
         blocks: Classes whose instances are the units of sharding, activation checkpointing and compiling.
         parts: Optimizer names, each with the submodules or parameters that it trains.
-        frozen: No optimizer, eval mode, not checkpointed. Gradients still flow to its inputs.
+        frozen: No optimizer, and eval mode. Only what the task changes is saved. Gradients still flow to its inputs.
         shard: False keeps the parameters whole on every backend.
         weights: A file, folder or earlier run to start from, or a dict with the arguments of `load_weights`.
             With `meta`, also a function from a name in the state dict to its tensor, or to None.

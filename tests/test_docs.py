@@ -11,7 +11,13 @@ from scaletrain.config.loading import load_config
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("tasks", "evaluation", "streams", "migrating", "performance"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("tasks", "changing-models", "evaluation", "streams", "migrating", "performance")
+        ),
+    ],
 )
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
