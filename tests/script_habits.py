@@ -43,6 +43,21 @@ class ClampInAModuleHook(Habit):
         self.net[3].register_full_backward_pre_hook(lambda _, outputs: (outputs[0].clamp(-0.03, 0.03),))
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return F.hardtanh(gradient, -0.005, 0.005)
+
+
+class ClampedStraightThrough(Habit):
+    def loss(self, batch, step):
+        return F.mse_loss(self.net[2:](StraightThrough.apply(self.net[:2](batch["z"]))), batch["x"])
+
+
 class PseudoLabels(Habit):
     def network(self):
         return stack(5, 5, habits.Scaled)

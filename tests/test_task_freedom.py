@@ -175,6 +175,16 @@ def test_zero_refuses_a_loss_that_thaws_another_optimizers_model(ranks, tmp_path
     assert "A loss thaws d/" in str(ranks(1).attempt(train_job, Thawing(), tmp_path, backend)[0].error)
 
 
+class PenaltyBeforeTheUpdate(habits.Habit):
+    def before(self, step):
+        (0.01 * sum(parameter.abs().sum() for parameter in self.net.parameters())).backward()
+
+
+def test_a_backward_before_the_update_adds_to_it_on_ddp(ranks, tmp_path):
+    ranks(2).run(test_habits.train, PenaltyBeforeTheUpdate, tmp_path, "ddp")
+    test_habits.assert_plain(habits.Penalty, tmp_path)
+
+
 class Noisy(habits.Habit):
     def prepare(self):
         self.net[1].up.weight.register_hook(lambda gradient: gradient + random.random() * torch.randn_like(gradient))

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from scaletrain.backends.access import Access
-from scaletrain.backends.activation_hooks import ActivationHooks
 from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting, gradient_norms
 from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
 from scaletrain.backends.graph import leaves_of
@@ -38,6 +37,7 @@ class MicroPass:
 
     loss: Callable[[], torch.Tensor]
     weight: Callable[[], float]  # asked for after the forward, in which the ranks' counts have had time to arrive
+    unit: Callable[[], float]  # the weight of a loss that every rank computes alike
     live: bool  # if not, this rank adds exact zeros, even where its loss is NaN
     first: bool  # of its update
     last: bool
@@ -102,7 +102,6 @@ class Backend:
         self._all = [*self.engines.values(), *self.frozen.values()]
         self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
         self._access = Access(self._all, models, world, cleanup)
-        self._activation_hooks = ActivationHooks(models.values(), world.size, cleanup)
 
     @contextmanager
     def train_step(self) -> Iterator[None]:
@@ -194,13 +193,13 @@ class Backend:
             reached = set(map(id, leaves))
             for engine in active:
                 engine.before_backward(reached)
-            self._activation_hooks.backward(loss)
+            loss.backward()
         self._finish_pass(names, keep)
         for engine in self._all if micro.last else ():
             engine.check_unwritten()
 
     def _weighted_loss(self, micro: MicroPass) -> torch.Tensor:
-        with self._access.loss(self._lockstep.reach, micro.first, micro.last), self._activation_hooks.loss():
+        with self._access.loss(self._lockstep.reach, micro.first, micro.last):
             loss = micro.loss()
         if not loss.requires_grad:  # a constant; this rank still has to join the backward
             loss = loss.detach().requires_grad_()
@@ -268,6 +267,8 @@ def _gradients_aside(engines: Sequence[Engine], micro: MicroPass) -> Iterator[No
     for (_, _, parameter), gradient in zip(trained, earlier, strict=True):
         if gradient is not None:
             parameter.grad = None
+        if gradient is not None and micro.first:  # train_step has called backward() before this update
+            gradient.mul_(micro.unit())
     yield
     for (engine, name, parameter), gradient in zip(trained, earlier, strict=True):
         inner = parameter.grad

@@ -99,7 +99,7 @@ class Step:
             rates = {updater.name: updater.set_rates(self.index, run.total_steps) for updater in updaters}
             run.before_optimizer_step()
             self._seed("optimizer")  # hooks and optimizers that draw noise must draw the same on every rank
-            excess = count.total() / count.divisor()
+            excess = self._excess(count)
             with phase("optimizer"), run.backend.stepping(names):
                 norms = run.backend.gradient_norms(names, scale * excess, may_overflow=run.precision == "fp16")
                 stepped = finish_update(updaters, norms, excess, self.index, run.config.nonfinite_limit)
@@ -127,7 +127,8 @@ class Step:
             ctx = run.context(self._caches[slot], self.epoch)
             micro_pass = MicroPass(
                 loss=partial(self._loss, fn, slot, ctx),
-                weight=partial(self._weight, slot, count, scale),
+                weight=partial(_weight, slot, count, scale),
+                unit=lambda: scale * self._excess(count),
                 live=count.own[slot] > 0,
                 first=slot == 0,
                 last=slot == len(micro_batches) - 1,
@@ -146,9 +147,9 @@ class Step:
         ctx._logged.update(run.journal.with_loss(ctx._logged, loss.detach()))
         return loss
 
-    def _weight(self, slot: int, count: Count, scale: float) -> float:
-        share = count.own[slot] / count.divisor()
-        return share * self._run.world.size * scale  # engines average over the ranks
+    def _excess(self, count: Count) -> float:
+        """What the reduced gradient is too large by, beside the loss scale. Engines average over the ranks."""
+        return count.total() / count.divisor() / self._run.world.size
 
     def _checked(self, name: str | Sequence[str]) -> list[str]:
         names = [name] if isinstance(name, str) else list(dict.fromkeys(name))
@@ -161,3 +162,8 @@ class Step:
 
     def _seed(self, place: int | str) -> None:
         seed_all(derive(self._run.config.seed, "step", self.index, self._updates, place), self._run.world.device)
+
+
+def _weight(slot: int, count: Count, scale: float) -> float:
+    """The micro-batch's share and no more, so that a backward which clamps sees what one plain process would."""
+    return count.own[slot] / count.divisor() * scale
