@@ -233,6 +233,18 @@ def test_a_rewind_that_has_not_saved_yet_is_not_undone_by_the_mirror(tmp_path, m
     assert "superseded-step-00000006" in checkpoints(tmp_path / "mirror")
 
 
+def test_a_stale_copy_follows_a_rewind_to_a_checkpoint_that_it_came_with(tmp_path, mirrored):
+    run = tmp_path / "b"
+    train(tmp_path / "a", checkpoint=EVERY_2)
+    train(shutil.copytree(tmp_path / "a", run), steps=7, checkpoint=mirrored)
+    stale = shutil.copytree(run, tmp_path / "stale")
+    rewind = {"resume_from": run / "checkpoints/step-00000002", "checkpoint": mirrored}
+    train(run, steps=3, **rewind)
+    shutil.rmtree(run)
+    assert train(stale.rename(run), steps=4, **rewind).steps_trained == 1
+    assert steps(run) == [2, 3, 4]
+
+
 def test_a_damaged_checkpoint_is_replaced_by_its_copy(ranks, tmp_path, mirrored):
     train(tmp_path / "run", checkpoint=mirrored)
     flip(newest(tmp_path / "run") / "rank-00000.safetensors", -1)

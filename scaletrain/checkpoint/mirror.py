@@ -173,7 +173,7 @@ class Mirror:
         try:
             partial = fetching.download(offer, store)
             if history_among:
-                store.supersede([saved.step for saved in store.all_saved() if _displaces(offer.saved, saved)])
+                store.supersede(_displaced_steps(offer.saved, store))
                 fetching.fetch_history(offer, history_among, store)
             store.publish(partial, offer.saved.step, displaced="damaged")
         except DamagedError as error:
@@ -228,6 +228,9 @@ class Mirror:
         return hide_password_in(f"{type(error).__name__}: {error}", self._url)
 
 
-def _displaces(fetched: Saved, local: Saved) -> bool:
-    """Whether the run went back from `local`, on another node, before it saved `fetched`."""
-    return fetched.follows(local) and not fetched.descends_from(local)
+def _displaced_steps(fetched: Saved, store: Store) -> list[int]:
+    """The folder's checkpoints that the run went back from, on another node, before it saved `fetched`."""
+    newest = store.newest()
+    if newest is None or not fetched.follows(newest) or fetched.descends_from(newest):
+        return []
+    return [saved.step for saved in store.all_saved() if not fetched.descends_from(saved)]

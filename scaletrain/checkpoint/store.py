@@ -182,9 +182,11 @@ class Store:
 
     def prune(self, retention: Retention, busy: Collection[Path] = ()) -> None:
         """Delete what `retention` allows, except the best, links, and folders that hold other files as well."""
-        spared = {self.best().get("step"), *self._spared, *(step_of(path.name) for path in busy)}
+        spared = {self.best().get("step"), *self._spared}
         for saved in retention.expendable(self.steps(), self._saved_if_readable, spared):
             path = self.path(saved.step)
+            if path in busy:  # it goes later, and must not count as kept meanwhile
+                continue
             try:
                 if self._disposable(path, saved):
                     self.remove(path.rename(self._scratch("pruned", path.name)))
