@@ -287,6 +287,15 @@ def test_the_limit_holds_across_a_resume_and_covers_a_workers_death(tmp_path):
     assert distance(weights(tmp_path), plain_weights(6, without=flaws)) < 1e-6
 
 
+@pytest.mark.parametrize("backend", ENGINES)
+def test_examples_are_left_out_of_steps_that_have_already_begun(ranks, tmp_path, backend):
+    flaws = dict.fromkeys([*range(16, 24), 32, 33, 34, 35, 46], "raises")
+    changes = {"backend": backend, "micro_batch_size": 4}
+    result = ranks(2).run(run, tmp_path, Faulty(flaws), skip_limit=13, **changes)[0]
+    assert distance(weights(tmp_path), plain_weights(6, without=flaws)) < 1e-6
+    assert result.metrics["total/examples"] == 35
+
+
 def with_streams_of_their_own(folder):
     task = Faulty()
     task.data = lambda: {"train": st.Data(Streamed(Flawed({9: "is None"} if dist.get_rank() else {})), per_rank=True)}

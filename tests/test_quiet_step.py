@@ -60,7 +60,7 @@ class Awaited:
         return self.work.wait()
 
 
-def blocking_in_each_step(job, folder, backend, workers, stream=False):
+def blocking_in_each_step(job, folder, backend, workers, stream=False, skip_limit=0):
     """From the start of one step to the start of the next, for four steady ones."""
     traffic, marks = Traffic(), []
 
@@ -79,7 +79,8 @@ def blocking_in_each_step(job, folder, backend, workers, stream=False):
             return super().apply(loss, batch, ctx)
 
     with traffic.watching():
-        changes = {"steps": 22, "batch_size": 12, "log": {"every_steps": 100}, "loader": {"workers": workers}}
+        loader = {"workers": workers, "skip_limit": skip_limit}
+        changes = {"steps": 22, "batch_size": 12, "log": {"every_steps": 100}, "loader": loader}
         train_job(job, folder, backend, task=Watched, **changes)
     return [traffic.blocking[marks[step] : marks[step + 1]] for step in range(17, 21)]
 
@@ -104,6 +105,11 @@ def test_at_most_one_collective_blocks_a_step_with_counts_and_clipping(ranks, tm
 def test_a_stream_adds_one(ranks, tmp_path):
     for steps in ranks(2).run(blocking_in_each_step, jobs.LanguageModel(), tmp_path, "ddp", 0, stream=True):
         assert steps == [["all_reduce"]] * 4
+
+
+def test_a_limit_on_skips_adds_none(ranks, tmp_path):
+    for steps in ranks(2).run(blocking_in_each_step, jobs.LanguageModel(), tmp_path, "ddp", 0, skip_limit=5):
+        assert steps == [[]] * 4
 
 
 def with_a_late_rank(folder):

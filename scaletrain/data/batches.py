@@ -15,8 +15,6 @@ from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.messages import Message
 from scaletrain.cluster.world import World
 from scaletrain.data.collating import Loaded, collate_the_sound
-from scaletrain.data.collating import collated as collated
-from scaletrain.data.copies import to_device as to_device
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import GlobalBatch, Position

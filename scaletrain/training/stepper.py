@@ -38,7 +38,6 @@ class Stepper:
         self._before_trial: list[Any] | None = None
         self._changes_early = False
         self._waits = run.world.size == 1 or run.feed.loading.ahead or _has_state_of_its_own(run)
-        self._waits = self._waits or run.config.loader.skip_limit > 0
         self._wait_for_save = run.before_optimizer_step
         run.before_optimizer_step = self._before_optimizer_step
 
