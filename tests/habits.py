@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
@@ -153,17 +155,33 @@ class DecayBySize(Habit):
 
 
 class ReplaceParameter(Habit):
-    refused = dict.fromkeys(("ddp", *SHARDED), "replaces, removes or resizes net/1.up.bias")
+    refused = dict.fromkeys(("ddp", *SHARDED), "replaces, renames or resizes net/1.up.bias")
 
     def after(self, step):
         self.net[1].up.bias = nn.Parameter(torch.zeros(15))
 
 
 class ReplaceLayer(Habit):
-    refused = dict.fromkeys(("ddp", *SHARDED), "replaces, removes or resizes net/3.weight")
+    refused = dict.fromkeys(("ddp", *SHARDED), "replaces, renames or resizes net/3.weight")
 
     def after(self, step):
         self.net[3] = nn.Linear(7, 5)
+
+
+class PruneLater(Habit):
+    refused = dict.fromkeys(("ddp", *SHARDED), "replaces, renames or resizes net/3.weight")
+
+    def after(self, step):
+        prune.l1_unstructured(self.net[3], "weight", 0.5)
+
+
+class SwapRows(Habit):
+    def network(self):
+        return nn.Sequential(nn.Linear(5, 6), Block(6), Block(6), nn.Linear(6, 5))
+
+    def after(self, step):
+        weight = self.net[1].up.weight
+        weight.data[[0, 1]] = weight.data[[1, 0]]
 
 
 # Teachers
@@ -188,6 +206,17 @@ class TargetNetwork(Teacher):
     def after(self, step):
         if step % 2:
             self.models["teacher"].load_state_dict(self.net.state_dict())
+
+
+class KeptStateDict(Teacher):
+    refused = dict.fromkeys(SHARDED, "is a view of net/0.weight from before the run")
+
+    def prepare(self):
+        self.fast, self.slow = (list(model.state_dict().values()) for model in self.models.values())
+
+    def after(self, step):
+        for slow, fast in zip(self.slow, self.fast, strict=True):
+            slow.lerp_(fast, 0.5)
 
 
 class TeacherInTheLoss(Teacher):
@@ -266,6 +295,13 @@ class ClampABlockInTheLoss(Habit):
     def loss(self, batch, step):
         self.net[1].up.weight.data.clamp_(-0.1, 0.1)
         return super().loss(batch, step)
+
+
+class NormaliseInTheLoss(ClampABlockInTheLoss):
+    def loss(self, batch, step):
+        with torch.no_grad():
+            self.net[1].up.weight.copy_(F.normalize(self.net[1].up.weight))
+        return Habit.loss(self, batch, step)
 
 
 class NormInTheLoss(Habit):
@@ -385,6 +421,13 @@ class BackwardInTheLoss(Habit):
         return super().loss(batch, step)
 
 
+class SaliencyAfterTheUpdate(Habit):
+    refused = {"fsdp": "outside its own module's call", "zero2": "calls backward()", "zero3": "calls backward()"}  # noqa: RUF012
+
+    def after(self, step):
+        self.net(torch.ones(2, 5, requires_grad=True)).sum().backward()
+
+
 class ReentrantTwice(Habit):
     ranks_to_refuse = 2
     refused = dict.fromkeys(("ddp", "zero2", "zero3"), "use_reentrant=True")
@@ -471,15 +514,26 @@ class UnsavedTensors(ModeOnce):
         self.net[2].shift = self.net[2].shift - 0.1
 
 
+class OtherKindsOfState(ModeOnce):
+    def prepare(self):
+        self.net[1].shift = torch.ones(7, dtype=torch.long)
+
+    def before(self, step):
+        self.net[1].shift = 0.9 * self.net[1].shift
+        if step == 1:
+            self.net[1].stage, self.net[2].temperature = 2, np.linspace(0, 1, 3)[1]
+            self.net[2].register_buffer("fisher", torch.arange(3.0))
+
+
 class Caching(Block):
     def __init__(self):
         super().__init__(7)
-        self.ready, self.table = False, None
+        self.ready, self.norm.table = False, None
 
     def forward(self, x):
         if not self.ready:
-            self.ready, self.table = True, torch.arange(7.0)
-        return super().forward(x + self.table / 7)
+            self.ready, self.norm.table = True, torch.arange(7.0)
+        return super().forward(x + self.norm.table / 7)
 
 
 class LazyCache(Habit):
@@ -505,6 +559,25 @@ class ChainedSchedulers(OneCycle):
         optimizer = Habit.optimizer(self, groups)
         phases = [lr_scheduler.LambdaLR(optimizer, lambda step: 0.3), lr_scheduler.MultiStepLR(optimizer, [1, 3], 0.5)]
         self.scheduler = lr_scheduler.SequentialLR(optimizer, phases, [1])
+        return optimizer
+
+
+class WarmUpFirst(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, afterwards):
+        self.afterwards = afterwards
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (self.last_epoch + 1) / 2 for rate in self.base_lrs]
+
+    def step(self):
+        return self.afterwards.step() if self.last_epoch >= 1 else super().step()
+
+
+class NestedSchedulers(OneCycle):
+    def optimizer(self, groups):
+        optimizer = Habit.optimizer(self, groups)
+        self.scheduler = WarmUpFirst(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, STEPS))
         return optimizer
 
 
@@ -541,6 +614,23 @@ class ResetMomentum(EditGroupsOnce):
     def before(self, step):
         if step % 2:
             self.own.state.clear()
+
+
+class ResetMomentumByParameter(EditGroupsOnce):
+    refused = dict.fromkeys(SHARDED, "optimizer.state.values()")
+
+    def before(self, step):
+        for parameter in self.net[1].parameters():
+            if parameter in self.own.state:
+                self.own.state[parameter]["momentum_buffer"].zero_()
+
+
+class DecayThroughTheGroups(EditGroupsOnce):
+    def before(self, step):
+        for group in self.own.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) / (1 + step)
+            for parameter in group["params"]:
+                parameter.data.mul_(0.9)
 
 
 class CountingSgd(torch.optim.Optimizer):

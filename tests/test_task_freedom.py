@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from itertools import permutations
 
 import habits
 import pytest
@@ -16,6 +17,7 @@ import jobs
 import scaletrain as st
 from harness import JobTask, distance, newest, rows, stored, train_job, weights
 from ranks import ENGINES
+from scaletrain.checksums import checksum
 from test_parity import ADAMW, assert_parity, named
 from toy import Toy, network, train
 
@@ -132,6 +134,7 @@ class RateByRank(habits.EditGroupsOnce):
         (ByRank, "zero2", "different values on different ranks"),
         (ByRank, "fsdp", "different values on different ranks"),
         (ReadOnOneRank, "zero3", "rank 0 reads net/1.up.weight, while rank 1 ends its step"),
+        (habits.DecayThroughTheGroups, "ddp-zero1", "different paths: rank 0 changes net/"),
         (RateByRank, "fsdp", "disagree on lr in group 0"),
     ],
     ids=test_habits.named,
@@ -280,6 +283,18 @@ def clip_too_late(self, step):
     nn.utils.clip_grad_norm_(step.models["net"].parameters(), 1.0)
 
 
+def late_average(self, step):
+    net = step.models["net"]
+    net.center = 0.9 * getattr(net, "center", torch.ones(3))
+    step.update("net", self.loss)
+
+
+def switch_beside_a_cache(self, step):
+    if step.index == 0:
+        step.models["net"][0].in_features, step.models["net"][0].table = 9, torch.ones(3)
+    step.update("net", self.loss)
+
+
 def hook_once(self, step):
     if step.index == 0:
         step.models["net"][0].register_forward_hook(lambda layer, inputs, output: F.relu(output))
@@ -292,6 +307,8 @@ def hook_once(self, step):
         ({"train_step": clip_too_late}, ["reads a parameter's .grad"]),
         ({"train_step": hook_once}, ["has added or removed hooks on net/0", "hooks on net/0 are not those"]),
         ({"models": lambda self: {"net": Counting}}, ["changes the buffer calls of a Counting"]),
+        ({"train_step": late_average}, ["net/center was made during the run and keeps changing"]),
+        ({"train_step": switch_beside_a_cache}, ["net/0.in_features = 9 from before the save is not restored"]),
         ({}, []),
     ],
 )
@@ -343,3 +360,41 @@ def test_a_scheduler_that_no_checkpoint_would_hold_is_refused(tmp_path):
 
     with pytest.raises(st.UsageError, match="keep it as an attribute of the task"):
         train(tmp_path, Own)
+
+
+def test_a_backward_in_an_evaluation_reaches_no_update(tmp_path):
+    class Saliency(Toy):
+        def evaluate(self, ev):
+            with torch.enable_grad():
+                ev.models["net"](torch.ones(1, 4)).sum().backward()
+
+    train(tmp_path / "with", Saliency, eval={"every_steps": 2})
+    train(tmp_path / "without")
+    assert distance(weights(tmp_path / "with"), weights(tmp_path / "without")) == 0
+
+
+def test_a_model_cannot_be_replaced(tmp_path):
+    class Replacing(Toy):
+        def train_step(self, step):
+            step.models["net"] = network()
+
+    with pytest.raises(st.UsageError, match="load_state_dict"):
+        train(tmp_path, Replacing)
+
+
+class WatchedOnOneRank(habits.Habit):
+    def prepare(self):
+        if torch.distributed.get_rank() == 0:
+            self.net[0].weight.register_hook(lambda gradient: print(gradient.norm()))
+
+
+def test_a_hook_that_only_looks_may_be_on_one_rank_of_ddp(ranks, tmp_path):
+    ranks(3).run(test_habits.train, WatchedOnOneRank, tmp_path, "ddp")
+    test_habits.assert_plain(habits.Habit, tmp_path)
+
+
+@pytest.mark.parametrize("size", [6, 1021, 3000, 5000])
+def test_a_checksum_follows_the_order_of_rows(size):
+    values = (torch.rand(4, size, generator=torch.Generator().manual_seed(0)) > 0.5).float()
+    orders = [values[list(order)] for order in permutations(range(4))]
+    assert len({checksum(tensor) for tensor in [*orders, -values]}) == 25

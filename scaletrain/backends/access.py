@@ -14,13 +14,15 @@ from scaletrain.backends.base import Engine
 from scaletrain.backends.conversions import guard_conversions
 from scaletrain.backends.data_writes import DataWrites
 from scaletrain.backends.gradient_reads import warning_of_gradient_reads
-from scaletrain.backends.lending import Lender, require_same_change
+from scaletrain.backends.lending import Lender, MayWrite, require_same_change
 from scaletrain.checksums import checksum
 from scaletrain.cluster.world import World
 from scaletrain.errors import UsageError
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
 
+_SAMPLE = 2**16  # elements of a tensor
+_ROUNDING = 1e-6  # normalising a weight a second time moves it by no more
 _FIRST_STEPS = 2  # of a start, in which reads of `.grad` are looked for
 
 
@@ -35,7 +37,9 @@ class Access:
         cleanup.callback(self._lender.close)
         self._data = DataWrites(cleanup)
         self._whole = _whole_parameters(engines, models)
-        self._checksums: dict[str, int] = {}  # of those that this update's micro-batches have written to
+        self._samples: dict[str, torch.Tensor] = {}  # of those that this update's micro-batches have written to
+        self._optimizer_tensors = [engine.optimizer_tensors() for engine in engines]
+        self._piece_versions: list[list[int]] = []
         self._steps = 0
         self._first_steps = cleanup.enter_context(ExitStack())
         self._first_steps.enter_context(warning_of_gradient_reads(lambda: self._data.watching))
@@ -54,8 +58,9 @@ class Access:
 
     def leave_update(self, announce: Announce) -> None:
         """Hand the parameters to `train_step`."""
+        self._piece_versions = [[tensor._version for tensor in own] for own in self._optimizer_tensors]
         self._data.watching = True
-        self._lender.open(announce, lambda engine, name: None, in_loss=False)
+        self._lender.open(announce, lambda engine, name, values: None, in_loss=False)
 
     def stop_watching(self) -> None:
         self._data.watching = False
@@ -64,8 +69,13 @@ class Access:
     def enter_update(self, announce: Announce) -> None:
         """Carry what `train_step` has written over to the pieces."""
         self.stop_watching()
-        self._lender.settle()
         through_data = self._data.take()
+        for engine, tensors, versions in zip(self._engines, self._optimizer_tensors, self._piece_versions, strict=True):
+            pairs = enumerate(zip(tensors, versions, strict=True))
+            written = [i for i, (tensor, version) in pairs if tensor._version != version or id(tensor) in through_data]
+            if written:
+                engine.follow_pieces(written, announce)
+        self._lender.settle()
         for engine in self._engines:
             for name, copy in engine.written_copies(through_data).items():
                 if engine.half_weights or not copy.numel():
@@ -80,29 +90,29 @@ class Access:
     def loss(self, announce: Announce, first: bool, last: bool) -> Iterator[None]:
         """Surrounds the forward of a micro-batch, the `first` or `last` of its update or neither."""
 
-        def may_write(engine: Engine, name: str) -> None:
+        def may_write(engine: Engine, name: str, values: torch.Tensor) -> None:
             if not engine.takes_write_in_loss(name):
                 raise engine.lost_write(name)
-            if not first:
+            if not first and not engine.matches(name, values, _ROUNDING):
                 raise _repeated_write(name)
 
         several = not (first and last)
         versions = [tensor._version for tensor in self._whole.values()] if several else []
         if first:
-            self._checksums = {}
+            self._samples = {}
         with self._watching(announce, may_write):
             yield
         through_data = self._data.take()
         self._check_copies(through_data)
         for (name, tensor), version in zip(self._whole.items(), versions, strict=False):
             if tensor._version != version or id(tensor) in through_data:
-                now = checksum(tensor)
-                if self._checksums.setdefault(name, now) != now:
+                now = tensor.detach().reshape(-1)[:: 1 + tensor.numel() // _SAMPLE].clone()
+                if not torch.allclose(self._samples.setdefault(name, now), now, _ROUNDING, 0, equal_nan=True):
                     raise _repeated_write(name)
 
     @contextmanager
     def evaluation(self, announce: Announce) -> Iterator[None]:
-        def may_write(engine: Engine, name: str) -> None:
+        def may_write(engine: Engine, name: str, values: torch.Tensor) -> None:
             raise engine.lost_write(name)
 
         with self._watching(announce, may_write):
@@ -110,7 +120,7 @@ class Access:
         self._check_copies(self._data.take())
 
     @contextmanager
-    def _watching(self, announce: Announce, may_write: Callable[[Engine, str], None]) -> Iterator[None]:
+    def _watching(self, announce: Announce, may_write: MayWrite) -> Iterator[None]:
         self._data.watching = True
         self._lender.open(announce, may_write, in_loss=True)
         try:

@@ -117,6 +117,11 @@ class Backend:
         finally:
             self._in_train_step = False
         self._access.enter_update(self._reach_in_step)
+        self._drop_stray_gradients()
+
+    def _drop_stray_gradients(self) -> None:
+        for engine in self.engines.values():
+            engine.drop_stray_gradients()
 
     @contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -230,6 +235,7 @@ class Backend:
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
         self._finish_pass((), keep=False)
+        self._drop_stray_gradients()
         synchronize(self._world.device)  # offloaded weights may still be on their way up when the caller changes them
 
     def gathered_bytes(self) -> int:

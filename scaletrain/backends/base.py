@@ -7,6 +7,7 @@ unused parameters and checkpoints behave the same on all of them.
 import math
 import warnings
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from scaletrain.backends.shard_state import ShardState
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
@@ -178,6 +180,19 @@ class Engine(ABC):
             parameter.requires_grad = False
         return thawed
 
+    def drop_stray_gradients(self) -> None:
+        """Those of a `backward()` that no update of this step follows, as for a saliency map."""
+        for _, tensor in self.hook_bearers():
+            if tensor.grad is not None:
+                tensor.grad = None
+
+    def optimizer_tensors(self) -> Sequence[torch.Tensor]:
+        """Those in the optimizer's groups, if a write to them needs `follow_pieces`."""
+        return ()
+
+    def follow_pieces(self, written: Sequence[int], announce: Callable[[str], None]) -> None:  # noqa: B027
+        """The task has written to these of the `optimizer_tensors`."""
+
     def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
         """The tensors that the task may find in place of a parameter, and that at times lack its values."""
         return ()
@@ -208,12 +223,12 @@ class Engine(ABC):
         """Give a parameter new values, which every rank has whole. It needs no collective."""
         self.values[name].view.detach().copy_(self.own_range(name, whole))
 
-    def matches(self, name: str, copy: torch.Tensor) -> bool:
+    def matches(self, name: str, copy: torch.Tensor, rtol: float = 0.0) -> bool:
         """Whether a working copy is still there, and agrees with this rank's piece."""
         if tuple(copy.shape) != self.shapes[name] or copy.untyped_storage().nbytes() < copy.nbytes:
             return False
         own = self.own_range(name, copy)
-        return torch.allclose(own, self.values[name].view.detach().to(own), rtol=0, atol=0, equal_nan=True)
+        return torch.allclose(own, self.values[name].view.detach().to(own), rtol=rtol, atol=0, equal_nan=True)
 
     def written_copies(self, through_data: Collection[int] = ()) -> dict[str, torch.Tensor]:
         """The working copies that were written to since the last call. torch counts writes in a tensor's version."""
@@ -233,10 +248,7 @@ class Engine(ABC):
     def check_in_place(self) -> None:
         """A parameter that the task put in the place of ours would be neither trained nor saved."""
         for name, (module, key) in self.part.homes.items():
-            own = self.parameters[name]
-            # Pruning and parametrizations move a parameter to another name, which is no matter while it is whole.
-            moved = own if self.values[name].view is own else None
-            present = module._parameters.get(key) if key in module._parameters else moved
+            own, present = self.parameters[name], module._parameters.get(key)
             if present is not own and present is not self.working_copies().get(name, own):
                 raise self.replaced(name)
 
@@ -252,7 +264,7 @@ class Engine(ABC):
 
     def replaced(self, name: str) -> UsageError:
         return UsageError(
-            f"The task replaces, removes or resizes {name} during the run, so it would be neither trained nor saved. "
+            f"The task replaces, renames or resizes {name} during the run, so it would be neither trained nor saved. "
             "Give the model its final form in the builder, and change values with copy_() in train_step."
         )
 
@@ -274,6 +286,13 @@ class Engine(ABC):
 
     def _local_tensors(self) -> dict[str, torch.Tensor]:
         return {name: self.values[name].view for name in self.trainable}
+
+    def _optimizer_over_shards(self) -> torch.optim.Optimizer:
+        shards = self._local_tensors()
+        optimizer = self.plan.create(self.plan.groups_over(shards))
+        if type(optimizer.state) is defaultdict:
+            optimizer.state = ShardState(optimizer.state, shards.values())
+        return optimizer
 
     def _wants_half_weights(self) -> bool:
         if self.setting.dtype == torch.float32:

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate.utils import patch_environment
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from scaletrain.backends.base import (
@@ -120,7 +121,7 @@ class ZeroEngine(Engine):
         self._watch_modules()
         self.written_copies()  # notes the versions
 
-        self.optimizer = plan.create(plan.groups_over(self._local_tensors()))
+        self.optimizer = self._optimizer_over_shards()
         if offload and setting.config.cpu_adam:
             from scaletrain.backends.cpu_adam import with_cpu_adam
 
@@ -224,6 +225,7 @@ class ZeroEngine(Engine):
             if parameter.requires_grad:
                 flat, held, start = self._partitions.master(parameter)
                 view = torch.empty(0) if flat is None else flat.detach()[held]
+                view = nn.Parameter(view, requires_grad=False)  # so that a write through its `.data` is noticed
                 if view.numel():
                     self._ranges.setdefault(id(flat), []).append((name, held))
                 if originals:
@@ -290,6 +292,13 @@ class ZeroEngine(Engine):
         for name in self.trainable if self._stage < 3 and self._updates.bit_count() == 1 else ():
             if not self.matches(name, self.parameters[name]):
                 raise self.lost_write(name)
+
+    def optimizer_tensors(self) -> Sequence[torch.Tensor]:
+        return [self.values[name].view for name in self.trainable]
+
+    def follow_pieces(self, written: Sequence[int], announce: Callable[[str], None]) -> None:
+        announce(f"changes the tensors of the optimizer {self.part.name}")
+        self.refresh()
 
     def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
         return self.parameters.items() if self._stage == 3 else ()

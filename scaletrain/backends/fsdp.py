@@ -93,7 +93,7 @@ class FsdpEngine(Engine):
         self._required = [name for name in self.trainable if name not in self._in_root]
         for name in self._optional:
             self._after_gradient(self._gathered[name], partial(self._note_used, name))
-        self.optimizer = plan.create(plan.groups_over(self._tensors))
+        self.optimizer = self._optimizer_over_shards()
 
     def _shard(self) -> None:
         world = self.world
@@ -307,6 +307,8 @@ class FsdpEngine(Engine):
         if needs_gradient and block is not None and block not in self._held:
             self._hold(block)
         module, key = self.part.homes[name]
+        if key not in module._parameters:
+            raise self.replaced(name)
         present = module._parameters[key]
         return None if present is self.parameters[name] else present
 

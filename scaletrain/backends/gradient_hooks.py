@@ -61,16 +61,21 @@ class GradientHooks:
             engine.setting.lockstep.reach(event, "Every rank must add the same hooks.")
         if not names:
             return norm
+        changed = False
         for name in names:
             piece = engine.gradient_piece(name)
-            if piece is not None:
-                self._call(name, piece, scale)
+            if piece is not None and self._call(name, piece, scale):
+                changed = True
+        if not changed and not engine.shards_gradients:  # hooks that only look may be on one rank alone
+            return norm
         engine.gradient_changed()
         return self._norm()
 
-    def _call(self, name: str, piece: torch.Tensor, scale: float) -> None:
+    def _call(self, name: str, piece: torch.Tensor, scale: float) -> bool:
+        """Returns whether the hooks have changed the gradient."""
         engine = self._engine
-        gradient = (engine.gather(name, piece.float()) if engine.shards_gradients else piece) / scale
+        scaled = engine.gather(name, piece.float()) if engine.shards_gradients else piece
+        gradient = scaled / scale
         for deferred in self._hooks(name):
             if deferred.takes_parameter:
                 gradient = self._call_with_parameter(name, deferred.hook, gradient)
@@ -80,7 +85,10 @@ class GradientHooks:
                 gradient = gradient if changed is None else changed
         if tuple(gradient.shape) != engine.shapes[name]:
             raise UsageError(f"A hook on {name} returns the shape {tuple(gradient.shape)}. It should keep the shape.")
+        if not gradient.is_sparse and torch.equal(gradient, scaled / scale):
+            return False
         piece.copy_((engine.own_range(name, gradient) if engine.shards_gradients else gradient) * scale)
+        return True
 
     def _call_with_parameter(self, name: str, hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor) -> Any:
         engine = self._engine

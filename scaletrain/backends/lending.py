@@ -20,6 +20,8 @@ from scaletrain.checksums import checksum
 from scaletrain.cluster.world import World
 from scaletrain.errors import UsageError
 
+MayWrite = Callable[[Engine, str, torch.Tensor], None]  # gets a parameter's name and its new values
+
 # Operations that need no values. Of the properties, only the last two sets need more than the parameter itself.
 _FLAGS = {
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__hash__", "__repr__"),
@@ -54,14 +56,14 @@ class Lender:
         self._loans: dict[str, Loan] = {}
         self._idle_bytes = 0
         self._announce: Callable[[str], None] = lambda event: None
-        self._may_write: Callable[[Engine, str], None] = lambda engine, name: None
+        self._may_write: MayWrite = lambda engine, name, values: None
         self._in_loss = False
         for engine in engines:
             for name, tensor in engine.stand_ins():
                 self._homes[id(tensor)] = engine, name
                 self._stand_ins.append((weakref.ref(tensor), type(tensor), self._lending_class(type(tensor))))
 
-    def open(self, announce: Callable[[str], None], may_write: Callable[[Engine, str], None], in_loss: bool) -> None:
+    def open(self, announce: Callable[[str], None], may_write: MayWrite, in_loss: bool) -> None:
         """`announce` precedes each collective, and `may_write` raises for a change that can't be kept."""
         self._announce, self._may_write, self._in_loss = announce, may_write, in_loss
         self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
@@ -97,7 +99,7 @@ class Lender:
         now, loan.version = checksum(loan.whole), loan.whole._version
         if now == loan.checksum:
             return
-        self._may_write(loan.engine, loan.name)
+        self._may_write(loan.engine, loan.name, loan.whole)
         self._announce(f"changes {loan.name}")
         require_same_change(loan.name, now, self._world)
         loan.engine.overwrite(loan.name, loan.whole)

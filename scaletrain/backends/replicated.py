@@ -1,6 +1,6 @@
 """Whole parameters on every rank: ddp, and ddp-zero1, which spreads the optimizer state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from scaletrain.backends.base import (
     step_scaled,
 )
 from scaletrain.backends.reducer import DEFAULT_BUCKET_MB, Reducer
+from scaletrain.errors import abridge
 from scaletrain.pieces import Piece
 
 
@@ -123,6 +124,13 @@ class ReplicatedEngine(Engine):
             self._catch_up_with_task()
         step_scaled(self._spreading if self._spread else self.optimizer, self._tensors, factor, clip_value)
         self.discard()
+
+    def optimizer_tensors(self) -> Sequence[torch.Tensor]:
+        return self._tensors if self._spread else ()
+
+    def follow_pieces(self, written: Sequence[int], announce: Callable[[str], None]) -> None:
+        """A rank's groups hold only the tensors that it steps, so a loop over them sets the ranks apart."""
+        announce(f"changes {abridge([self.trainable[number] for number in written], 3)}")
 
     def _catch_up_with_task(self) -> None:
         """The wrapper would overwrite the groups' settings with its own, and send only what lies in its buckets."""

@@ -1,7 +1,5 @@
 """Checks that cost time: they run after a start's first steps, then ever more rarely, and before each save."""
 
-from torch import nn
-
 from scaletrain.backends import Backend
 from scaletrain.cluster.world import World
 from scaletrain.training.agreement import require_same, require_same_weights
@@ -27,6 +25,7 @@ class Audit:
     def run(self) -> None:
         """Every rank must call this."""
         self._check_modules()
+        self._fixed.warn_of_late_state()
         engines = self._backend.engines
         pieces = [piece for engine in engines.values() for piece in engine.values.values()]
         require_same_weights([*pieces, *self._fixed.whole_weights()], self._world)
@@ -44,6 +43,6 @@ class Audit:
         for engine in self._backend.engines.values():
             for name, (owner, _) in engine.part.homes.items():
                 view = engine.values[name].view
-                resized = isinstance(view, nn.Parameter) and tuple(view.shape) != engine.shapes[name]
+                resized = view is engine.parameters[name] and tuple(view.shape) != engine.shapes[name]
                 if resized or owner not in present:
                     raise engine.replaced(name)

@@ -1,7 +1,8 @@
 """Keeps buffers independent of how a batch was split."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -61,15 +62,37 @@ class Snapshot:
 
 
 class Buffers:
-    def __init__(self, models: Iterable[nn.Module], world: World) -> None:
-        self._world = world
-        models = list(models)
+    def __init__(self, named: Mapping[str, nn.Module], world: World) -> None:
+        self._world, self._models = world, named
+        self._built = self._names().keys()
+        models = list(named.values())
         self._homes = list(dict.fromkeys(home for model in models for _, home in persistent_buffers(model)))
         modules = [module for model in models for module in model.modules()]
         self._spectral = Snapshot([home for module in modules for home in spectral_vectors(module)])
         self._all = Snapshot(self._homes)
         self._updates = 0
         self._warned = False
+
+    def added(self) -> list[str]:
+        """The names of those that the task has registered during the run. From now on they are kept alike too."""
+        added = {name: home for name, home in self._names().items() if name not in self._built}
+        self.include(added.values())
+        return list(added)
+
+    def make_room(self, names: Iterable[str]) -> None:
+        """Register what an earlier start had `added`, as None, for a checkpoint to fill."""
+        for name in names:
+            model, _, rest = name.partition("/")
+            path, _, key = rest.rpartition(".")
+            with suppress(KeyError, AttributeError):  # the model has changed, which the resume then says
+                module = self._models[model].get_submodule(path)
+                if not hasattr(module, key):
+                    module.register_buffer(key, None)
+
+    def _names(self) -> dict[str, Home]:
+        return {
+            f"{name}/{key}": home for name, model in self._models.items() for key, home in persistent_buffers(model)
+        }
 
     def include(self, homes: Iterable[Home]) -> None:
         """Treat these as a trained model's from now on."""

@@ -36,6 +36,7 @@ class FixedTensors:
         }
         self._built = {name: (piece.shape, checksum(piece.view)) for name, piece in self.pieces().items()}
         self._changed: set[str] = set()
+        self._late: dict[str, tuple[Any, int]] | None = {}  # those made during the run, until one is warned of
 
     def changed_pieces(self) -> list[Piece]:
         """What a checkpoint must hold. Every rank must call this."""
@@ -50,6 +51,24 @@ class FixedTensors:
         if self._frozen_buffers:
             self._look_at([piece for name, piece in self.pieces().items() if name in self._frozen_buffers])
 
+    def warn_of_late_state(self) -> None:
+        """A tensor that the module makes during the run is a cache, unless it goes on changing."""
+        if self._late is None or not self._world.is_main:
+            return
+        for name, tensor in self._others():
+            if name in self._built or not _is_storable(tensor) or tensor.requires_grad:
+                continue
+            now = tensor.shape, checksum(tensor)
+            first = self._late.setdefault(name, now)
+            if first[0] == now[0] and first != now:
+                log.warning(
+                    "%s was made during the run and keeps changing, but no checkpoint holds it. If the training "
+                    "depends on it, register it as a buffer; its first value may be None.",
+                    name,
+                )
+                self._late = None
+                return
+
     def whole_weights(self) -> list[Piece]:
         """The frozen parameters that should be the same on every rank."""
         return [piece for piece in self.pieces().values() if isinstance(piece.view, nn.Parameter)]
@@ -63,6 +82,10 @@ class FixedTensors:
             log.warning(
                 "The models no longer have %s, which the run had changed.", abridge(sorted(set(names) - fitting))
             )
+        for name in fitting:
+            view, dtype = pieces[name].view, DTYPES[manifest.tensors[name].dtype]
+            if dtype.is_floating_point and not view.is_floating_point():  # as `count = 0.9 * count` makes it
+                view.data = view.data.to(dtype)
         return [pieces[name] for name in sorted(fitting)]
 
     def note_changed(self, names: Collection[str]) -> None:

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from scaletrain.backends import Backend, belongs_to_task
@@ -15,7 +17,6 @@ from scaletrain.errors import abridge
 
 log = logging.getLogger("scaletrain")
 
-_PLAIN = (bool, int, float, str, type(None))
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TORCHS = vars(nn.Module()).keys()
 
@@ -29,10 +30,11 @@ class Flags:
             f"{name}/{path}": module for name, model in models.items() for path, module in model.named_modules()
         }
         self._keys = {
-            name: [key for key, value in vars(module).items() if type(value) in _PLAIN and _is_setting(key)]
+            name: [key for key, value in vars(module).items() if _is_plain(value) and _is_setting(key)]
             for name, module in self._modules.items()
         }
         self._expected_hooks: dict[str, int] = {}
+        self._expected_attributes: dict[tuple[str, str], Any] = {}
         self._warned = False
 
     def start(self, backend: Backend) -> None:
@@ -56,20 +58,33 @@ class Flags:
                 "the builder, or in a way that a resume repeats.",
                 abridge(list(hooks), 3),
             )
-        changes = {name: self._changes(name, bool(hooks)) for name in self._modules}
-        own = {(name, key): value for name, changed in changes.items() for key, value in changed.items()}
+        own = {
+            (name, key): value
+            for name, settings in self.settings().items()
+            for key, value in settings.items()
+            if _is_plain(value) and value != self._built[name][key]
+        }
         # One that differs between ranks records something, such as the last batch's size, and sets nothing.
         everyone = self._world.collect(own)
-        attributes = {key: value for key, value in own.items() if all(key in o and o[key] == value for o in everyone)}
+        agreed = {key: value for key, value in own.items() if all(key in o and o[key] == value for o in everyone)}
+        caching = self._caching_modules() if agreed else set()
+        attributes, left_to_task = {}, {}
+        for (name, key), value in agreed.items():
+            # A switch or a length may stand for a cache or a hook, which the module makes again only if it is reset.
+            is_switch = key != "training" and not isinstance(value, float | np.floating)
+            if is_switch and (hooks or not caching.isdisjoint(self._modules[name].modules())):
+                left_to_task[name, key] = value
+            else:
+                attributes[name, key] = value
         frozen = [name for name, parameter in self._trainable().items() if not parameter.requires_grad]
-        return {"attributes": attributes, "frozen": frozen, "hooks": hooks}
+        return {"attributes": attributes, "left_to_task": left_to_task, "frozen": frozen, "hooks": hooks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restored = []
         for (name, key), value in state.get("attributes", {}).items():
             if key in self._keys.get(name, ()):
                 vars(self._modules[name])[key] = value
-                restored.append(f"{name}.{key} = {value!r}".replace("/.", "/"))
+                restored.append(_assignment(name, key, value))
         trainable = self._trainable()
         for name in trainable.keys() & state.get("frozen", ()):
             trainable[name].requires_grad = False
@@ -77,11 +92,30 @@ class Flags:
         if restored:
             log.info("As the task had set them before the save: %s.", abridge(sorted(restored), 4))
         self._expected_hooks = dict(state.get("hooks", {}))
+        self._expected_attributes = dict(state.get("left_to_task", {}))
 
-    def check_hooks(self) -> None:
-        """After a resume's first step, by when the task should have repeated what it did to its hooks."""
-        if not self._expected_hooks:
-            return
+    def check_resume(self) -> None:
+        """After a resume's first step, by when the task should have repeated what no checkpoint restores."""
+        if self._expected_hooks:
+            self._check_hooks()
+        if self._expected_attributes:
+            self._check_attributes()
+
+    def _check_attributes(self) -> None:
+        now, expected, self._expected_attributes = self.settings(), self._expected_attributes, {}
+        lost = [
+            _assignment(name, key, value)
+            for (name, key), value in expected.items()
+            if key in self._keys.get(name, ()) and now[name][key] == self._built[name][key]
+        ]
+        if lost:
+            log.warning(
+                "%s from before the save is not restored, because it may stand for a cache or a hook. If it is a "
+                "setting, keep it with get_extra_state, or set it in every step.",
+                abridge(lost, 3),
+            )
+
+    def _check_hooks(self) -> None:
         hooks = self._hooks()
         differing = [name for name, count in self._expected_hooks.items() if hooks.get(name, count) != count]
         self._expected_hooks = {}
@@ -92,13 +126,8 @@ class Flags:
                 abridge(differing, 3),
             )
 
-    def _changes(self, name: str, hooks_changed: bool) -> dict[str, Any]:
-        built, now = self._built[name], self._settings(name)
-        changed = {key: value for key, value in now.items() if type(value) in _PLAIN and value != built[key]}
-        # A switch or a length may stand for a cache or a hook, which the module makes again only if it is reset.
-        if changed and (hooks_changed or _objects(self._modules[name]) != self._built_objects[name]):
-            return {key: value for key, value in changed.items() if key == "training" or type(value) is float}
-        return changed
+    def _caching_modules(self) -> set[nn.Module]:
+        return {module for name, module in self._modules.items() if _objects(module) != self._built_objects[name]}
 
     def _settings(self, name: str) -> dict[str, Any]:
         attributes = vars(self._modules[name])
@@ -118,6 +147,18 @@ class Flags:
         return counts
 
 
+def _is_plain(value: Any) -> bool:
+    return (
+        value is None
+        or type(value) in (bool, int, float, str)
+        or isinstance(value, np.floating | np.integer | np.bool_)
+    )
+
+
+def _assignment(module: str, key: str, value: Any) -> str:
+    return f"{module}.{key} = {value!r}".replace("/.", "/")
+
+
 def _is_setting(key: str) -> bool:
     """A device's name would be wrong on other hardware."""
     return key == "training" or (key not in _TORCHS and "device" not in key)
@@ -127,7 +168,9 @@ def _objects(module: nn.Module) -> dict[str, Any]:
     """Enough to tell whether the module's other attributes have changed, without keeping them alive."""
     marks: dict[str, Any] = {}
     for key, value in vars(module).items():
-        if key not in _TORCHS and type(value) not in _PLAIN:
+        if isinstance(value, torch.Tensor):
+            marks[key] = value.shape  # one that keeps its shape is saved
+        elif key not in _TORCHS and not _is_plain(value):
             marks[key] = id(value), len(value) if isinstance(value, list | dict | set) else None
     for key in module._non_persistent_buffers_set:
         marks[key] = getattr(module._buffers.get(key), "shape", None)

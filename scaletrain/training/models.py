@@ -36,6 +36,16 @@ _LARGE = 16_000_000  # parameters; a smaller frozen model would save too little 
 
 
 class ModelsByName(dict[str, Any]):
+    """The task's modules, as `ctx.models`."""
+
+    def __setitem__(self, name: str, module: Any) -> None:
+        if self.get(name, module) is not module:
+            raise UsageError(
+                f"The task replaces the model {name!r}, which would be neither trained nor saved. "
+                "Copy values into it with load_state_dict."
+            )
+        super().__setitem__(name, module)
+
     def __missing__(self, name: str) -> Any:
         raise UsageError(f"There is no model {name!r}. {suggest(str(name), self)}")
 

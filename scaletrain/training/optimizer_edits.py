@@ -1,9 +1,8 @@
 """What changes on an optimizer beside its state: by the task's hand, by a torch scheduler, or by its own steps."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
-from itertools import islice
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from scaletrain.backends import read_settings, write_settings
 from scaletrain.checkpoint.values import encode_value
 from scaletrain.errors import UsageError
 from scaletrain.task import Task, overrides
+from scaletrain.training.task_attributes import attributes
 
 log = logging.getLogger("scaletrain")
-
-_MOST_MEMBERS = 100  # a larger container holds data
-_DEPTH = 4  # of attributes and containers, from the task down to a scheduler
 
 
 class OptimizerEdits:
@@ -38,7 +35,7 @@ class OptimizerEdits:
                 f"The task changes which parameters the optimizer of {self._name!r} holds, but each backend has set "
                 "them up already. To train some from a later step, make them a part, and update that from then on."
             )
-        has_scheduler = "initial_lr" in self._optimizer.param_groups[0]  # every torch scheduler leaves this mark
+        has_scheduler = hasattr(self._optimizer.step, "_wrapped_by_lr_sched")  # torch's schedulers leave this mark
         if has_scheduler and not self._checked_schedulers:
             self._checked_schedulers = True
             self._require_saved_scheduler()
@@ -87,8 +84,8 @@ class OptimizerEdits:
     def _find_schedulers(self) -> dict[str, LRScheduler]:
         if not overrides(self._task, "optimizer"):
             return {}
-        found = _schedulers_in(self._task, "self", _DEPTH)
-        return {path: scheduler for path, scheduler in found if scheduler.optimizer is self._optimizer}
+        schedulers = {path: value for path, value in attributes(self._task) if isinstance(value, LRScheduler)}
+        return {path: own for path, own in schedulers.items() if getattr(own, "optimizer", None) is self._optimizer}
 
     def _require_saved_scheduler(self) -> None:
         if not self._schedulers and not overrides(self._task, "state_dict"):
@@ -96,19 +93,6 @@ class OptimizerEdits:
                 f"The optimizer of {self._name!r} has a scheduler that no checkpoint would hold, so a resume would "
                 "start it again. Create it in optimizer(), and keep it as an attribute of the task."
             )
-
-
-def _schedulers_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, LRScheduler]]:
-    if isinstance(value, LRScheduler):
-        yield path, value
-        return
-    if not depth or isinstance(value, torch.nn.Module | torch.Tensor | type):
-        return
-    if isinstance(value, list | tuple):
-        value = dict(enumerate(value[:_MOST_MEMBERS]))
-    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    for key, member in islice(members.items(), _MOST_MEMBERS):
-        yield from _schedulers_in(member, f"{path}.{key}", depth - 1)
 
 
 def _changes(created: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -38,6 +38,7 @@ from scaletrain.training.monitors import Monitors
 from scaletrain.training.optimizers import plan_optimizers
 from scaletrain.training.schedules import NEEDS_TOTAL
 from scaletrain.training.step import Step
+from scaletrain.training.task_attributes import KeptViews
 from scaletrain.training.updater import Updater
 
 log = logging.getLogger("scaletrain")
@@ -71,6 +72,7 @@ class Run:
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models.parts, world.device)
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
+        views = KeptViews(task, self.models.modules)
         self.models.prepare(world, frozen, cleanup)
         self.flags = Flags(self.models.modules, world)
         plans = {name: spec.plan for name, spec in specs.items()}
@@ -88,7 +90,8 @@ class Run:
             cleanup,
         )
         self.models.fill(self.backend, world, self.first_seed)
-        self.buffers = Buffers(self.models.trained.values(), world)
+        views.refuse_stale_ones(cleanup)
+        self.buffers = Buffers(self.models.trained, world)
         self.flags.start(self.backend)
         self.fixed = FixedTensors(self.models, self.backend, self.buffers, world)
         self.audit = Audit(self.models, self.backend, self.fixed, world)
@@ -100,6 +103,7 @@ class Run:
         self.ema = Ema(config.ema, self.backend.engines) if config.ema else None
         self.monitors = Monitors(config, self.updaters, task, self.feeds)
         self.before_optimizer_step: Callable[[], None] = lambda: None  # waits for a save that still reads its state
+        self.wait_for_save: Callable[[], None] = lambda: None  # that alone, for a task that holds its optimizer
         self.interruption: Callable[[], str | None] = lambda: None  # asked on all ranks between an evaluation's batches
         self._stragglers = Stragglers(world)
         self.counting = Counting(world)
@@ -146,6 +150,8 @@ class Run:
     def train_step(self, batch: LocalBatch) -> None:
         start = batch.whole.start
         self.journal.start_step(self.step, start.epoch, begins_epoch=not start.offset)
+        if overrides(self.task, "optimizer") and overrides(self.task, "train_step"):
+            self.wait_for_save()
         step = Step(self, batch)
         with self.backend.train_step() if overrides(self.task, "train_step") else nullcontext():
             self.task.train_step(step)
@@ -160,7 +166,7 @@ class Run:
         self.journal.pace.add(batch.size(), step._tokens, batch.waited, flops + self.flops.read())
         work = sum(padded_size(micro, self.feed.data) for micro in batch.micro_batches)
         self._stragglers.after_step(batch.waited, work)
-        self.flags.check_hooks()
+        self.flags.check_resume()
         self.audit.after_step()
 
     def _private_state(self) -> Iterator[torch.Tensor]:

@@ -54,7 +54,9 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
     loop["flags"] = run.flags.state_dict()
     loop["fixed_tensors"] = [piece.name for piece in fixed]
     loop["dormant"] = run.dormant.optimizers
-    loop["edits"] = {name: own.edits.state_dict(with_rate=not own.is_scheduled) for name, own in run.updaters.items()}
+    edits = {name: own.edits.state_dict(with_rate=not own.is_scheduled) for name, own in run.updaters.items()}
+    loop["edits"] = encode_value(edits, "the optimizer's groups", loose)  # now, so that their devices are noted
+    loop["added_buffers"] = run.buffers.added()
     loop["feeds"] = feeds_state(run.feeds)
     places = None if run.place is None else [list(vars(run.place).values())]
     if run.feed.per_rank:
@@ -93,6 +95,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
 def check_fit(run: Run, checkpoint: Checkpoint, training: bool = True) -> None:
     """Refuse a checkpoint of another model or, for `training`, dataset or optimizer, and say how they differ."""
     manifest = checkpoint.manifest
+    run.buffers.make_room(_loop_state(checkpoint).get("added_buffers", ()))
     stored = {key: tuple(manifest.tensors[key].shape) for m in manifest.models.values() for key in m.tensors.values()}
     present = {piece.name: piece.shape for piece in _values(run)[0]}
     unset = _unset_buffers(run)
@@ -154,6 +157,7 @@ def read_tensors(run: Run, checkpoint: Checkpoint, training: bool = True) -> Any
         "task": decode_value(manifest.task_state, read),
         "modules": decode_value(manifest.module_state, read),
         "loop": loop,
+        "edits": decode_value(loop.get("edits"), read) or {},
         "places": decode_value(manifest.data.places, checkpoint.read),
         "groups": {name: decode_value(groups, read) for name, groups in settings.items()},
     }
@@ -163,7 +167,7 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
     """Finish a resume, once every rank has read its tensors."""
     for name, updater in run.updaters.items():
         updater.engine.refresh()
-        updater.load_edits(state["loop"].get("edits", {}).get(name, {}))
+        updater.load_edits(state["edits"].get(name, {}))
         if stored := manifest.optimizers.get(name):
             updater.skips_in_a_row = stored.skips_in_a_row
             if updater.scaling and updater.scaling.dynamic and stored.loss_scale:
