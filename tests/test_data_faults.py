@@ -296,6 +296,15 @@ def test_examples_are_left_out_of_steps_that_have_already_begun(ranks, tmp_path,
     assert result.metrics["total/examples"] == 35
 
 
+def test_the_search_for_a_micro_batch_passes_over_bad_examples(ranks, tmp_path):
+    flaws = {0: "raises", 1: "is None", 2: "holds None", 3: "stops"}
+    ranks(1).run(run, tmp_path / "some", Faulty(flaws), skip_limit=4, micro_batch_size="auto")
+    assert distance(weights(tmp_path / "some"), plain_weights(6, without=flaws)) < 1e-6
+    everything = Faulty(dict.fromkeys(range(SIZE), "raises"))
+    said = str(ranks(1).attempt(run, tmp_path / "all", everything, micro_batch_size="auto")[0].error)
+    assert "Example 0 of the set 'train' can't be read" in said
+
+
 def with_streams_of_their_own(folder):
     task = Faulty()
     task.data = lambda: {"train": st.Data(Streamed(Flawed({9: "is None"} if dist.get_rank() else {})), per_rank=True)}

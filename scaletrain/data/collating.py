@@ -1,19 +1,21 @@
 """Turns examples into a micro-batch, and finds the ones to blame when that fails."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
-from scaletrain.cluster.causes import lineage
+from scaletrain.cluster.causes import lineage, standing_for
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import Position
-from scaletrain.errors import UsageError
+from scaletrain.errors import DataError, UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
+
+_MOST_PASSED_OVER = 100
 
 
 class Loaded(NamedTuple):
@@ -52,7 +54,7 @@ def collate_the_sound(
     if nones and not refuses_none:
         blamed = [Fault.of(failure, [index], "is None, and collate fails") for index in empty]
         return Loaded([], None, blamed)
-    blamed = _failing_alone(data, indices, start, again)
+    blamed = _failing_alone(data, indices, start, again, copies=min(2, len(indices)))
     sound = [index for index in indices if all(index not in fault.indices for fault in blamed)]
     if not sound:
         return Loaded([], None, faults + blamed)
@@ -64,15 +66,49 @@ def collate_the_sound(
     return Loaded([], None, [*faults, *blamed, _misfit(failure, {index: examples[index] for index in sound})])
 
 
+def sound_examples(data: Data, indices: Iterable[int]) -> Iterator[Any]:
+    """For tools that need just some training examples. They pass over bad ones, unless they find nothing else."""
+    faults: list[Fault] = []
+    found = False
+    for index in indices:
+        try:
+            example = data.dataset[index]
+        except Exception as error:
+            faults.append(Fault.of(error, [index], "can't be read"))
+        else:
+            own = _faults_alone(data, index, example)
+            faults += own
+            if not own:
+                found = True
+                yield example
+        if len(faults) >= _MOST_PASSED_OVER:
+            break
+    if faults and not found:
+        first = faults[0]
+        message = f"Example {first.indices[0]} of the set 'train' {first.what.rstrip('.')}."
+        raise standing_for(first.lineage, message, DataError, first.error) from first.error
+
+
+def _faults_alone(data: Data, index: int, example: Any) -> list[Fault]:
+    if example is None:
+        return [_none(index)]
+    if data.collate:  # it may take only batches of some size
+        return []
+    return _failing_alone(data, [index], Position(0, 0, 0), lambda _: example, copies=1)
+
+
 def _none(index: int) -> Fault:
     return Fault([index], "is None", lineage=lineage(UsageError()), heading="Examples can't be stacked into a batch. ")
 
 
-def _failing_alone(data: Data, indices: list[int], start: Position, again: Callable[[int], Any]) -> list[Fault]:
+def _failing_alone(
+    data: Data, indices: list[int], start: Position, again: Callable[[int], Any], copies: int
+) -> list[Fault]:
+    """Each is collated with `copies` of itself, since a collate function may need more than one example."""
     faults = []
     for index in indices:
         try:
-            collated(data, [again(index) for _ in indices[:2]], start, index)  # a collate function may need a pair
+            collated(data, [again(index) for _ in range(copies)], start, index)
         except Exception as error:
             faults.append(Fault.of(error, [index], "fails in collate"))
     return faults

@@ -1,11 +1,12 @@
 """The most demanding micro-batches and steps of a task."""
 
 import heapq
+from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
 from scaletrain.config.schema import Config
-from scaletrain.data.collating import collated
+from scaletrain.data.collating import collated, sound_examples
 from scaletrain.data.order import Order, Position
 from scaletrain.data.sets import is_stream
 from scaletrain.errors import UsageError
@@ -21,12 +22,12 @@ class Demanding:
         self._data, self._examples = data, list[Any]()
         self.longest: float | None = None
         if is_stream(data.dataset):
-            self._source = iter(data.dataset)
+            self._source: Iterator[Any] = (example for example in data.dataset if example is not None)
             return
         indices = range(0, len(data.dataset), 1 + len(data.dataset) // _MOST_MEASURED)
         chosen = heapq.nlargest(most, indices, key=data.length) if data.length else indices
         self.longest = float(data.length(chosen[0])) if data.length else None
-        self._source = map(data.dataset.__getitem__, chosen)
+        self._source = sound_examples(data, chosen)
 
     def micro_batch(self, size: int) -> Any:
         self._examples += islice(self._source, max(0, size - len(self._examples)))
