@@ -77,3 +77,27 @@ def test_the_second_update_gets_the_batch_as_it_was_loaded(tmp_path, kind):
 
     train(tmp_path, Twice, steps=1)
     assert seen == [(type(wrap(torch.ones(3, 4))), 12)] * 2
+
+
+class Replay:
+    def __init__(self):
+        self.priorities = torch.zeros(3)
+
+    def raise_all(self):
+        self.priorities += 1
+
+
+def test_an_object_that_the_batch_refers_to_is_shared(tmp_path):
+    replay, tally = Replay(), SimpleNamespace(seen=0)
+
+    class Sharing(Toy):
+        def data(self):
+            return {"train": st.Data([torch.ones(4)] * 3, collate=lambda some: (torch.stack(some), replay, tally))}
+
+        def loss(self, batch, ctx):
+            batch[1].raise_all()
+            batch[2].seen += 1
+            return ctx.models["net"](batch[0]).mean()
+
+    train(tmp_path, Sharing, steps=2)
+    assert replay.priorities.tolist() == [2, 2, 2] and tally.seen == 2

@@ -69,6 +69,15 @@ def test_a_copy_and_its_original_go_their_own_ways(tmp_path, mirrored, changes):
     assert_restorable(b, checkpoint=mirrored, **changes)
 
 
+def test_a_new_folder_that_starts_from_a_live_runs_mirror_is_a_copy(tmp_path, mirrored):
+    a, b = tmp_path / "a", tmp_path / "b"
+    train(a, steps=4, checkpoint=mirrored)
+    before = tensor_files(tmp_path / "mirror")
+    assert train(b, steps=9, checkpoint=mirrored, precision="bf16").steps_trained == 5
+    assert before <= tensor_files(tmp_path / "mirror") and run_id(a) != run_id(b)
+    assert train(a, steps=5, checkpoint=mirrored).steps_trained == 1
+
+
 def test_a_copy_that_passed_for_the_run_is_not_fetched_once_it_differs(tmp_path, mirrored, capsys):
     train(tmp_path / "a", steps=2, checkpoint=mirrored)
     shutil.copytree(tmp_path / "a", tmp_path / "b")

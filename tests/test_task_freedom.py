@@ -398,3 +398,34 @@ def test_a_checksum_follows_the_order_of_rows(size):
     values = (torch.rand(4, size, generator=torch.Generator().manual_seed(0)) > 0.5).float()
     orders = [values[list(order)] for order in permutations(range(4))]
     assert len({checksum(tensor) for tensor in [*orders, -values]}) == 25
+
+
+class Merging(nn.Linear):
+    """As loralib's layers, it adds its adapter to its weight for as long as it is in eval mode."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.weight.requires_grad = False
+        self.adapter, self.merged = nn.Parameter(torch.zeros(3, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += (-1 if mode else 1) * self.adapter.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+class Merged(Toy):
+    def models(self):
+        return {"net": Merging}
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_a_modules_own_train_method_is_called_after_an_evaluation(ranks, tmp_path, backend):
+    ranks(2).run(train, tmp_path / "often", Merged, backend=backend, eval={"every_steps": 2})
+    train(tmp_path / "once", Merged)
+    assert distance(weights(tmp_path / "often"), weights(tmp_path / "once")) < 1e-5
+    assert rows(tmp_path / "often")[-1]["val/loss"] == pytest.approx(rows(tmp_path / "once")[-1]["val/loss"], rel=1e-5)

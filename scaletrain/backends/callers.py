@@ -19,13 +19,18 @@ def called_by_task() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module not in _GO_BETWEENS:
+        if module not in _GO_BETWEENS and not _is_in_a_mode(frame):
             if module.startswith(_ENGINES):
                 return False
             if module != "torch" and not module.startswith("torch."):
                 return True
         frame = frame.f_back
     return False
+
+
+def _is_in_a_mode(frame: FrameType) -> bool:
+    """A TorchFunctionMode, or its helper, passes on the calls of engines too."""
+    return any(own is not None and own.f_code.co_name == "__torch_function__" for own in (frame, frame.f_back))
 
 
 def belongs_to_task(hook: Any) -> bool:

@@ -3,19 +3,22 @@
 import os
 import signal
 import stat
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 from typing import TypeVar
 
+import psutil
 import torch
 
 T = TypeVar("T")
 
 
 def in_isolation(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
-    """What `work` yields until it ends, fails or has used up `seconds`. For Linux only."""
+    """What `work` yields until it ends, fails or stands still for `seconds`. For Linux only.
+
+    A child that is busy is left to finish, since it may be writing a cache that a kill would leave torn.
+    """
     ours, theirs = Pipe(duplex=False)
     child = os.fork()
     if not child:
@@ -27,16 +30,28 @@ def in_isolation(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
         finally:
             os._exit(0)
     theirs.close()
-    items, deadline = [], time.monotonic() + seconds
+    items = []
+    effort: list[object] = []
     try:
-        with ours, suppress(EOFError, OSError):
-            while ours.poll(max(0, deadline - time.monotonic())):
-                items.append(ours.recv())
+        with ours, suppress(EOFError, OSError, psutil.Error):
+            while True:
+                if ours.poll(seconds):
+                    items.append(ours.recv())
+                    continue
+                earlier, effort = effort, _effort(child)
+                if effort == earlier:
+                    break
     finally:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
     return items
+
+
+def _effort(child: int) -> list[object]:
+    """It changes while the child, or a program that it has started, computes, reads or writes."""
+    process = psutil.Process(child)
+    return [(own.cpu_times(), own.io_counters()) for own in (process, *process.children(recursive=True))]
 
 
 def _detach_files(keep: int) -> None:

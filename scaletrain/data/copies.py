@@ -1,6 +1,7 @@
 """Gives each update a copy of its micro-batch, whatever that is made of."""
 
-from collections import UserDict, deque
+import inspect
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import is_dataclass
@@ -57,13 +58,15 @@ class _Copier:
             return mapping
         if isinstance(content, Mapping):
             return type(content)({key: part(value) for key, value in content.items()})  # type: ignore[call-arg]
-        if isinstance(content, list | deque | np.ndarray):
+        if isinstance(content, list | UserList | deque | np.ndarray):
             sequence = copy(content)
             places = sequence.flat if isinstance(sequence, np.ndarray) else sequence
             for index, value in enumerate(list(places)):
                 places[index] = part(value)
             return sequence
         if callable(content):  # such as a tokenizer or a module
+            return content
+        if not _is_record(content):  # such as a vocabulary or a replay buffer, which the batch only refers to
             return content
         return self._object(content, part if is_dataclass(content) else self.copy)
 
@@ -79,6 +82,16 @@ class _Copier:
             for name, value in attributes(twin).items():
                 object.__setattr__(twin, name, part(value))
         return twin
+
+
+def _is_record(value: Any) -> bool:
+    """Whether an object is there to hold a batch's fields. It then has no methods of its own, or moves itself."""
+    if is_dataclass(value) or hasattr(value, "to"):
+        return True
+    methods = [name for kind in type(value).__mro__ for name, own in vars(kind).items() if inspect.isfunction(own)]
+    if not all(name.startswith("__") or name == "pin_memory" for name in methods):
+        return False
+    return any(isinstance(own, torch.Tensor | np.ndarray) for own in attributes(value).values())
 
 
 def attributes(value: Any) -> dict[str, Any]:

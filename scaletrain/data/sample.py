@@ -81,9 +81,9 @@ def _indices(size: int) -> list[int]:
 
 def _draws(dataset: Any, indices: list[int]) -> Iterator[list[dict[str, Signature]]]:
     """Two reads of each example. A small set is gone through again, to be as sure of what is steady."""
-    deadline = time.monotonic() + _USUAL_SECONDS
+    started = time.monotonic()
     for turn in range(_DRAWS):
-        if turn >= _LEAST_DRAWS and time.monotonic() > deadline:
+        if time.monotonic() - started > (_USUAL_SECONDS if turn >= _LEAST_DRAWS else _MOST_SECONDS):
             return
         try:
             reads = [signatures(read_example(dataset, _START, indices[turn % len(indices)])) for _ in range(2)]

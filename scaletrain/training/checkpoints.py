@@ -80,7 +80,7 @@ class Checkpoints:
 
     def start(self, run: Run) -> None:
         """Resume if there is anything to resume from. The folder changes only once that has worked."""
-        run.before_optimizer_step = self._saver.staging.wait_for_copy
+        run.before_optimizer_step = run.wait_for_save = self._saver.staging.wait_for_copy
         run.id = self._point.run_id or run.id
         checkpoint = None
         damaged: list[Path] = []

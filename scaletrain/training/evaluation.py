@@ -169,12 +169,16 @@ def _gathers_weights(run: Run) -> bool:
 def _eval_mode(run: Run) -> Iterator[None]:
     """Buffers are put back too: some modules update them whatever their mode."""
     modes = {module: module.training for model in run.models.trained.values() for module in model.modules()}
-    for model in run.models.trained.values():
-        model.eval()
+    with run.backend.train_step():  # a module's own `train` may change weights, as loralib's merges them
+        for model in run.models.trained.values():
+            model.eval()
     run.buffers.start_update()
     try:
         yield
-    finally:
         run.buffers.undo_update()
+        with run.backend.train_step():
+            for model in run.models.trained.values():
+                model.train(modes[model])
+    finally:
         for module, training in modes.items():
             module.training = training

@@ -42,6 +42,13 @@ def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None)
         fetched = mirror.catch_up(store, newest)
     elif mirror and not (store.checkpoints() and identity.config["resume_from"]):
         fetched = mirror.restore(store)
+        restored = store.newest()
+        if fetched and restored and identity.lives_elsewhere(restored):
+            copied = True
+            log.warning(
+                "%s starts from the mirror's copy of the run in %s, and goes on as a run of its own.",
+                *(store.run, restored.folder),
+            )
     newest = store.newest()
 
     resume_from = identity.config["resume_from"]
