@@ -213,7 +213,7 @@ def test_a_host_tensor_planted_in_a_task_is_caught(tmp_path, task):
 
 
 def test_batches_that_are_not_uploaded_are_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr("scaletrain.data.batches.upload", lambda tensor, device, layout: tensor)
+    monkeypatch.setattr("scaletrain.data.copies.upload", lambda tensor, device, layout: tensor)
     assert toy.train(tmp_path / "host").step == 6
     with stand_in(), pytest.raises(RuntimeError, match=MIXED):
         toy.train(tmp_path / "device")
@@ -230,7 +230,7 @@ def test_optimizer_state_that_resumes_on_the_host_is_caught(tmp_path, monkeypatc
 def test_a_background_save_that_reads_the_device_directly_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(Staging, "finish_copy", lambda staging: [source.numpy() for _, source in staging._later])
     monkeypatch.setattr(Staging, "wait_for_copy", lambda staging: None)
-    with stand_in(), pytest.raises(TypeError, match="stand-in device to numpy"):
+    with stand_in(), pytest.raises(st.ScaletrainError, match="stand-in device to numpy"):
         toy.train(tmp_path, checkpoint={"every_steps": 2})
 
 
@@ -292,7 +292,7 @@ class EagerGan(jobs.Gan):
 
 
 def steady_waits(job, folder, backend):
-    """The waits outside the engines from the start of step 3 to that of step 4, which nothing logs, saves or checks."""
+    """The waits outside the engines from the start of step 5 to that of step 6, which nothing logs, saves or checks."""
     counts = {}
 
     class Marking(JobTask):
@@ -301,8 +301,8 @@ def steady_waits(job, folder, backend):
             super().train_step(step)
 
     with stand_in() as waits:
-        train_job(job, folder, backend, task=Marking, steps=4, ema=DECAY, log={"every_steps": 100, "first_steps": 0})
-    return [wait for wait in waits[counts[3] : counts[4]] if not wait.startswith(("torch.", "deepspeed."))]
+        train_job(job, folder, backend, task=Marking, steps=6, ema=DECAY, log={"every_steps": 100, "first_steps": 0})
+    return [wait for wait in waits[counts[5] : counts[6]] if not wait.startswith(("torch.", "deepspeed."))]
 
 
 @pytest.mark.parametrize(
