@@ -129,7 +129,8 @@ class Gan(Work):
 
     def __init__(self, options: argparse.Namespace, world: World) -> None:
         super().__init__(options, world)
-        self.examples = list(torch.randn(self.steps * options.batch, 4, 32, 32).tanh())
+        seeded = torch.Generator().manual_seed(0)
+        self.examples = list(torch.randn(self.steps * options.batch, 4, 32, 32, generator=seeded).tanh())
 
     def build(self) -> dict[str, nn.Module]:
         up = [nn.ConvTranspose2d(64, 128, 4), nn.ConvTranspose2d(128, 64, 4, 2, 1), nn.ConvTranspose2d(64, 32, 4, 2, 1)]
