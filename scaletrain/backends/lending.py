@@ -110,10 +110,11 @@ class Lender:
             return self._classes[own]
 
         def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
             with torch._C.DisableTorchFunctionSubclass():
-                if called_by_task():
-                    return self._run(function, args, kwargs or {})
-                return function(*args, **(kwargs or {}))
+                if not self._needs_no_loan(function, args, kwargs) and called_by_task():
+                    return self._run(function, args, kwargs)
+                return function(*args, **kwargs)
 
         def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> nn.Parameter:
             with torch._C.DisableTorchFunctionSubclass():
@@ -122,6 +123,20 @@ class Lender:
         members = {"__slots__": (), "__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}
         self._classes[own] = type(own)(own.__name__, (own,), members)
         return self._classes[own]
+
+    @torch.compiler.disable
+    def _needs_no_loan(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """A quick answer for the usual case, in which a layer computes with its own gathered parameters."""
+        if not self._in_loss or function.__name__ in ("__get__", "__set__", "detach"):
+            return False
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, list | tuple) and not all(isinstance(item, int) for item in value):
+                return False
+            if self._is_stand_in(value):
+                engine, name = self._homes[id(value)]
+                if engine.live_parameter(name, False) is not value:
+                    return False
+        return True
 
     @torch.compiler.disable
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,15 @@ class Journal:
         """`step` and `epoch` are the completed ones. Rows count both from 1."""
         self._position = {"epoch": epoch + 1}
         self._losses.start_step(step + 1, epoch, begins_epoch)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that forgets what has been logged and counted since, for a step that is taken back."""
+        totals, logged = dict(self.pace.totals), dict(self._logged)
+
+        def go_back() -> None:
+            self.pace.totals, self._logged = totals, logged
+
+        return go_back
 
     def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float) -> None:
         """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""

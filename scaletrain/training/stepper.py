@@ -66,7 +66,7 @@ class Stepper:
         run, journal = self._run, self._run.journal
         before = _whole_state(run) if batch.faults else None  # a rank that has a fault knows, and can speak for all
         step, position, place = run.step, run.position, run.place
-        totals, logged = dict(journal.pace.totals), dict(journal._logged)
+        forget_step = journal.mark()
         self._unchecked = batch
         try:
             run.train_step(batch)
@@ -78,7 +78,7 @@ class Stepper:
             run.buffers.undo_update()
         run.move_to(step, position, place)
         journal.start_step(step - 1, self._epoch, begins_epoch=False)
-        journal.pace.totals, journal._logged = totals, logged
+        forget_step()
         self.between_steps = all(run.world.gather(before is None or before == _whole_state(run)))
         raise error
 
