@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -69,6 +71,13 @@ METHODS = {
 def base():
     torch.manual_seed(0)
     return llama()
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Without CUDA, peft's BOFT leaves CXX=gcc behind, with which later tests would compile."""
+    with patch.dict(os.environ):
+        yield
 
 
 def adapted(method, settings=None, name="default", model=None):
