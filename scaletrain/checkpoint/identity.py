@@ -11,6 +11,7 @@ from scaletrain.config.loading import differences
 from scaletrain.errors import ScaletrainError, UsageError
 
 _DEFINING_KEYS = ("task", "task_args", "seed", "batch_size", "optimizer", "optimizers", "weights", "resume_from")
+_KEYS_OF_ONE_START = ("output_dir", "stop_at_step", "max_minutes")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class Identity:
         except (OSError, ScaletrainError):
             return True  # someone else's, most likely
         return theirs is not None and theirs.run_id == saved.run_id
+
+    def branches_from(self, restored: Saved) -> bool:
+        """Whether a folder that was filled from the mirror is an experiment beside that run, and not its next node."""
+        theirs = {key: value for key, value in restored.config.items() if key not in _KEYS_OF_ONE_START}
+        ours = {key: self.config.get(key) for key in theirs}
+        return self.lives_elsewhere(restored) and any(differences(theirs, ours))
 
     def can_catch_up(self, local: Saved, mirrored: Saved) -> bool:
         """Whether `mirrored` is how this folder's run went on, on another node."""

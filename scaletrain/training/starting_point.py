@@ -43,7 +43,7 @@ def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None)
     elif mirror and not (store.checkpoints() and identity.config["resume_from"]):
         fetched = mirror.restore(store)
         restored = store.newest()
-        if fetched and restored and identity.lives_elsewhere(restored):
+        if fetched and restored and identity.branches_from(restored):
             copied = True
             log.warning(
                 "%s starts from the mirror's copy of the run in %s, and goes on as a run of its own.",
