@@ -311,6 +311,16 @@ class NormInTheLoss(Habit):
         return super().loss(batch, step) * norm / 5
 
 
+class NormInARecomputation(Habit):
+    def scaled(self, hidden):
+        norm = sum(parameter.detach().norm().item() for parameter in self.net[2].parameters())
+        return (self.net[1](hidden) * norm / self.net[2].up.weight.numel()).tanh()
+
+    def loss(self, batch, step):
+        hidden = checkpoint(self.scaled, self.net[0](batch["z"]), use_reentrant=False)
+        return F.mse_loss(self.net[3](self.net[2](hidden)), batch["x"])
+
+
 class NormThroughData(Habit):
     def loss(self, batch, step):
         loss = super().loss(batch, step)

@@ -37,7 +37,8 @@ def measure_state(folder, backend):
             super().train_step(step)
             state = [t for slots in seen["optimizers"][-1].state.values() for t in slots.values() if t.ndim]
             parameters = list(seen["models"]["net"].build.parameters())
-            seen["bytes"] = resident_bytes(parameters), resident_bytes(state)
+            with torch._C.DisableTorchFunctionSubclass():  # or `.data` would gather the parameter for us
+                seen["bytes"] = resident_bytes(parameters), resident_bytes(state)
             seen["devices"] = {t.device.type for t in state}
 
     train_job(WIDE, folder, backend, task=Measured, steps=2)

@@ -111,6 +111,19 @@ class Access:
                     raise _repeated_write(name)
 
     @contextmanager
+    def backward(self) -> Iterator[None]:
+        """What activation checkpointing runs again must find the parameters as the forward did."""
+        if not self._lender.needed_in_backward:  # lending would only slow the engines down
+            yield
+            return
+        self._lender.reopen()
+        try:
+            yield
+        finally:
+            self._lender.close()
+        self._lender.settle()
+
+    @contextmanager
     def evaluation(self, announce: Announce) -> Iterator[None]:
         def may_write(engine: Engine, name: str, values: torch.Tensor) -> None:
             raise engine.lost_write(name)

@@ -198,7 +198,8 @@ class Backend:
             reached = set(map(id, leaves))
             for engine in active:
                 engine.before_backward(reached)
-            loss.backward()
+            with self._access.backward():
+                loss.backward()
         self._finish_pass(names, keep)
         for engine in self._all if micro.last else ():
             engine.check_unwritten()

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from scaletrain.backends.hints import COPIED
 from scaletrain.backends.shard_state import ShardState
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
@@ -103,6 +104,10 @@ class Engine(ABC):
         self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
         self._versions: dict[str, int] = {}
         self.before_gather: Callable[[], None] = _do_nothing  # brings the task's writes to the pieces
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        """The copy of a sharded module comes here through that module's hooks."""
+        raise UsageError(COPIED)
 
     @abstractmethod
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
@@ -290,7 +295,7 @@ class Engine(ABC):
     def _optimizer_over_shards(self) -> torch.optim.Optimizer:
         shards = self._local_tensors()
         optimizer = self.plan.create(self.plan.groups_over(shards))
-        if type(optimizer.state) is defaultdict:
+        if shards and type(optimizer.state) is defaultdict:  # a frozen model has no optimizer
             optimizer.state = ShardState(optimizer.state, shards.values())
         return optimizer
 

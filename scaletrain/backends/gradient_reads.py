@@ -16,6 +16,10 @@ _GRAD: Any = torch.Tensor.grad
 _LIBRARIES = ("torch.", "deepspeed.", "scaletrain.")
 
 
+class _GradProperty(property):
+    __name__ = "grad"  # a tensor subclass's __torch_function__ tells properties apart by this
+
+
 @contextmanager
 def warning_of_gradient_reads(task_is_running: Callable[[], bool]) -> Iterator[None]:
     """It slows every use of `.grad` down, so it is for a start's first steps."""
@@ -34,5 +38,5 @@ def warning_of_gradient_reads(task_is_running: Callable[[], bool]) -> Iterator[N
                 )
         return gradient
 
-    with patch.object(torch.Tensor, "grad", property(get, _GRAD.__set__, _GRAD.__delete__)):
+    with patch.object(torch.Tensor, "grad", _GradProperty(get, _GRAD.__set__, _GRAD.__delete__)):
         yield

@@ -18,13 +18,13 @@ _COMPILED = (
     "Compiled code can't be differentiated twice. Set compile_options.loss to false if that passes through the head "
     "and the loss alone, and otherwise compile to false."
 )
-_COPIED = (
+COPIED = (
     "A sharded model can't be copied, or called with other tensors for its parameters. Make the copy in models(), as a "
     "frozen model, and load the state dict into it, or declare the model with shard=False."
 )
 _HINTS = {
-    "does not support deepcopy": _COPIED,
-    "has no attribute 'ds_status'": _COPIED,
+    "does not support deepcopy": COPIED,
+    "has no attribute 'ds_status'": COPIED,
     "mixed torch.Tensor and DTensor": _OUTSIDE,
     "expected shape compatible with [0]": _OUTSIDE,
     "got [0] but expected shape": _OUTSIDE,

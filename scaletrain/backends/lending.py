@@ -49,6 +49,7 @@ class Lender:
     """Between `open` and `close`, sharded parameters act as whole ones."""
 
     def __init__(self, engines: Sequence[Engine], world: World) -> None:
+        self.needed_in_backward = False  # whether a recomputation could tell the difference, since the last `open`
         self._world = world
         self._homes: dict[int, tuple[Engine, str]] = {}
         self._stand_ins: list[tuple[weakref.ref[torch.Tensor], type, type]] = []  # with their own class and ours
@@ -66,10 +67,15 @@ class Lender:
     def open(self, announce: Callable[[str], None], may_write: MayWrite, in_loss: bool) -> None:
         """`announce` precedes each collective, and `may_write` raises for a change that can't be kept."""
         self._announce, self._may_write, self._in_loss = announce, may_write, in_loss
+        self.needed_in_backward = False
         self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
         for loan in self._loans.values():  # the task has kept views of these, which should follow the updates
             loan.whole.copy_(self._fetch(loan.engine, loan.name))
             loan.checksum, loan.version = checksum(loan.whole), loan.whole._version
+        self.reopen()
+
+    def reopen(self) -> None:
+        """On the terms of the last `open`, and with the loans as they are."""
         for reference, _, lending in self._stand_ins:
             tensor = reference()
             if tensor is not None:
@@ -109,10 +115,14 @@ class Lender:
         if own in self._classes:
             return self._classes[own]
 
+        @torch.compiler.disable
         def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
             with torch._C.DisableTorchFunctionSubclass():
-                if not self._needs_no_loan(function, args, kwargs) and called_by_task():
+                if self._needs_no_loan(function, args, kwargs):
+                    # Compiled code depends on a parameter's class, and must save the same tensors both times.
+                    self.needed_in_backward |= _saves_through_hooks()
+                elif called_by_task():
                     return self._run(function, args, kwargs)
                 return function(*args, **kwargs)
 
@@ -124,7 +134,6 @@ class Lender:
         self._classes[own] = type(own)(own.__name__, (own,), members)
         return self._classes[own]
 
-    @torch.compiler.disable
     def _needs_no_loan(self, function: Any, args: Any, kwargs: Any) -> bool:
         """A quick answer for the usual case, in which a layer computes with its own gathered parameters."""
         if not self._in_loss or function.__name__ in ("__get__", "__set__", "detach"):
@@ -138,7 +147,6 @@ class Lender:
                     return False
         return True
 
-    @torch.compiler.disable
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         operation = function.__name__
         is_property = operation in ("__get__", "__set__")
@@ -155,6 +163,7 @@ class Lender:
                 return value
             engine, name = self._homes[id(value)]
             if operation in _SIZES:
+                self.needed_in_backward = True
                 other = torch.empty(engine.shapes[name], dtype=value.dtype, device="meta")
             elif operation == "device" or _needs_only_the_kind(operation, value is args[0] if args else False):
                 other = torch.empty(0, dtype=value.dtype, device=self._world.device)
@@ -176,6 +185,7 @@ class Lender:
         return type(value) in self._classes.values() and id(value) in self._homes
 
     def _values(self, engine: Engine, name: str, differentiable: bool) -> torch.Tensor:
+        self.needed_in_backward = True
         needs_gradient = differentiable and torch.is_grad_enabled() and engine.parameters[name].requires_grad
         live = engine.live_parameter(name, needs_gradient) if self._in_loss else None
         if live is not None and differentiable:
@@ -228,6 +238,11 @@ def _needs_only_the_kind(operation: str, first: bool) -> bool:
     if first:
         return operation == "new" or operation.startswith("new_")
     return operation in ("to", "type_as")
+
+
+def _saves_through_hooks() -> bool:
+    """As code does that runs under `checkpoint(..., use_reentrant=False)`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _refuse_gradient(name: str) -> None:
