@@ -1,6 +1,7 @@
 """What research code does to its models and optimizers, and the plain loop for it. Nothing here imports scaletrain."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -159,6 +160,13 @@ class ReplaceParameter(Habit):
 
     def after(self, step):
         self.net[1].up.bias = nn.Parameter(torch.zeros(15))
+
+
+class LoadByAssigning(Habit):
+    refused = dict.fromkeys(("ddp", *SHARDED), "replace")
+
+    def after(self, step):
+        self.net.load_state_dict({key: 0.5 * value for key, value in self.net.state_dict().items()}, assign=True)
 
 
 class ReplaceLayer(Habit):
@@ -518,6 +526,62 @@ class AttributesOnce(ModeOnce):
             self.net[1].temperature, self.net[2].stage, self.net[2].norm.eps = 0.5, 2, 0.3
 
 
+class Configured(nn.Linear):
+    def __init__(self, config):
+        super().__init__(7, 7)
+        self.config, self.scaling, self.weights, self.bounds = config, {"default": 1.0}, [1.0], (-9, 9)
+
+    def forward(self, x):
+        scale = self.config.temperature * self.config.rope["factor"] * self.scaling["default"] * sum(self.weights)
+        return (super().forward(x) * scale + getattr(self, "shift", 0)).clamp(*self.bounds)
+
+
+class NestedAttributesOnce(Habit):
+    def network(self):
+        config = SimpleNamespace(temperature=1.0, rope={"factor": 1})
+        return stack(5, 5, lambda: Configured(config))
+
+    def after(self, step):
+        if step == 1:
+            first, second = self.net[1:3]
+            second.config.temperature = 0.4
+            second.config.rope["factor"] = 2
+            first.scaling["default"] = 0.7
+            first.weights.append(0.5)
+            first.bounds = (-0.4, 0.5)
+            second.shift = 0.2
+
+
+class MakesAHelper(nn.Linear):
+    """Its switch must not come back without the helper."""
+
+    def forward(self, x):
+        if not hasattr(self, "ready"):
+            self.ready, self.helper = True, nn.Tanh()
+        return self.helper(super().forward(x))
+
+
+class CachesInADict(nn.Linear):
+    def __init__(self):
+        super().__init__(7, 7)
+        self.cache = {"scale": 0.0, "table": None}
+
+    def forward(self, x):
+        if self.cache["scale"] != 0.5:
+            self.cache.update(scale=0.5, table=0.5 * torch.arange(7, device=x.device))
+        return super().forward(x) + self.cache["table"]
+
+
+class LazyDict(Habit):
+    def network(self):
+        return stack(5, 5, CachesInADict)
+
+
+class LazyHelper(Habit):
+    def network(self):
+        return stack(5, 5, lambda: MakesAHelper(7, 7))
+
+
 class UnsavedTensors(ModeOnce):
     def after(self, step):
         self.net[1].bias += 0.1
@@ -641,6 +705,71 @@ class DecayThroughTheGroups(EditGroupsOnce):
             group["lr"] = group.setdefault("initial_lr", group["lr"]) / (1 + step)
             for parameter in group["params"]:
                 parameter.data.mul_(0.9)
+
+
+class ClampInAStepHook(Habit):
+    """The hook reaches for the model's own parameters, which a trial of the optimizer must leave alone."""
+
+    refused = dict.fromkeys(("zero2", "zero3"), "uses a model's own")
+
+    def optimizer(self, groups):
+        optimizer = super().optimizer(groups)
+        optimizer.register_step_post_hook(self.hook)
+        return optimizer
+
+    def hook(self, *_):
+        for parameter in self.net.parameters():
+            parameter.data.clamp_(-0.3, 0.3)
+
+
+class ClipInAStepHook(ClampInAStepHook):
+    def optimizer(self, groups):
+        optimizer = Habit.optimizer(self, groups)
+        optimizer.register_step_pre_hook(self.hook)
+        return optimizer
+
+    def hook(self, *_):
+        nn.utils.clip_grad_norm_(self.net.parameters(), 0.1)
+
+
+class ClampInAPatchedStep(ClampInAStepHook):
+    def optimizer(self, groups):
+        optimizer = Habit.optimizer(self, groups)
+        step = optimizer.step
+        optimizer.step = lambda **options: (step(**options), self.hook())
+        return optimizer
+
+
+class SparingSgd(torch.optim.SGD):
+    def __init__(self, groups, spared):
+        super().__init__(groups, lr=0.1)
+        self.spared = set(spared)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for tensor in self.param_groups[0]["params"]:
+            if tensor not in self.spared:
+                tensor.mul_(0.9)
+        super().step()
+
+
+class NoDecayByIdentity(Habit):
+    refused = dict.fromkeys(SHARDED, "keeps a list")
+
+    def optimizer(self, groups):
+        return SparingSgd(groups, [parameter for parameter in self.net.parameters() if parameter.ndim == 1])
+
+
+class DecayInStepHooks(Habit):
+    def optimizer(self, groups):
+        optimizer = super().optimizer(groups)
+        optimizer.register_step_pre_hook(self.hook)
+        optimizer.register_step_post_hook(self.hook)
+        return optimizer
+
+    def hook(self, optimizer, *_):
+        for tensor in optimizer.param_groups[0]["params"]:
+            tensor.data.mul_(0.98)
 
 
 class CountingSgd(torch.optim.Optimizer):

@@ -80,10 +80,19 @@ def test_an_unchanged_frozen_model_stays_out_of_checkpoints(tmp_path):
     assert not [key for key in stored(newest(tmp_path))[1] if key.startswith("teacher/")]
 
 
-def test_a_tensor_in_a_group_counts_once_a_step_on_many_partitions(ranks, tmp_path):
+@pytest.mark.parametrize("kind", [habits.CountInTheGroup, habits.DecayInStepHooks], ids=named)
+def test_a_step_counts_once_on_many_partitions(ranks, tmp_path, kind):
     zero = {"name": "zero3", "deepspeed_config": {"zero_optimization": {"stage": 3, "sub_group_size": 50}}}
-    ranks(2).run(test_habits.train_with_a_resume, habits.CountInTheGroup, tmp_path, zero, zero)
-    test_habits.assert_plain(habits.CountInTheGroup, tmp_path)
+    ranks(2).run(test_habits.train_with_a_resume, kind, tmp_path, zero, zero)
+    test_habits.assert_plain(kind, tmp_path)
+    assert ("calls its step hooks for each" in ranks(2).output) == (kind is habits.DecayInStepHooks)
+
+
+def test_ddp_zero1_takes_a_hook_on_the_model_before_the_step_but_not_after(ranks, tmp_path):
+    ranks(2).run(test_habits.train, habits.ClipInAStepHook, tmp_path / "before", "ddp-zero1")
+    test_habits.assert_plain(habits.ClipInAStepHook, tmp_path / "before")
+    error = refusal(ranks(1), test_habits.train, habits.ClampInAStepHook, tmp_path / "after", "ddp-zero1")
+    assert "uses a model's own" in error
 
 
 def written_masters(folder, backend):
@@ -301,9 +310,26 @@ def hook_once(self, step):
     step.update("net", self.loss)
 
 
+def other_activation_from(first, last):
+    def train_step(self, step):
+        if first <= step.index <= last:
+            step.models["net"][1] = nn.Sigmoid()
+        step.update("net", self.loss)
+
+    return train_step
+
+
+def other_forward_once(self, step):
+    if step.index == 0:
+        step.models["net"][1].forward = torch.sigmoid
+    step.update("net", self.loss)
+
+
 @pytest.mark.parametrize(
     ("methods", "words"),
     [
+        ({"train_step": other_activation_from(0, 0)}, ["or functions of net/ during", "layers of net/ are not those"]),
+        ({"train_step": other_forward_once}, ["functions of net/1 during", "layers of net/1 are not those"]),
         ({"train_step": clip_too_late}, ["reads a parameter's .grad"]),
         ({"train_step": hook_once}, ["has added or removed hooks on net/0", "hooks on net/0 are not those"]),
         ({"models": lambda self: {"net": Counting}}, ["changes the buffer calls of a Counting"]),
@@ -318,6 +344,26 @@ def test_what_can_only_be_warned_of(tmp_path, capsys, methods, words):
     train(tmp_path, task)
     output = "".join(capsys.readouterr())
     assert all(word in output for word in words) and ("warning" in output.lower()) == bool(words)
+
+
+@pytest.mark.parametrize("addition", [nn.Parameter(torch.ones(1)), nn.Linear(1, 1)], ids=["parameter", "layer"])
+def test_a_parameter_that_no_resume_would_build_is_warned_of(tmp_path, capsys, addition):
+    class Growing(Toy):
+        def train_step(self, step):
+            step.update("net", self.loss)
+            step.models["net"][0].late = addition
+
+    train(tmp_path, Growing, steps=1)
+    assert "parameters or functions of net/0 during" in capsys.readouterr().err
+
+
+def test_a_resume_that_replaces_the_layer_again_is_exact(tmp_path, capsys):
+    task = type("Variant", (Toy,), {"train_step": other_activation_from(1, 9)})
+    train(tmp_path / "whole", task)
+    train(tmp_path / "resumed", task, stop_at_step=3)
+    train(tmp_path / "resumed", task)
+    assert "not exact" not in capsys.readouterr().err
+    assert distance(weights(tmp_path / "whole"), weights(tmp_path / "resumed")) == 0
 
 
 class Generating(jobs.Regression):

@@ -2,17 +2,20 @@
 
 from scaletrain.backends.backend import Backend, MicroPass, check_support, shards_frozen
 from scaletrain.backends.base import Engine, OptimizerPlan, Part
-from scaletrain.backends.callers import belongs_to_task
+from scaletrain.backends.callers import belongs_to_task, is_engine_attribute
+from scaletrain.backends.model_use import ModelUse
 from scaletrain.backends.optimizer_settings import read_settings, write_settings
 
 __all__ = [
     "Backend",
     "Engine",
     "MicroPass",
+    "ModelUse",
     "OptimizerPlan",
     "Part",
     "belongs_to_task",
     "check_support",
+    "is_engine_attribute",
     "read_settings",
     "shards_frozen",
     "write_settings",

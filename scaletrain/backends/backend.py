@@ -45,6 +45,8 @@ class MicroPass:
 
 def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
     """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
+    if plan.model_use:
+        plan.model_use.check(part.name, config.name, steps_shards=_family(config, part) != "ddp")
     if plan.independent and not plan.elementwise and _family(config, part) != "ddp":
         raise UsageError(
             f"The optimizer {plan.title} of {part.name!r} is not element-wise, so it would be wrong on the flat shards "

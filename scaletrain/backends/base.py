@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 from scaletrain.backends.hints import COPIED
+from scaletrain.backends.model_use import ModelUse
 from scaletrain.backends.shard_state import ShardState
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
@@ -56,6 +57,7 @@ class OptimizerPlan:
     elementwise: bool  # it steps a flat range of a parameter as it would step the whole
     independent: bool  # it steps a parameter without looking at the others
     norm_type: float
+    model_use: ModelUse | None = None  # what its trials have shown
 
     def groups_over(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
         return [{"params": [tensors[name] for name in names], **settings} for names, settings in self.groups]

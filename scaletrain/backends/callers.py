@@ -37,3 +37,8 @@ def belongs_to_task(hook: Any) -> bool:
     while isinstance(hook, partial):
         hook = hook.func
     return not (getattr(hook, "__module__", None) or "").startswith(_ENGINES)
+
+
+def is_engine_attribute(key: str) -> bool:
+    """ZeRO-3 keeps counters on the task's modules."""
+    return key.startswith(("ds_", "_ds_", "applied_pre_backward"))

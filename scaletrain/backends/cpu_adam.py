@@ -15,6 +15,7 @@ from deepspeed.ops.op_builder import CPUAdamBuilder
 from filelock import FileLock
 from torch.utils.cpp_extension import _get_build_directory
 
+from scaletrain.backends.step_hooks import has_step_hooks
 from scaletrain.cluster.world import World
 
 log = logging.getLogger("scaletrain")
@@ -41,7 +42,7 @@ def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim
     groups = optimizer.param_groups
     decoupled = {group.get("decoupled_weight_decay") for group in groups}
     plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(decoupled) == 1
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    hooked = has_step_hooks(optimizer) or "step" in vars(optimizer)
     if not plain or hooked or any(group["amsgrad"] or group["maximize"] for group in groups):
         return optimizer
     # Shards stepped by two kernels would round differently, so one rank's failure decides for all.

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -30,12 +30,15 @@ from scaletrain.backends.footprint import MIN_BUCKET, zero_bucket
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.hints import repeated_backward
 from scaletrain.backends.optimizer_settings import Settings, read_settings, write_settings
+from scaletrain.backends.step_hooks import groups_narrowed_to, has_step_hooks
 from scaletrain.backends.zero_internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
 from scaletrain.cluster.device import pins_memory
 from scaletrain.cluster.world import World
 from scaletrain.config.deepspeed_keys import tuning
 from scaletrain.errors import UsageError
 from scaletrain.pieces import VALUE, Piece
+
+log = logging.getLogger("scaletrain")
 
 
 def import_deepspeed(world: World) -> Any:
@@ -122,6 +125,13 @@ class ZeroEngine(Engine):
         self.written_copies()  # notes the versions
 
         self.optimizer = self._optimizer_over_shards()
+        self._hooked_in_parts = len(self._ranges) > 1 and has_step_hooks(self.optimizer)
+        if self._hooked_in_parts:
+            log.warning(
+                "ZeRO-3 steps %s in %d parts, and calls its step hooks for each, with that part's tensors. If a hook "
+                "counts steps or steps a scheduler, do that in train_step.",
+                *(part.name, len(self._ranges)),
+            )
         if offload and setting.config.cpu_adam:
             from scaletrain.backends.cpu_adam import with_cpu_adam
 
@@ -364,9 +374,8 @@ class ZeroEngine(Engine):
             return
         assert flat.grad is not None
         # DeepSpeed gives an unused parameter zeros, which would decay it. torch gives it no gradient at all.
-        stepped = [
-            (self.values[name].view, held) for name, held in self._ranges.get(id(flat), []) if name in self._used
-        ]
+        ranges = self._ranges.get(id(flat), [])
+        stepped = [(self.values[name].view, held) for name, held in ranges if name in self._used]
         for view, held in stepped:
             view.grad = flat.grad[held]
         # One step takes a call for each partition, and an optimizer that counts its calls must count them as one.
@@ -374,7 +383,9 @@ class ZeroEngine(Engine):
             write_settings(self.optimizer, self._settings)
         elif self._stage == 3:
             self._settings = read_settings(self.optimizer)
-        step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
+        members = [self.values[name].view for name, _ in ranges]
+        with groups_narrowed_to(self.optimizer, members) if self._hooked_in_parts else nullcontext():
+            step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
         for view, _ in stepped:
             view.grad = None
 

@@ -25,6 +25,9 @@ COPIED = (
 _HINTS = {
     "does not support deepcopy": COPIED,
     "has no attribute 'ds_status'": COPIED,
+    "has no attribute '_local_tensor'": (
+        "A sharded model's parameters can't be replaced, as load_state_dict(..., assign=True) does. Leave out `assign`."
+    ),
     "mixed torch.Tensor and DTensor": _OUTSIDE,
     "expected shape compatible with [0]": _OUTSIDE,
     "got [0] but expected shape": _OUTSIDE,

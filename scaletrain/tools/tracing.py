@@ -95,7 +95,7 @@ def _own_copy(build: Any, hollow: bool) -> Any:
 def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, fake: Any) -> Survey:
     batch = examples.micro_batch(_EXAMPLES)
     anywhere = config.model_copy(update={"backend": config.backend.model_copy(update={"name": "ddp"})})
-    specs = plan_optimizers(task, anywhere, models.parts, _CPU)
+    specs = plan_optimizers(task, anywhere, models, _CPU)
     averaged = (config.ema.optimizers or list(specs)) if config.ema else []
     sizes = {
         part.name: _sizes(part, specs[part.name].traits.slot_bytes, part.name in averaged) for part in models.parts

@@ -8,17 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from scaletrain.backends import Backend, belongs_to_task
 from scaletrain.cluster.world import World
 from scaletrain.errors import abridge
+from scaletrain.training.attributes import Place, find_places, other_objects
+from scaletrain.training.layers import Layers
 
 log = logging.getLogger("scaletrain")
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_TORCHS = vars(nn.Module()).keys()
+_ABSENT = object()
 
 
 class Flags:
@@ -29,23 +30,23 @@ class Flags:
         self._modules = {
             f"{name}/{path}": module for name, model in models.items() for path, module in model.named_modules()
         }
-        self._keys = {
-            name: [key for key, value in vars(module).items() if _is_plain(value) and _is_setting(key)]
-            for name, module in self._modules.items()
-        }
+        self._paths = set(find_places(self._modules))
         self._expected_hooks: dict[str, int] = {}
         self._expected_attributes: dict[tuple[str, str], Any] = {}
         self._warned = False
 
     def start(self, backend: Backend) -> None:
         self._backend = backend
+        self._built_keys = {name: set(vars(module)) for name, module in self._modules.items()}
         self._built = self.settings()
-        self._built_objects = {name: _objects(module) for name, module in self._modules.items()}
+        self._built_objects = {name: other_objects(module) for name, module in self._modules.items()}
         self._built_hooks = self._hooks()
+        self._layers = Layers(self._modules)
 
-    def settings(self) -> dict[str, dict[str, Any]]:
-        """Each module's plain attributes, as they are now."""
-        return {name: self._settings(name) for name in self._modules}
+    def settings(self) -> dict[tuple[str, str], Any]:
+        """The plain attributes as they are now, by their module's name and their path from it."""
+        places = find_places(self._modules)
+        return {key: place.read() for key, place in places.items() if key in self._paths or self._is_new(*key)}
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
@@ -58,32 +59,39 @@ class Flags:
                 "the builder, or in a way that a resume repeats.",
                 abridge(list(hooks), 3),
             )
-        own = {
-            (name, key): value
-            for name, settings in self.settings().items()
-            for key, value in settings.items()
-            if _is_plain(value) and value != self._built[name][key]
-        }
+        own = {key: value for key, value in self.settings().items() if _differ(value, self._built.get(key, _ABSENT))}
         # One that differs between ranks records something, such as the last batch's size, and sets nothing.
         everyone = self._world.collect(own)
-        agreed = {key: value for key, value in own.items() if all(key in o and o[key] == value for o in everyone)}
+        agreed = {
+            key: value for key, value in own.items() if not any(_differ(o.get(key, _ABSENT), value) for o in everyone)
+        }
         caching = self._caching_modules() if agreed else set()
         attributes, left_to_task = {}, {}
         for (name, key), value in agreed.items():
             # A switch or a length may stand for a cache or a hook, which the module makes again only if it is reset.
-            is_switch = key != "training" and not isinstance(value, float | np.floating)
+            is_own_float = isinstance(value, float | np.floating) and key in self._built_keys[name]
+            is_switch = key != "training" and not is_own_float
             if is_switch and (hooks or not caching.isdisjoint(self._modules[name].modules())):
                 left_to_task[name, key] = value
             else:
                 attributes[name, key] = value
         frozen = [name for name, parameter in self._trainable().items() if not parameter.requires_grad]
-        return {"attributes": attributes, "left_to_task": left_to_task, "frozen": frozen, "hooks": hooks}
+        return {
+            "attributes": attributes,
+            "left_to_task": left_to_task,
+            "frozen": frozen,
+            "hooks": hooks,
+            "layers": self._layers.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restored = []
+        places = find_places(self._modules)
         for (name, key), value in state.get("attributes", {}).items():
-            if key in self._keys.get(name, ()):
-                vars(self._modules[name])[key] = value
+            if self._is_new(name, key):
+                places[name, key] = Place(vars(self._modules[name]), key)
+            if (name, key) in places:
+                places[name, key].write(value)
                 restored.append(_assignment(name, key, value))
         trainable = self._trainable()
         for name in trainable.keys() & state.get("frozen", ()):
@@ -93,9 +101,11 @@ class Flags:
             log.info("As the task had set them before the save: %s.", abridge(sorted(restored), 4))
         self._expected_hooks = dict(state.get("hooks", {}))
         self._expected_attributes = dict(state.get("left_to_task", {}))
+        self._layers.load_state_dict(state.get("layers", {}))
 
     def check_resume(self) -> None:
         """After a resume's first step, by when the task should have repeated what no checkpoint restores."""
+        self._layers.check_resume()
         if self._expected_hooks:
             self._check_hooks()
         if self._expected_attributes:
@@ -106,7 +116,8 @@ class Flags:
         lost = [
             _assignment(name, key, value)
             for (name, key), value in expected.items()
-            if key in self._keys.get(name, ()) and now[name][key] == self._built[name][key]
+            if name in self._modules
+            and not _differ(now.get((name, key), _ABSENT), self._built.get((name, key), _ABSENT))
         ]
         if lost:
             log.warning(
@@ -127,11 +138,11 @@ class Flags:
             )
 
     def _caching_modules(self) -> set[nn.Module]:
-        return {module for name, module in self._modules.items() if _objects(module) != self._built_objects[name]}
+        return {module for name, module in self._modules.items() if other_objects(module) != self._built_objects[name]}
 
-    def _settings(self, name: str) -> dict[str, Any]:
-        attributes = vars(self._modules[name])
-        return {key: attributes.get(key, attributes) for key in self._keys[name]}  # a deleted one isn't plain
+    def _is_new(self, name: str, path: str) -> bool:
+        """Whether it is an attribute that the module was built without. A dict's new entries are a cache."""
+        return name in self._modules and path.isidentifier() and path not in self._built_keys[name]
 
     def _trainable(self) -> dict[str, Any]:
         engines = self._backend.engines.values()
@@ -147,31 +158,9 @@ class Flags:
         return counts
 
 
-def _is_plain(value: Any) -> bool:
-    return (
-        value is None
-        or type(value) in (bool, int, float, str)
-        or isinstance(value, np.floating | np.integer | np.bool_)
-    )
+def _differ(first: Any, second: Any) -> bool:
+    return not np.all(first == second)  # a NumPy number compares with each item of a list
 
 
 def _assignment(module: str, key: str, value: Any) -> str:
     return f"{module}.{key} = {value!r}".replace("/.", "/")
-
-
-def _is_setting(key: str) -> bool:
-    """A device's name would be wrong on other hardware."""
-    return key == "training" or (key not in _TORCHS and "device" not in key)
-
-
-def _objects(module: nn.Module) -> dict[str, Any]:
-    """Enough to tell whether the module's other attributes have changed, without keeping them alive."""
-    marks: dict[str, Any] = {}
-    for key, value in vars(module).items():
-        if isinstance(value, torch.Tensor):
-            marks[key] = value.shape  # one that keeps its shape is saved
-        elif key not in _TORCHS and not _is_plain(value):
-            marks[key] = id(value), len(value) if isinstance(value, list | dict | set) else None
-    for key in module._non_persistent_buffers_set:
-        marks[key] = getattr(module._buffers.get(key), "shape", None)
-    return marks

@@ -1,13 +1,13 @@
 """From the config's optimizer sections to a plan for each optimizer: its class, arguments and parameter groups."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from scaletrain.backends import OptimizerPlan, Part, check_support
+from scaletrain.backends import ModelUse, OptimizerPlan, Part, check_support
 from scaletrain.config.keys import suggest_key
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config, OptimizerConfig, ScheduleConfig
@@ -15,6 +15,7 @@ from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.importing import import_object, keywords
 from scaletrain.task import Task, overrides
 from scaletrain.training.groups import check_shapes, split_scale
+from scaletrain.training.models import Models
 from scaletrain.training.probe import Traits, probe
 from scaletrain.training.schedules import Schedule, build_schedule
 
@@ -46,20 +47,22 @@ def check_optimizer_keys(task: Task | type[Task], config: Config) -> None:
         _merged_arguments(kind, config.optimizer, own, where)
 
 
-def plan_optimizers(
-    task: Task, config: Config, parts: Sequence[Part], device: torch.device
-) -> dict[str, OptimizerSpec]:
+def plan_optimizers(task: Task, config: Config, models: Models, device: torch.device) -> dict[str, OptimizerSpec]:
+    parts = models.parts
     own = by_name(config.optimizers, [part.name for part in parts], "optimizers", "trained model or part")
     _check_patterns("optimizer", config.optimizer, parts)
-    specs = {part.name: _plan(task, config.optimizer, own.get(part.name), part, device) for part in parts}
+    specs = {}
     for part in parts:
-        check_support(config.backend, part, specs[part.name].plan)
-        check_shapes(part, specs[part.name].plan, device)
+        use = ModelUse(models.modules.values())
+        specs[part.name] = _plan(task, config.optimizer, own.get(part.name), part, device, use)
+        plan = specs[part.name].plan
+        check_support(config.backend, part, plan)
+        check_shapes(part, replace(plan, create=use.watching(plan.create)), device)
     return specs
 
 
 def _plan(
-    task: Task, shared: OptimizerConfig, own: OptimizerConfig | None, part: Part, device: torch.device
+    task: Task, shared: OptimizerConfig, own: OptimizerConfig | None, part: Part, device: torch.device, use: ModelUse
 ) -> OptimizerSpec:
     where, own = f"optimizers.{part.name}" if own else "optimizer", own or OptimizerConfig()
     _check_patterns(where, own, [part])
@@ -82,26 +85,27 @@ def _plan(
             )
         return optimizer
 
+    try_out = create if custom is None else use.watching(create)  # only the task's own can know the models
     members: list[list[str]] = [[] for _ in range(1 + len(settings.groups))]
     for name in _trainable(part):
         matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
         members[next(matching, 0)].append(name)
     groups, scales = [], []
     for names, given in zip(members, [{}, *(group.arguments() for group in settings.groups)], strict=True):
-        scale, rest = split_scale(given, kind, create, device, f"{where}.groups")
+        scale, rest = split_scale(given, kind, try_out, device, f"{where}.groups")
         change = _arguments(kind, rest, f"{where}.groups")
         if names:
             groups.append((names, change))
             scales.append(scale)
-    traits = probe(part.name, create, [change for _, change in groups], device)
+    traits = probe(part.name, try_out, [change for _, change in groups], device)
     if any(scale is not None for scale in scales):
         # Only the optimizer knows the rate that a group gets by default.
         for (_, change), scale, unscaled in zip(groups, scales, traits.settings, strict=True):
             if scale is not None:
                 change["lr"] = scale * float(unscaled["lr"])
-        traits = probe(part.name, create, [change for _, change in groups], device)
+        traits = probe(part.name, try_out, [change for _, change in groups], device)
     norm_type = float(settings.clip_norm_type)
-    plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type)
+    plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type, use)
     schedule = build_schedule(settings.schedule)
     return OptimizerSpec(plan, traits, schedule, settings.schedule, settings.clip_norm, settings.clip_value)
 

@@ -70,7 +70,7 @@ class Run:
         seed_all(self.first_seed, world.device)
         self.models = Models(task, config, self.dtype, resuming=resumed_seed is not None)
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
-        specs = plan_optimizers(task, config, self.models.parts, world.device)
+        specs = plan_optimizers(task, config, self.models, world.device)
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
         views = KeptViews(task, self.models.modules)
         self.models.prepare(world, frozen, cleanup)

@@ -1,0 +1,30 @@
+"""The hooks that a task registers around its optimizer's step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def step_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Any]:
+    """The live table of the "pre" or "post" hooks. A wrapper that never calls Optimizer.__init__ has none."""
+    return getattr(optimizer, f"_optimizer_step_{kind}_hooks", {})
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(step_hooks(optimizer, "pre") or step_hooks(optimizer, "post"))
+
+
+@contextmanager
+def groups_narrowed_to(optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Where a step takes several calls, a hook that loops over the groups must meet each tensor once."""
+    wanted = set(map(id, tensors))
+    members = [group["params"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"] = [tensor for tensor in group["params"] if id(tensor) in wanted]
+    try:
+        yield
+    finally:
+        for group, own in zip(optimizer.param_groups, members, strict=True):
+            group["params"] = own
