@@ -40,11 +40,11 @@ class ModelUse(TorchFunctionMode):
             step = optimizer.step
 
             @wraps(step)  # a scheduler looks for its mark on the step
-            def guarded_step() -> None:
+            def guarded_step(*args: Any, **kwargs: Any) -> Any:
                 with torch.compiler.set_stance("force_eager"), self:  # the compiler would trace us too
-                    step()
+                    return step(*args, **kwargs)
 
-            optimizer.step = guarded_step  # type: ignore[method-assign, assignment]
+            optimizer.step = guarded_step  # type: ignore[method-assign]
             return optimizer
 
         return watched
