@@ -352,7 +352,7 @@ def test_files_are_synced_before_the_commit_and_old_ones_pruned_after(tmp_path, 
 def with_a_small_quota(folder, background):
     """The kernel refuses rank 1 any file past 20 kB."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if torch.distributed.get_rank() == 1:
+    if os.environ["RANK"] == "1":
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         train(
@@ -378,7 +378,7 @@ def test_a_full_disk_is_a_clear_error_on_every_rank(ranks, tmp_path, background)
 def with_a_failing_copy(folder):
     """Rank 1 alone fails, in the background, and not with an error of the disk."""
     with pytest.MonkeyPatch.context() as patch:
-        if torch.distributed.get_rank() == 1:
+        if os.environ["RANK"] == "1":
             finish = staging.Staging.finish_copy
             patch.setattr(staging.Staging, "finish_copy", lambda own: (finish(own), 1 / 0))
         train(folder, checkpoint=EVERY_2)
