@@ -3,11 +3,12 @@
 from scaletrain.backends.backend import Backend, MicroPass, check_support, shards_frozen
 from scaletrain.backends.base import Engine, OptimizerPlan, Part
 from scaletrain.backends.callers import belongs_to_task, is_engine_attribute
-from scaletrain.backends.model_use import ModelUse
+from scaletrain.backends.model_use import Create, ModelUse
 from scaletrain.backends.optimizer_settings import read_settings, write_settings
 
 __all__ = [
     "Backend",
+    "Create",
     "Engine",
     "MicroPass",
     "ModelUse",

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 from scaletrain.backends.hints import COPIED
-from scaletrain.backends.model_use import ModelUse
+from scaletrain.backends.model_use import Create, ModelUse
 from scaletrain.backends.shard_state import ShardState
 from scaletrain.cluster.lockstep import Lockstep
 from scaletrain.cluster.world import World
@@ -53,7 +53,7 @@ class Part:
 class OptimizerPlan:
     title: str
     groups: list[tuple[list[str], dict[str, Any]]]  # parameter names, and the group's own settings
-    create: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+    create: Create
     elementwise: bool  # it steps a flat range of a parameter as it would step the whole
     independent: bool  # it steps a parameter without looking at the others
     norm_type: float

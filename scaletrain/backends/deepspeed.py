@@ -383,7 +383,7 @@ class ZeroEngine(Engine):
             write_settings(self.optimizer, self._settings)
         elif self._stage == 3:
             self._settings = read_settings(self.optimizer)
-        members = [self.values[name].view for name, _ in ranges]
+        members = (self.values[name].view for name, _ in ranges)
         with groups_narrowed_to(self.optimizer, members) if self._hooked_in_parts else nullcontext():
             step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
         for view, _ in stepped:

@@ -1,6 +1,6 @@
 """The hooks that a task registers around its optimizer's step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 @contextmanager
-def groups_narrowed_to(optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+def groups_narrowed_to(optimizer: torch.optim.Optimizer, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Where a step takes several calls, a hook that loops over the groups must meet each tensor once."""
     wanted = set(map(id, tensors))
     members = [group["params"] for group in optimizer.param_groups]

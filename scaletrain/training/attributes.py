@@ -64,8 +64,8 @@ def other_objects(module: nn.Module) -> dict[str, Any]:
 
 def _mark(name: str, value: Any, depth: int) -> Any:
     size = len(value) if isinstance(value, list | dict | set) else None
-    inner = _entries(name, value)
-    if inner is None or depth == _MOST_DEPTH or len(inner) > _MOST_ITEMS:
+    inner = _entries(name, value, depth)
+    if inner is None:
         return id(value), size
     return id(value), size, [_mark(str(key), item, depth + 1) for key, item in inner.items() if not _is_plain(item)]
 
@@ -89,8 +89,8 @@ def _places_under(path: str, place: Place, depth: int, seen: set[int]) -> Iterat
     if _is_plain(value):
         yield path, place
         return
-    inner = _entries(str(place.key), value)
-    if inner is None or depth == _MOST_DEPTH or len(inner) > _MOST_ITEMS or id(inner) in seen:
+    inner = _entries(str(place.key), value, depth)
+    if inner is None or id(inner) in seen:
         return
     seen.add(id(inner))
     for key in inner:
@@ -99,7 +99,15 @@ def _places_under(path: str, place: Place, depth: int, seen: set[int]) -> Iterat
             yield from _places_under(path + step, Place(inner, key), depth + 1, seen)
 
 
-def _entries(name: str, value: Any) -> dict[Any, Any] | None:
+def _entries(name: str, value: Any, depth: int) -> dict[Any, Any] | None:
+    """None for a value that isn't looked into."""
+    inner = _as_dict(name, value)
+    if inner is None or depth == _MOST_DEPTH or len(inner) > _MOST_ITEMS:
+        return None
+    return inner
+
+
+def _as_dict(name: str, value: Any) -> dict[Any, Any] | None:
     """Other objects, such as a logger or a tokenizer, have state that isn't the model's."""
     if isinstance(value, dict):
         return value

@@ -15,11 +15,28 @@ from scaletrain.cluster.world import World
 from scaletrain.errors import abridge
 from scaletrain.training.attributes import Place, find_places, other_objects
 from scaletrain.training.layers import Layers
+from scaletrain.training.unrestorable import Unrestorable
 
 log = logging.getLogger("scaletrain")
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ABSENT = object()
+_HOOKS_AT_SAVE = (
+    "The task has added or removed hooks on %s during the run. A checkpoint can't hold that, so do it in "
+    "the builder, or in a way that a resume repeats."
+)
+_HOOKS_AT_RESUME = (
+    "The hooks on %s are not those from before the save, so this resume is not exact if they change "
+    "anything. Add them in the builder, and let them look at the step."
+)
+_LAYERS_AT_SAVE = (
+    "The task has changed the layers, parameters or functions of %s during the run. A resume and an "
+    "export have the builder's, so build them all there, and choose between them by the step."
+)
+_LAYERS_AT_RESUME = (
+    "The layers of %s are not those from before the save, so this resume is not exact. Build them all in "
+    "the builder, and choose between them by the step."
+)
 
 
 class Flags:
@@ -31,17 +48,15 @@ class Flags:
             f"{name}/{path}": module for name, model in models.items() for path, module in model.named_modules()
         }
         self._paths = set(find_places(self._modules))
-        self._expected_hooks: dict[str, int] = {}
         self._expected_attributes: dict[tuple[str, str], Any] = {}
-        self._warned = False
 
     def start(self, backend: Backend) -> None:
         self._backend = backend
         self._built_keys = {name: set(vars(module)) for name, module in self._modules.items()}
         self._built = self.settings()
         self._built_objects = {name: other_objects(module) for name, module in self._modules.items()}
-        self._built_hooks = self._hooks()
-        self._layers = Layers(self._modules)
+        self._hooks = Unrestorable(self._count_hooks, _HOOKS_AT_SAVE, _HOOKS_AT_RESUME)
+        self._layers = Unrestorable(Layers(self._modules).outlines, _LAYERS_AT_SAVE, _LAYERS_AT_RESUME)
 
     def settings(self) -> dict[tuple[str, str], Any]:
         """The plain attributes as they are now, by their module's name and their path from it."""
@@ -50,15 +65,7 @@ class Flags:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
-        hooks = self._hooks()
-        hooks = {name: count for name, count in hooks.items() if count != self._built_hooks[name]}
-        if hooks and not self._warned:
-            self._warned = True
-            log.warning(
-                "The task has added or removed hooks on %s during the run. A checkpoint can't hold that, so do it in "
-                "the builder, or in a way that a resume repeats.",
-                abridge(list(hooks), 3),
-            )
+        hooks = self._hooks.state_dict()
         own = {key: value for key, value in self.settings().items() if _differ(value, self._built.get(key, _ABSENT))}
         # One that differs between ranks records something, such as the last batch's size, and sets nothing.
         everyone = self._world.collect(own)
@@ -99,15 +106,14 @@ class Flags:
             restored.append(f"{name}.requires_grad = False")
         if restored:
             log.info("As the task had set them before the save: %s.", abridge(sorted(restored), 4))
-        self._expected_hooks = dict(state.get("hooks", {}))
+        self._hooks.load_state_dict(state.get("hooks", {}))
         self._expected_attributes = dict(state.get("left_to_task", {}))
         self._layers.load_state_dict(state.get("layers", {}))
 
     def check_resume(self) -> None:
         """After a resume's first step, by when the task should have repeated what no checkpoint restores."""
         self._layers.check_resume()
-        if self._expected_hooks:
-            self._check_hooks()
+        self._hooks.check_resume()
         if self._expected_attributes:
             self._check_attributes()
 
@@ -126,17 +132,6 @@ class Flags:
                 abridge(lost, 3),
             )
 
-    def _check_hooks(self) -> None:
-        hooks = self._hooks()
-        differing = [name for name, count in self._expected_hooks.items() if hooks.get(name, count) != count]
-        self._expected_hooks = {}
-        if differing:
-            log.warning(
-                "The hooks on %s are not those from before the save, so this resume is not exact if they change "
-                "anything. Add them in the builder, and let them look at the step.",
-                abridge(differing, 3),
-            )
-
     def _caching_modules(self) -> set[nn.Module]:
         return {module for name, module in self._modules.items() if other_objects(module) != self._built_objects[name]}
 
@@ -148,7 +143,7 @@ class Flags:
         engines = self._backend.engines.values()
         return {name: engine.parameters[name] for engine in engines for name in engine.trainable}
 
-    def _hooks(self) -> dict[str, int]:
+    def _count_hooks(self) -> dict[str, int]:
         counts = dict.fromkeys(self._trainable(), 0)
         for hooks in self._backend.hooks.values():
             counts |= hooks.counts()

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from scaletrain.backends import OptimizerPlan, Part
+from scaletrain.backends import Create, OptimizerPlan, Part
 from scaletrain.errors import UsageError, abridge
 from scaletrain.importing import keywords
-from scaletrain.training.probe import Create
 
 _SCALE = "lr_scale"
 _TRIAL_SIZES = (48, 96, 3, 3, 3, 3, 3, 3)  # by dimension

@@ -1,14 +1,12 @@
 """Learns how an optimizer behaves by running it on small tensors, so that any class can be used safely."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from scaletrain.backends import Create
 from scaletrain.errors import ScaletrainError, UsageError
-
-Create = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
 _SHAPE = (48, 96)
 _CUT = 1000  # inside a row, as a flat shard's edge may be

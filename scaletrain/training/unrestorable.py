@@ -1,0 +1,43 @@
+"""Warns of changes to a model that a checkpoint can describe but not restore, such as a new hook."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from scaletrain.errors import abridge
+
+log = logging.getLogger("scaletrain")
+
+
+class Unrestorable:
+    """Compares what `describe` says of each module or parameter with the build, and after a resume with the save.
+
+    The two warnings have a `%s` for the names that differ.
+    """
+
+    def __init__(self, describe: Callable[[], Mapping[str, Any]], at_save: str, at_resume: str) -> None:
+        self._describe = describe
+        self._at_save, self._at_resume = at_save, at_resume
+        self._built = describe()
+        self._expected: dict[str, Any] = {}
+        self._warned = False
+
+    def state_dict(self) -> dict[str, Any]:
+        changed = {name: now for name, now in self._describe().items() if now != self._built[name]}
+        if changed and not self._warned:
+            self._warned = True
+            log.warning(self._at_save, abridge(list(changed), 3))
+        return changed
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._expected = dict(state)
+
+    def check_resume(self) -> None:
+        """After a resume's first step, by when the task should have repeated its changes."""
+        if not self._expected:
+            return
+        now = self._describe()
+        differing = [name for name, saved in self._expected.items() if name in now and now[name] != saved]
+        self._expected = {}
+        if differing:
+            log.warning(self._at_resume, abridge(differing, 3))
