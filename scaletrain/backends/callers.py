@@ -6,12 +6,7 @@ from types import FrameType
 from typing import Any
 
 _ENGINES = ("deepspeed.", "torch.distributed.", "scaletrain.backends.")
-# These act for whoever called them. ZeRO-3 puts its linear function in place of torch's.
-_GO_BETWEENS = (
-    "scaletrain.backends.data_writes",
-    "scaletrain.backends.gradient_reads",
-    "deepspeed.runtime.zero.linear",
-)
+_ZERO3_LINEAR = "deepspeed.runtime.zero.linear"  # stands in for torch's function, and acts for whoever called it
 
 
 def called_by_task() -> bool:
@@ -19,7 +14,8 @@ def called_by_task() -> bool:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module not in _GO_BETWEENS and not _is_in_a_mode(frame):
+        passes_on = module == _ZERO3_LINEAR or "PASSES_CALLS_ON" in frame.f_globals
+        if not passes_on and not _is_in_a_mode(frame):
             if module.startswith(_ENGINES):
                 return False
             if module != "torch" and not module.startswith("torch."):

@@ -18,6 +18,8 @@ from torch.utils.cpp_extension import _get_build_directory
 from scaletrain.backends.step_hooks import has_step_hooks
 from scaletrain.cluster.world import World
 
+STACK_ACTIVITY = "compiling"  # for hang reports
+
 log = logging.getLogger("scaletrain")
 
 

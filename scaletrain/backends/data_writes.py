@@ -11,6 +11,8 @@ from torch import nn
 
 from scaletrain.backends.callers import called_by_task
 
+PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
+
 _DATA: Any = torch.Tensor.data
 
 

@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
+
 log = logging.getLogger("scaletrain")
 
 _GRAD: Any = torch.Tensor.grad

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from scaletrain.cluster.world import World
 from scaletrain.errors import UsageError
 
+STACK_ACTIVITY = "waiting"  # for hang reports
+
 _FORK = ""  # stands for the next event where more than one has been seen
 _MAX_POINTS = 1_000_000
 _BEAT_SECONDS = 2.0

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from scaletrain.errors import ScaletrainError
 
+STACK_ACTIVITY = "waiting"  # for hang reports
+
 T = TypeVar("T")
 
 

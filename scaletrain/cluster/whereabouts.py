@@ -1,5 +1,9 @@
-"""Where each rank's training thread is, and what that says about a hang."""
+"""Where each rank's training thread is, and what that says about a hang.
 
+Our own modules say what a thread is doing in them with a `STACK_ACTIVITY` constant, so that they are free to move.
+"""
+
+import os
 import re
 import sys
 import sysconfig
@@ -8,13 +12,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
+from scaletrain import errors
 from scaletrain.cluster.world import Member
 from scaletrain.errors import abridge
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(__file__).parent.parent), "<")
-_COMPILING = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)|backends/cpu_adam")
-_WAITING = re.compile(r"torch/distributed/|deepspeed/comm/|scaletrain/cluster/(world|lockstep|messages)")
+_PACKAGE = str(Path(errors.__file__).parent) + os.sep
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<")
+_COMPILERS = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)")
+_COLLECTIVES = re.compile(r"torch/distributed/|deepspeed/comm/")
 
 
 @dataclass(frozen=True)
@@ -28,13 +35,15 @@ class Whereabouts:
 
 def locate(thread: int, call: int, device_busy: bool = False) -> Whereabouts:
     """Under NCCL a collective returns at once, and the rank waits wherever it next needs its busy GPU."""
-    stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
-    frames = stacks[thread]
+    innermost = sys._current_frames()
+    frames = traceback.extract_stack(innermost[thread])
     inner = frames[-1]
-    outer = max((i for i, frame in enumerate(frames) if frame.filename.endswith("training/loop.py")), default=0)
-    own = [frame for frame in frames[outer:] if not frame.filename.startswith(_LIBRARIES)]
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    if waits := bool(_WAITING.search(inner.filename)):
+    own = _users_frames(frames)
+    where = ""
+    if own:
+        where = f" at {own[-1].filename}, line {own[-1].lineno}"
+    waits = bool(_COLLECTIVES.search(inner.filename)) or _activity(innermost[thread]) == "waiting"
+    if waits:
         public = next(frame for frame in reversed(frames) if not frame.name.startswith("_"))
         doing = f"waits in the collective {public.name}(){where}"
     elif device_busy:
@@ -42,13 +51,43 @@ def locate(thread: int, call: int, device_busy: bool = False) -> Whereabouts:
         doing = "waits for its GPU, which is likely held up in a collective"
     elif inner.name == "_engine_run_backward":
         doing = "is in a backward, where ranks wait for each other's gradients"
-    elif any("scaletrain/data/" in frame.filename for frame in frames):
+    elif any(_activity(frame) == "loading data" for frame in _outwards(innermost[thread])):
         doing = f"is stuck loading data{where}"
     else:
         doing = f"is stuck in {(own or frames)[-1].name}(){where}"
     # A backward is compiled in autograd's own thread on a GPU.
-    compiling = any(_COMPILING.search(f.filename) and f.name != "step" for stack in stacks.values() for f in stack)
+    compiling = any(_compiles(frame) for start in innermost.values() for frame in _outwards(start))
     return Whereabouts(call, doing, waits, compiling, "".join(frames.format()))
+
+
+def _users_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The user's code that scaletrain has called. The script that called scaletrain says nothing about a hang."""
+    ours = [depth for depth, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)]
+    entry = min(ours, default=0)
+    return [frame for frame in frames[entry:] if not frame.filename.startswith(_LIBRARIES)]
+
+
+def _outwards(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
+
+
+def _activity(frame: FrameType) -> str | None:
+    """The `STACK_ACTIVITY` of the frame's module, or else of the nearest package around it."""
+    name = frame.f_globals.get("__name__", "")
+    if not frame.f_code.co_filename.startswith(_PACKAGE):
+        return None
+    while name:
+        activity = getattr(sys.modules.get(name), "STACK_ACTIVITY", None)
+        if activity:
+            return activity
+        name = name.rpartition(".")[0]
+    return None
+
+
+def _compiles(frame: FrameType) -> bool:
+    if _COMPILERS.search(frame.f_code.co_filename):
+        return True
+    return _activity(frame) == "compiling" and frame.f_code.co_name != "step"  # a step runs what was compiled
 
 
 def name_ranks(ranks: Iterable[int], members: Sequence[Member]) -> str:

@@ -28,6 +28,8 @@ from scaletrain.config.environment import launcher_flag, rank_variables
 from scaletrain.config.schema import WatchdogConfig
 from scaletrain.errors import UsageError
 
+STACK_ACTIVITY = "waiting"  # for hang reports
+
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 2**24
