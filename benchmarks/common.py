@@ -9,8 +9,8 @@ import sys
 import torch
 from accelerate.state import AcceleratorState, GradientState
 
-from scaletrain.cluster.device import device_name
 from scaletrain.cluster.port import free_local_port
+from scaletrain.distributed.device import device_name
 
 
 def start_ranks(count: int) -> None:

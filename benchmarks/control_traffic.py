@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 import torch
 
-from scaletrain.cluster.apart import Note, run_apart
-from scaletrain.cluster.device import usable_cores
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import usable_cores
+from scaletrain.distributed.world import World
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import table
 
 TARGET = 1024
@@ -29,7 +29,7 @@ def milliseconds(world: World, action: Callable[[], object], repeats: int) -> fl
     start = time.perf_counter()
     for _ in range(repeats):
         action()
-    return 1000 * max(world.gather(time.perf_counter() - start)) / repeats
+    return 1000 * max(world.all_gather(time.perf_counter() - start)) / repeats
 
 
 def pause_in_a_step(world: World, steps: int, step_seconds: float) -> float:
@@ -42,11 +42,11 @@ def pause_in_a_step(world: World, steps: int, step_seconds: float) -> float:
         messages = [world.start_sum(COUNTS), world.start_broadcast(FLAGS)]
         pauses.append(time.perf_counter() - start)
         time.sleep(step_seconds)
-    return 1000 * max(world.gather(statistics.median(pauses)))
+    return 1000 * max(world.all_gather(statistics.median(pauses)))
 
 
 def write_row(world: World) -> None:
-    world.collect(ROW)
+    world.gather_on_main(ROW)
     world.on_main(lambda: ROW)
 
 
@@ -73,7 +73,7 @@ def main() -> None:
     if torch.cuda.device_count():
         parser.error("this measures hosts alone: set CUDA_VISIBLE_DEVICES=")
     sizes = [int(size) for size in options.ranks.split(",")]
-    found = [run_apart(partial(measure, options), size).result() for size in sizes]
+    found = [run_in_subprocesses(partial(measure, options), size).result() for size in sizes]
     rows = [["ranks", *map(str, sizes), "for each rank", f"line at {TARGET}"]]
     for name in found[0]:
         values = [figures[name] for figures in found]

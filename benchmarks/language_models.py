@@ -27,8 +27,8 @@ from torch.utils.data import DataLoader
 
 import scaletrain as st
 from common import forget_accelerate, hardware
-from scaletrain.cluster.device import peak_flops, peak_memory, release_memory, reset_peak_memory, synchronize
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import peak_flops, peak_memory, release_memory, reset_peak_memory, synchronize
+from scaletrain.distributed.world import World
 from scaletrain.reporting.console import table
 
 WARM_UP = 4  # steps that are not timed

@@ -14,7 +14,7 @@ from torch import nn
 
 import scaletrain as st
 from common import hardware, start_ranks
-from scaletrain.cluster.world import World
+from scaletrain.distributed.world import World
 
 
 class Huge:

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import scaletrain as st
 from common import start_ranks
 from scaletrain.cli import main as command
-from scaletrain.cluster.world import World
+from scaletrain.distributed.world import World
 from scaletrain.recipes.gpt import GPT, Block, Transformer
 
 MIB = 2**20
@@ -60,7 +60,7 @@ def train(options: argparse.Namespace) -> None:
     import torch.distributed.fsdp
 
     if "zero" in options.backend:
-        from scaletrain.backends.deepspeed import import_deepspeed
+        from scaletrain.backends.zero.engine import import_deepspeed
 
         import_deepspeed(world)
     bare, task = (
@@ -70,13 +70,13 @@ def train(options: argparse.Namespace) -> None:
     config = {"output_dir": options.folder / options.backend, "backend": options.backend, "steps": options.steps}
     st.train(config | {"batch_size": world.size, "checkpoint": {"keep": 1}}, task)
     on_device = torch.cuda.max_memory_allocated() if world.device.type == "cuda" else 0
-    figures = [max(world.gather(size)) / MIB for size in (peak() - bare, task.loaded - bare, on_device)]
+    figures = [max(world.all_gather(size)) / MIB for size in (peak() - bare, task.loaded - bare, on_device)]
     if world.is_main:
         print(json.dumps(figures))
 
 
 def export(options: argparse.Namespace) -> None:
-    import scaletrain.checkpoint.export  # noqa: F401
+    import scaletrain.checkpoint.weights.export  # noqa: F401
 
     bare = psutil.Process().memory_info().rss
     assert command(["export", str(options.folder / options.backend), str(options.folder / "export")]) == 0

@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import scaletrain as st
-from scaletrain.cluster.apart import run_apart
-from scaletrain.cluster.device import peak_memory, return_freed_memory
-from scaletrain.cluster.world import World
 from scaletrain.config.loading import load_config
+from scaletrain.distributed.device import peak_memory, return_freed_memory
+from scaletrain.distributed.world import World
+from scaletrain.launch.subprocesses import run_in_subprocesses
 from scaletrain.recipes.gpt import GPT
-from scaletrain.training.run import Run
+from scaletrain.trainer.run import Run
 
 
 class Stage(nn.Sequential):
@@ -67,7 +67,7 @@ def measure(config: dict[str, Any], tasks: list[st.Task], note: Any) -> int:
             run = Run(load_config(config), task, world, None, cleanup)
             for batch in run.batches():
                 run.train_step(batch)
-    return max(world.gather(peak_memory(world.device) or resident("VmHWM") - bare))
+    return max(world.all_gather(peak_memory(world.device) or resident("VmHWM") - bare))
 
 
 def main() -> None:
@@ -91,7 +91,9 @@ def main() -> None:
             report = st.plan(sized, task(), ranks=ranks)
             for backend in options.backends.split(","):
                 planned = report[backend]["without_checkpointing"]["peak_bytes"]
-                measured = run_apart(partial(measure, sized | {"backend": backend}, [tiny(), task()]), ranks).result()
+                measured = run_in_subprocesses(
+                    partial(measure, sized | {"backend": backend}, [tiny(), task()]), ranks
+                ).result()
                 sizes = f"planned {planned / 2**20:.0f} MiB, measured {measured / 2**20:.0f}"
                 print(f"{name}, {backend} on {ranks}: {sizes} ({planned / measured - 1:+.0%})", flush=True)
 

@@ -15,8 +15,8 @@ from torch import nn
 import scaletrain as st
 from common import hardware, spread, start_ranks
 from scaletrain.checkpoint.staging import Staging
-from scaletrain.cluster.device import synchronize
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import synchronize
+from scaletrain.distributed.world import World
 
 WIDTH = 2048
 
@@ -58,7 +58,7 @@ def accelerate_stalls(folder: Path, world: World, saves: int) -> list[float]:
         synchronize(world.device)
         start = time.perf_counter()
         accelerator.save_state(str(folder / f"accelerate-{turn}"))
-        stalls.append(max(world.gather(time.perf_counter() - start)))
+        stalls.append(max(world.all_gather(time.perf_counter() - start)))
         world.on_main(lambda turn=turn: shutil.rmtree(folder / f"accelerate-{turn}"))
     accelerator.free_memory()
     return stalls
@@ -79,7 +79,7 @@ def scaletrain_stalls(folder: Path, world: World, options: argparse.Namespace) -
     st.train(config | {"checkpoint": {"every_steps": every, "keep": 1}}, task)
     spans, saves = task.spans, range(every, len(task.spans), every)
     usual = statistics.median(spans[step][1] - spans[step - 1][1] for step in range(2, every))
-    pauses = [max(world.gather(spans[step][0] - spans[step - 1][1] + waits[step])) for step in saves]
+    pauses = [max(world.all_gather(spans[step][0] - spans[step - 1][1] + waits[step])) for step in saves]
     return pauses, [spans[step + every - 1][1] - spans[step - 1][1] - every * usual for step in saves]
 
 

@@ -12,7 +12,7 @@ from greenlet import greenlet
 from common import hardware, median_within, start_ranks
 from frameworks import accelerate_loop, hf_trainer, lightning_trainer
 from loops import raw_ddp, raw_fsdp, raw_gan, raw_zero, through_scaletrain
-from scaletrain.cluster.world import World
+from scaletrain.distributed.world import World
 from scaletrain.reporting.console import table
 from work import Gan, Text, Work
 

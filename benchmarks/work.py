@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from scaletrain.cluster.device import DTYPES, default_workers, synchronize
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import DTYPES, default_workers, synchronize
+from scaletrain.distributed.world import World
 from scaletrain.recipes.gpt import Transformer
 
 WARM_UP = 3  # steps that are not timed

@@ -8,7 +8,7 @@ from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.version import VERSION
 
 if TYPE_CHECKING:
-    from scaletrain.checkpoint.weights import load_weights, open_weights
+    from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
     from scaletrain.task import Context, Data, Model, Task
     from scaletrain.tools.automatic import train
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from scaletrain.tools.lr_finder import find_lr
     from scaletrain.tools.planner import plan
     from scaletrain.tools.verification import verify
-    from scaletrain.training.evaluation import Evaluation
-    from scaletrain.training.loop import Result
-    from scaletrain.training.standalone import evaluate
-    from scaletrain.training.step import Step
+    from scaletrain.train_module.evaluation import Evaluation
+    from scaletrain.train_module.step import Step
+    from scaletrain.trainer.loop import Result
+    from scaletrain.trainer.standalone import evaluate
 
 # The tools fork their ranks, and a child can't use CUDA if its parent has started the driver.
 # With this, torch.cuda.is_available() asks NVML instead of the driver.
@@ -52,14 +52,14 @@ _HOMES = {
     "Config": "config.schema",
     "Context": "task",
     "Data": "task",
-    "Evaluation": "training.evaluation",
+    "Evaluation": "train_module.evaluation",
     "Model": "task",
-    "Result": "training.loop",
-    "Step": "training.step",
+    "Result": "trainer.loop",
+    "Step": "train_module.step",
     "Task": "task",
-    "evaluate": "training.standalone",
-    "load_weights": "checkpoint.weights",
-    "open_weights": "checkpoint.weights",
+    "evaluate": "trainer.standalone",
+    "load_weights": "checkpoint.weights.loading",
+    "open_weights": "checkpoint.weights.loading",
     "train": "tools.automatic",
     "find_batch_size": "tools.batch_finder",
     "find_lr": "tools.lr_finder",

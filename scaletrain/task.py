@@ -13,8 +13,8 @@ from torch import nn
 from scaletrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from scaletrain.training.evaluation import Evaluation
-    from scaletrain.training.step import Step
+    from scaletrain.train_module.evaluation import Evaluation
+    from scaletrain.train_module.step import Step
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from scaletrain.cluster.port import free_local_port
-from scaletrain.cluster.world import World
+from scaletrain.distributed.world import World
 
 CUDA = torch.cuda.device_count() > 0
 BACKENDS = [

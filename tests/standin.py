@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scaletrain.cluster.device import synchronize
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import synchronize
+from scaletrain.distributed.world import World
 
 DEVICE = torch.device("cpu", 0)
 MIXED = "Expected all tensors to be on the same device"
@@ -86,7 +86,7 @@ def _note_wait(waits):
     """Blames the innermost caller, looking through torch's helpers but not through its engines."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if (module, frame.f_code.co_name) == ("scaletrain.cluster.device", "upload"):
+        if (module, frame.f_code.co_name) == ("scaletrain.distributed.device", "upload"):
             return  # its branch for a GPU doesn't block
         if module.startswith(_ENGINES) or module.partition(".")[0] not in ("torch", __name__):
             waits.append(f"{module}:{line}")
@@ -250,8 +250,8 @@ def _scaletrain_patches(waits):
         join(world, *args, **kwargs)
         world.device = DEVICE
 
-    for engine in ("replicated", "fsdp", "deepspeed"):
-        import_module(f"scaletrain.backends.{engine}")  # a later import would keep the patched `synchronize`
+    for engine in ("ddp", "fsdp", "zero"):
+        import_module(f"scaletrain.backends.{engine}.engine")  # a later import would keep the patched `synchronize`
     ours = [module for name, module in sys.modules.items() if name.startswith("scaletrain.")]
     users = [module for module in ours if vars(module).get("synchronize") is synchronize]
     return [

@@ -164,7 +164,7 @@ def test_a_reopened_adapter_computes_what_was_trained(tmp_path, monkeypatch, bui
         return {"adapter_config.json": json.dumps(settings, default=sorted).encode()}
 
     if first_release:
-        monkeypatch.setattr("scaletrain.training.models.adapter_files", config_alone)
+        monkeypatch.setattr("scaletrain.models.building.adapter_files", config_alone)
     module = trained(build, tmp_path)
     other_seed = base()
     torch.manual_seed(5)

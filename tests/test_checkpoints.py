@@ -19,7 +19,8 @@ from torch import nn
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, stored, weights
-from scaletrain.checkpoint import claim, staging
+from scaletrain.checkpoint import staging
+from scaletrain.checkpoint.folder import run_lock
 from toy import Toy, examples, network, train, variant
 
 EVERY_2 = {"every_steps": 2, "keep": None}
@@ -426,7 +427,7 @@ def locked_from(host, folder):
 
 
 def test_the_lock_of_a_dead_node_is_waited_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(run_lock, "_LOCK_SECONDS", 0.1)
     warnings = []
     with locked_from("dead-node", tmp_path) as holder:
 
@@ -434,7 +435,7 @@ def test_the_lock_of_a_dead_node_is_waited_out(tmp_path, monkeypatch):
             warnings.append(message % values)
             threading.Timer(0.5, holder.stdin.close).start()
 
-        monkeypatch.setattr(claim, "log", Mock(warning=expire_soon))
+        monkeypatch.setattr(run_lock, "log", Mock(warning=expire_soon))
         assert train(tmp_path).step == 6
     assert len(warnings) == 1 and "locked by process 7 on dead-node" in warnings[0]
     assert (tmp_path / ".lock").read_text().strip() == f"process {os.getpid()} on {socket.gethostname()}"
@@ -442,8 +443,8 @@ def test_the_lock_of_a_dead_node_is_waited_out(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("host", "waits"), [("live-node", True), (socket.gethostname(), False)], ids=["other", "same"])
 def test_a_live_run_is_refused_and_only_another_hosts_is_waited_for(tmp_path, monkeypatch, capsys, host, waits):
-    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0.1)
-    monkeypatch.setattr(claim, "_LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(run_lock, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(run_lock, "_LEASE_SECONDS", 0.3)
     with locked_from(host, tmp_path), pytest.raises(st.UsageError, match=f"Another run .*process 7 on {host}"):
         train(tmp_path)
     assert ("waits for up to 0.3 s" in capsys.readouterr().err) == waits

@@ -12,7 +12,7 @@ from harness import ROOT
 from ranks import BACKENDS
 from scaletrain.config.jsonfile import parse_json
 from scaletrain.config.loading import load_config, to_json
-from scaletrain.training.tasks import build_task
+from scaletrain.trainer.tasks import build_task
 
 BASE = {"output_dir": "runs/é", "steps": 10000, "batch_size": 8, "backend": "zero2-offload", "optimizer": {"lr": 0.001}}
 TEXT = json.dumps(BASE, indent=2, ensure_ascii=False)

@@ -14,10 +14,10 @@ from harness import ROOT, JobTask, config_for, distance, initial, rows, train_jo
 from ranks import BACKENDS, CUDA, ENGINES
 from scaletrain.checkpoint.staging import Staging
 from scaletrain.cli import main
-from scaletrain.cluster import device
-from scaletrain.cluster.world import World
-from scaletrain.training.losses import call_loss
-from scaletrain.training.probe import Counter
+from scaletrain.distributed import device
+from scaletrain.distributed.world import World
+from scaletrain.optim.probe import Counter
+from scaletrain.train_module.losses import call_loss
 from standin import DEVICE, MIXED, on_device, stand_in
 
 pytestmark = pytest.mark.skipif(CUDA, reason="the shared ranks have joined on a real GPU, where all other tests run")
@@ -327,7 +327,7 @@ def call_loss_and_read_it(*args):
 def test_a_wait_planted_in_the_package_is_counted(tmp_path, monkeypatch):
     job = jobs.Regression()
     usual = steady_waits(job, tmp_path / "usual", "ddp")
-    monkeypatch.setattr("scaletrain.training.step.call_loss", call_loss_and_read_it)
+    monkeypatch.setattr("scaletrain.train_module.step.call_loss", call_loss_and_read_it)
     planted = steady_waits(job, tmp_path / "planted", "ddp")
     micro_batches = 4  # of 2 examples, for a batch of 7
     assert len(planted) == len(usual) + micro_batches

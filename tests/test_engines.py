@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 import jobs
 from harness import JobTask, distance, train_job, weights
 from ranks import BACKENDS
-from scaletrain.cluster.device import usable_cores
+from scaletrain.distributed.device import usable_cores
 from test_parity import assert_parity, named
 
 

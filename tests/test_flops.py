@@ -10,7 +10,7 @@ import scaletrain as st
 import toy
 from harness import distance, train_job, weights, whole_rows
 from ranks import ENGINES
-from scaletrain.cluster.device import peak_flops
+from scaletrain.distributed.device import peak_flops
 from scaletrain.recipes.gpt import GPT
 
 

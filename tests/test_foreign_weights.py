@@ -15,7 +15,7 @@ from torch import nn
 import scaletrain as st
 from architectures import LOSSES, TEXT, bert, lora, prompt_tuning, qwen3_moe, unet, vae
 from harness import distance
-from scaletrain.checkpoint import foreign
+from scaletrain.checkpoint.weights import foreign
 from scaletrain.cli import main
 from toy import network, train, variant
 

@@ -13,7 +13,7 @@ import torch
 import scaletrain as st
 from harness import ROOT
 from scaletrain.cli import main
-from scaletrain.cluster.apart import run_apart
+from scaletrain.launch.subprocesses import run_in_subprocesses
 from scaletrain.tools.verification import default_ranks
 from toy import config, variant
 
@@ -94,12 +94,12 @@ def test_a_driver_that_was_started_too_early_is_named(tmp_path, driver, message)
 @pytest.mark.parametrize(("status", "message"), [(3, "CUDA error: initialization error"), (0, "another mistake")])
 def test_other_failures_are_not_blamed_on_the_driver(driver, status, message):
     driver.status = status
-    kind, said = run_apart(failing(message), nproc=1).fault
+    kind, said = run_in_subprocesses(failing(message), nproc=1).fault
     assert kind == "error" and message in said
 
 
 def test_work_without_cuda_goes_ahead_under_a_started_driver(driver):
-    assert run_apart(lambda _: 7, nproc=1).result() == 7
+    assert run_in_subprocesses(lambda _: 7, nproc=1).result() == 7
 
 
 def test_a_process_that_has_used_the_gpu_is_refused(tmp_path, monkeypatch):
@@ -132,5 +132,5 @@ def test_verify_takes_one_rank_on_one_gpu_unless_told_otherwise(tmp_path, monkey
 @pytest.mark.parametrize(("native_bf16", "tolerance"), [(False, 1e-3), (True, 0.2)])
 def test_verifys_tolerance_follows_what_auto_became(tmp_path, monkeypatch, native_bf16, tolerance):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    monkeypatch.setattr("scaletrain.cluster.device._native_bf16", lambda device: native_bf16)
+    monkeypatch.setattr("scaletrain.distributed.device._native_bf16", lambda device: native_bf16)
     assert st.verify(config(tmp_path, precision="auto"), backends=[], steps=2)["tolerance"] == tolerance

@@ -10,12 +10,12 @@ from torch import nn
 
 import scaletrain as st
 import toy
-from scaletrain.checkpoint.mirror import Mirror
-from scaletrain.cluster.device import return_freed_memory
-from scaletrain.cluster.host import host_memory
-from scaletrain.cluster.whereabouts import explain_hang, locate
-from scaletrain.cluster.world import Member
+from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.loading import load_config
+from scaletrain.distributed.device import return_freed_memory
+from scaletrain.distributed.host import host_memory
+from scaletrain.distributed.world import Member
+from scaletrain.health.stack_summary import explain_hang, locate
 
 WEIGHT_BYTES = 4 * 2000 * 2000
 
@@ -38,7 +38,7 @@ def worker_memory(folder, backend):
             sizes.append(max(worker.memory_info().rss for worker in workers))
 
     toy.train(folder, Large, backend=backend, loader={"workers": 1}, stop_at_step=2)
-    with patch("scaletrain.cluster.host._advise"):
+    with patch("scaletrain.distributed.host._advise"):
         toy.train(folder, Large, backend=backend, loader={"workers": 1}, stop_at_step=4)
     unguarded = sizes[-1]
     toy.train(folder, Large, backend=backend, loader={"workers": 1})
@@ -117,7 +117,7 @@ def test_a_rank_with_a_busy_gpu_is_not_blamed_for_a_hang():
 def test_the_outcome_is_written_before_the_mirrors_last_upload_and_the_job_bounds_that(tmp_path, monkeypatch):
     outcome, seen = tmp_path / "outcome", []
     monkeypatch.setenv("SCALETRAIN_OUTCOME_FILE", str(outcome))
-    monkeypatch.setattr("scaletrain.cluster.stopping._job_seconds_left", lambda: 1000)
+    monkeypatch.setattr("scaletrain.launch.stopping._job_seconds_left", lambda: 1000)
     finish = Mirror.finish
 
     def watched(mirror, seconds):

@@ -11,7 +11,7 @@ from test_checkpoints import EVERY_2, contents, flip, steps
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, stored, weights
-from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.mirror.mirror import Mirror
 from toy import Toy, train, variant
 
 # Written by a release that recorded no descent, with the task Toy. It must never be regenerated.

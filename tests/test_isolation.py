@@ -2,7 +2,7 @@
 
 import time
 
-from scaletrain.cluster.isolation import in_isolation
+from scaletrain.launch.isolation import in_isolation
 
 
 def busy_for(seconds):

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 import scaletrain as st
-from scaletrain.cluster import host, stopping
+from scaletrain.distributed import host
+from scaletrain.launch import stopping
 from toy import Toy, examples, train
 
 

@@ -15,7 +15,7 @@ from fsspec.registry import _registry
 
 import scaletrain as st
 from harness import checkpoints, distance, newest, rows, weights, whole_rows
-from scaletrain.checkpoint.mirror import Mirror
+from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.loading import load_config
 from scaletrain.config.urls import hide_password
 from toy import config, train

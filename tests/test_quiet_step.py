@@ -13,7 +13,7 @@ import jobs
 import scaletrain as st
 from harness import JobTask, checkpoints, distance, rows, train_job, weights
 from ranks import BACKENDS, ENGINES, Ranks
-from scaletrain.cluster.stopping import Stopping
+from scaletrain.launch.stopping import Stopping
 from scripted import assert_finished, settings, until
 from test_parity import assert_parity
 
@@ -215,7 +215,7 @@ def test_a_fault_in_the_next_batch_waits_for_its_own_step(ranks, tmp_path, stage
 
 
 def stopped_at(job, first_long_step):
-    is_long = property(lambda stopping: stopping._world.pulse.step >= first_long_step)
+    is_long = property(lambda stopping: stopping._world.heartbeat.step >= first_long_step)
     with patch.object(Stopping, "steps_are_long", is_long):
         return st.train(job).step
 
@@ -236,7 +236,7 @@ def saved_by_the_clock(folder):
                 clock.monotonic.return_value += 3600
             super().train_step(step)
 
-    with patch("scaletrain.training.checkpoints.time") as clock:
+    with patch("scaletrain.trainer.folder.checkpoints.time") as clock:
         clock.monotonic.return_value = 0
         train_job(jobs.Regression(), folder, task=Overdue, checkpoint={"keep": None})
 

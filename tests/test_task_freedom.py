@@ -59,7 +59,7 @@ def test_what_the_task_changed_moves_to_another_layout(ranks, tmp_path, kind):
 
 
 def train_with_a_sharded_teacher(folder, backend):
-    from scaletrain.training import models
+    from scaletrain.models import building as models
 
     large, models._LARGE = models._LARGE, 0
     try:

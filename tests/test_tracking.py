@@ -17,8 +17,8 @@ import jobs
 import scaletrain as st
 from harness import Augmented, rows, train_job, whole_rows
 from scaletrain.cli import main
-from scaletrain.cluster.device import core_quota
 from scaletrain.data import batches
+from scaletrain.distributed.device import core_quota
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.sinks import CsvTracker, logged_steps
 from toy import Toy, examples, train, variant
@@ -148,7 +148,7 @@ def test_the_reports_charts_have_titles_and_a_smoothed_loss_that_keeps_up(tmp_pa
             row = {"step": step, "net/loss": trend(step) + 0.1 * (-1) ** step, "net/grad_norm": 1, "net/top_1": 1}
             print(json.dumps(row | {"val/loss": 1, "speed/step_seconds": 1, "net/loss_running": 9}), file=file)
     drawn = []
-    monkeypatch.setattr("scaletrain.reporting.page.chart", lambda lines, marks, unit: drawn.append(lines) or b"")
+    monkeypatch.setattr("scaletrain.reporting.report.page.chart", lambda lines, marks, unit: drawn.append(lines) or b"")
     assert main(["report", str(tmp_path)]) == 0
     text = (tmp_path / "report.html").read_text()
     titles = [Page(caption).text for caption in re.findall("<figcaption>(.*?)</figcaption>", text)]
@@ -162,7 +162,7 @@ def test_init_writes_a_project_that_trains(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "my project"
     assert main(["init", str(folder)]) == 0
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("scaletrain.training.run.default_workers", lambda device, cores: 4)
+    monkeypatch.setattr("scaletrain.trainer.run.default_workers", lambda device, cores: 4)
     with patch.object(batches, "seed_all") as seeding:
         assert st.train(["config.json", {"steps": 60}]).metrics["val/accuracy"] > 0.8
     # Workers, or a seed for each of the examples that it trains on, would make it wait for data.
@@ -182,7 +182,7 @@ def test_init_writes_a_project_that_trains(tmp_path, monkeypatch, capsys):
     ids=["collated", "large", "of a class"],
 )
 def test_other_sets_get_workers_by_default(tmp_path, monkeypatch, capsys, data):
-    monkeypatch.setattr("scaletrain.training.run.default_workers", lambda device, cores: 1)
+    monkeypatch.setattr("scaletrain.trainer.run.default_workers", lambda device, cores: 1)
     train(tmp_path, variant(data=lambda self: {"train": data}), steps=1, loader={})
     assert " 1 loader workers" in capsys.readouterr().out
 

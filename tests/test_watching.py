@@ -34,7 +34,7 @@ def test_the_epochs_mean_loss_is_count_weighted_across_resumes_and_layouts(ranks
 
 def test_a_checkpoint_without_the_epochs_sums_gives_no_mean_for_that_epoch(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("scaletrain.reporting.losses.LossMeans.state", lambda self: {})
+        earlier_release.setattr("scaletrain.reporting.metrics.losses.LossMeans.state", lambda self: {})
         train(tmp_path, stop_at_step=1)
     train(tmp_path)
     assert ["net/loss_epoch" in row for row in rows(tmp_path)[1:]] == [False, False, True, True, True]

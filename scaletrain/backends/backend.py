@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from scaletrain.backends.access import Access
-from scaletrain.backends.base import Engine, OptimizerPlan, Part, Setting, gradient_norms
+from scaletrain.backends.access.rules import Access
+from scaletrain.backends.engine import Engine, OptimizerPlan, Part, Setting, gradient_norms
 from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
-from scaletrain.cluster.device import return_freed_memory, synchronize
-from scaletrain.cluster.host import using_threads
-from scaletrain.cluster.lockstep import Lockstep
-from scaletrain.cluster.world import World
 from scaletrain.config.schema import BackendConfig
+from scaletrain.distributed.device import return_freed_memory, synchronize
+from scaletrain.distributed.host import using_threads
+from scaletrain.distributed.lockstep import Lockstep
+from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
 
 _LARGE = 50_000_000  # parameters, from which host memory matters more than the cost of fresh pages
@@ -299,7 +299,7 @@ def _family(config: BackendConfig, part: Part) -> str:
 
 def _frozen_engine(part: Part, setting: Setting) -> Engine:
     """FSDP, beside ZeRO-3 too: without an optimizer there is nothing that DeepSpeed would add."""
-    from scaletrain.backends.fsdp import FsdpEngine
+    from scaletrain.backends.fsdp.engine import FsdpEngine
 
     config = setting.config
     offload = config.name.endswith("offload") and config.offload_parameters
@@ -313,14 +313,14 @@ def _frozen_engine(part: Part, setting: Setting) -> Engine:
 def _engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int) -> Engine:
     name, family = setting.config.name, _family(setting.config, part)
     if family == "zero":
-        from scaletrain.backends.deepspeed import ZeroEngine
+        from scaletrain.backends.zero.engine import ZeroEngine
 
         stage = min(int(name.removeprefix("zero")[0]), 3 if part.shard else 2)
         return ZeroEngine(part, plan, setting, stage, offload=name.endswith("-offload"))
     if family == "fsdp":
-        from scaletrain.backends.fsdp import FsdpEngine
+        from scaletrain.backends.fsdp.engine import FsdpEngine
 
         return FsdpEngine(part, plan, setting)
-    from scaletrain.backends.replicated import ReplicatedEngine
+    from scaletrain.backends.ddp.engine import ReplicatedEngine
 
     return ReplicatedEngine(part, plan, setting, index, spread_state=name == "ddp-zero1")

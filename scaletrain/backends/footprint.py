@@ -2,8 +2,8 @@
 
 from dataclasses import astuple, dataclass
 
-from scaletrain.backends.base import HALF_WEIGHTS_FROM
-from scaletrain.config.deepspeed_keys import ZERO, tuning
+from scaletrain.backends.engine import HALF_WEIGHTS_FROM
+from scaletrain.config.adoption.deepspeed_keys import ZERO, tuning
 from scaletrain.config.schema import BackendConfig
 
 MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements

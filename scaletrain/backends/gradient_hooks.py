@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from scaletrain.backends.base import Engine, local_norm
-from scaletrain.backends.callers import belongs_to_task
+from scaletrain.backends.access.callers import belongs_to_task
+from scaletrain.backends.engine import Engine, local_norm
 from scaletrain.errors import UsageError, abridge
 
 Table = dict[int, Any]  # torch keeps a tensor's hooks of one kind by their handles' numbers

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from scaletrain.checkpoint.folder.retention import Retention
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import Progress
-from scaletrain.checkpoint.mirror import Mirror
-from scaletrain.checkpoint.retention import Retention
+from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.staging import Staging
-from scaletrain.checkpoint.store import Store
 from scaletrain.checkpoint.writer import Counters, Receipt, build_manifest, own_share, write_share
-from scaletrain.cluster.device import synchronize
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import synchronize
+from scaletrain.distributed.world import World
 from scaletrain.errors import OutOfMemory, ScaletrainError, explained, is_out_of_memory
 from scaletrain.pieces import Piece
 
@@ -102,7 +102,7 @@ class Saver:
         partial = self._store.folder / self._channel.on_main(begin)
         if outcome is None:
             outcome = self._attempt(action, lambda: write_share(partial, world.rank, share, counters))
-        outcomes = self._channel.collect(outcome)
+        outcomes = self._channel.gather_on_main(outcome)
         self.latest = self._store.folder / self._channel.on_main(commit)
         self.seconds = time.monotonic() - started
 

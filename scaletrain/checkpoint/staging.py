@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from scaletrain.cluster.device import copy_aside
-from scaletrain.cluster.host import host_memory
+from scaletrain.distributed.device import copy_aside
+from scaletrain.distributed.host import host_memory
 from scaletrain.pieces import Piece
 
 _ALIGNMENT = 64

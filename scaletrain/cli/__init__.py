@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from scaletrain.cli import (
+from scaletrain.cli.commands import (
     doctor,
     eval,
     export,

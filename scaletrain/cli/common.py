@@ -45,7 +45,7 @@ def starts_ranks(arguments: argparse.Namespace) -> bool:
 
 def start_ranks(arguments: argparse.Namespace, config: Config | None = None) -> int:
     """Run the same command on --nproc ranks."""
-    from scaletrain.cluster.launch import launch
+    from scaletrain.launch.local import launch
 
     if config is not None:
         check_task(config)
@@ -58,8 +58,8 @@ def config_of(arguments: argparse.Namespace) -> Config:
 
 def check_task(config: Config) -> None:
     """One quick failure here, instead of one for each rank."""
-    from scaletrain.training.optimizers import check_optimizer_keys
-    from scaletrain.training.tasks import task_arguments, task_class
+    from scaletrain.optim.optimizers import check_optimizer_keys
+    from scaletrain.trainer.tasks import task_arguments, task_class
 
     kind = task_class(config)
     task_arguments(kind, config)

@@ -23,7 +23,7 @@ def explain(error: Exception) -> int:
         if summary := getattr(error, "summary", None):
             print(f"error: {summary}", file=sys.stderr)
     if hasattr(error, "told") or (int(os.environ.get("WORLD_SIZE", "1")) > 1 and "TORCHELASTIC_RUN_ID" in os.environ):
-        from scaletrain.cluster.verdict import quit_now
+        from scaletrain.health.diagnosis import quit_now
 
         quit_now(exit_code)
     return exit_code

@@ -1,1 +1,1 @@
-"""Ranks, devices and launching."""
+"""Holds `python -m scaletrain.cluster.port`, which users' batch scripts call."""

@@ -10,13 +10,13 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from scaletrain.config.adoption import Draft
-from scaletrain.config.deepspeed_json import adopt_deepspeed_file
+from scaletrain.config.adoption.deepspeed_json import adopt_deepspeed_file
+from scaletrain.config.adoption.draft import Draft
+from scaletrain.config.adoption.launcher import adopt_launcher
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.folders import read_run
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.keys import suggest_key, takes_text
-from scaletrain.config.launcher import adopt_launcher
 from scaletrain.config.schema import Config, OpenSection, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer, field_validator, model_validator
 
+from scaletrain.config.backends import BACKENDS, BackendName
 from scaletrain.config.sections import (
     Amount,
     Fraction,
@@ -23,24 +24,10 @@ from scaletrain.config.sections import (
     spelled,
 )
 
-BackendName = Literal[
-    "ddp", "ddp-zero1", "fsdp", "hsdp", "fsdp-offload", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"
-]
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 
 # The tuning keys that each backend and schedule understands.
-BACKEND_KEYS = {
-    "ddp": {"bucket_mb"},
-    "ddp-zero1": {"bucket_mb"},
-    "fsdp": {"half_weights", "reshard_after_forward"},
-    "hsdp": {"half_weights", "reshard_after_forward", "group_size"},
-    "fsdp-offload": {"half_weights", "reshard_after_forward"},
-    "zero1": {"half_weights", "bucket_mb"},
-    "zero2": {"half_weights", "bucket_mb"},
-    "zero3": {"half_weights", "bucket_mb"},
-    "zero2-offload": {"half_weights", "bucket_mb", "cpu_adam"},
-    "zero3-offload": {"half_weights", "bucket_mb", "cpu_adam", "offload_parameters"},
-}
+BACKEND_KEYS = {name: set(kind.keys) for name, kind in BACKENDS.items()}
 SCHEDULE_KEYS = {
     "constant": set(),
     "linear": {"min_factor"},

@@ -11,15 +11,15 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from scaletrain.cluster.device import pins_memory
-from scaletrain.cluster.messages import Message
-from scaletrain.cluster.world import World
 from scaletrain.data.collating import Loaded, collate_the_sound
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.data.sets import is_in_memory
 from scaletrain.data.workers import Doing, Loader, Trail, WorkerDied
+from scaletrain.distributed.device import pins_memory
+from scaletrain.distributed.messages import Message
+from scaletrain.distributed.world import World
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 

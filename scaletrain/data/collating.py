@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
-from scaletrain.cluster.causes import lineage, standing_for
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import Position
 from scaletrain.errors import DataError, UsageError
+from scaletrain.health.causes import lineage, standing_for
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 

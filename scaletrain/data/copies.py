@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from scaletrain.cluster.device import upload
+from scaletrain.distributed.device import upload
 
 # Values that can't change, and things that a batch only refers to.
 _SHARED = (str, bytes, int, float, type(None), np.generic, PurePath, Enum, ModuleType, Dataset)

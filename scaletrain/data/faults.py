@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scaletrain.cluster.causes import lineage, standing_for
-from scaletrain.cluster.world import World
+from scaletrain.distributed.world import World
 from scaletrain.errors import DataError, abridge, is_out_of_memory
+from scaletrain.health.causes import lineage, standing_for
 
 log = logging.getLogger("scaletrain")
 
@@ -52,7 +52,7 @@ class Skips:
 
     def judge(self, own: Sequence[Fault]) -> set[int]:
         """Every rank passes its faults in one batch. All get the indices to leave out, or raise the same error."""
-        everyone = self._world.gather(list(own))
+        everyone = self._world.all_gather(list(own))
         everyone[self._world.rank] = list(own)  # with their exceptions
         found = [(fault, rank) for rank, faults in enumerate(everyone) for fault in faults]
         found.sort(key=lambda pair: (pair[0].skippable, pair[0].indices[0]))

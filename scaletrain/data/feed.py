@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from scaletrain.cluster.world import World
 from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.faults import Skips
+from scaletrain.data.fingerprints.sample import Sample
 from scaletrain.data.order import GlobalBatch, Order, Position
-from scaletrain.data.sample import Sample
 from scaletrain.data.sets import index_in_the_source
+from scaletrain.distributed.world import World
 from scaletrain.task import Data
 
 Batches = Generator[LocalBatch, None, None]
@@ -74,10 +74,10 @@ class Feed(ABC):
         world = self.loading.world
         left_out = self.skips.judge(batch.faults)
         whole = replace(batch.whole, indices=[index for index in batch.whole.indices if index not in left_out])
-        supplied = world.gather(self._stand_in is not None)
+        supplied = world.all_gather(self._stand_in is not None)
         if any(supplied) and not all(supplied):
             lender = supplied.index(True)
-            lent = world.gather(self._stand_in if world.rank == lender else None)[lender]
+            lent = world.all_gather(self._stand_in if world.rank == lender else None)[lender]
             self._stand_in = self._stand_in or lent
         return self._with_stand_ins(replace(batch, whole=whole, faults=[]))
 

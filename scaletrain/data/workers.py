@@ -16,10 +16,10 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 
-from scaletrain.cluster.device import pins_memory
-from scaletrain.cluster.host import left_out_of_forks
-from scaletrain.cluster.signals import held_back, obey_parent_only
-from scaletrain.cluster.world import World
+from scaletrain.distributed.device import pins_memory
+from scaletrain.distributed.host import left_out_of_forks
+from scaletrain.distributed.world import World
+from scaletrain.launch.signals import held_back, obey_parent_only
 
 _DYING_SECONDS = 5.0  # a worker's connections close a moment before it counts as dead
 

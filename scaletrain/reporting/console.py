@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from scaletrain.reporting.pace import MEASURED
+from scaletrain.reporting.metrics.throughput import MEASURED
 
 log = logging.getLogger("scaletrain")
 

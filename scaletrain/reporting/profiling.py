@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from scaletrain.cluster.device import synchronize
+from scaletrain.distributed.device import synchronize
 from scaletrain.errors import explained
 from scaletrain.reporting.console import table
 

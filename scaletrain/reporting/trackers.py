@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.config.schema import Config
-from scaletrain.reporting.history import read_rows
-from scaletrain.reporting.journal import METRICS
+from scaletrain.reporting.metrics.history import read_rows
+from scaletrain.reporting.metrics.log import METRICS
 from scaletrain.reporting.sinks import SINKS, Sink
 
 log = logging.getLogger("scaletrain")

@@ -1,22 +1,22 @@
 """`st.train`: settles what the config leaves to "auto", and hands the rest to the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from json import dumps
 from pathlib import Path
 
-from scaletrain.checkpoint.store import Store
-from scaletrain.cluster.apart import run_apart
-from scaletrain.cluster.device import capacity, release_memory
-from scaletrain.cluster.world import World
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import Config
+from scaletrain.distributed.device import capacity, release_memory
+from scaletrain.distributed.world import World
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import console
 from scaletrain.task import Task
-from scaletrain.training import loop
-from scaletrain.training.resume import newest_manifest
+from scaletrain.trainer import loop
+from scaletrain.trainer.folder.resume import newest_manifest
 
 _SAVE_SECONDS = 75.0  # that the other ranks get to finish a save, after one has run out of memory
 
@@ -46,7 +46,7 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
     while True:
         sized = noted(config, {"micro_batch_size": size}, reason)
         advice = partial(_advice, sized, task) if size == 1 else lambda _: "It goes on with a smaller micro-batch."
-        outcome = run_apart(lambda _, own=sized, say=advice: loop.train(own, task, say), None, False, _SAVE_SECONDS)  # type: ignore[misc]
+        outcome = run_in_subprocesses(partial(_train_once, sized, task, advice), None, False, _SAVE_SECONDS)
         if not outcome.fault or outcome.fault[0] != "memory" or size == 1:
             return outcome.result()
         smaller = evened(max(1, size // 2), -(-config.batch_size // launched_ranks()))
@@ -80,3 +80,9 @@ def _advice(config: Config, task: Task | type[Task] | None, world: World) -> str
     return (
         f"Try a smaller micro_batch_size, activation_checkpointing or another backend; see `scaletrain plan`. {resume}"
     )
+
+
+def _train_once(
+    config: Config, task: Task | type[Task] | None, advise: Callable[[World], str], note: Note
+) -> loop.Result:
+    return loop.train(config, task, advise)

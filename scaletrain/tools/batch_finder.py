@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from scaletrain.cluster.apart import Note, run_apart
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import Config, LossScaleConfig
@@ -14,11 +13,12 @@ from scaletrain.data.batches import LocalBatch
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.order import GlobalBatch
 from scaletrain.errors import OutOfMemory, UsageError
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.task import Task
 from scaletrain.tools.planner import evened, with_backend
 from scaletrain.tools.samples import Demanding
-from scaletrain.training.run import Run
-from scaletrain.training.supervision import prepared_task, supervised
+from scaletrain.trainer.run import Run
+from scaletrain.trainer.supervision import prepared_task, supervised
 
 _MARGIN = 0.1
 
@@ -46,7 +46,7 @@ def find_batch_size(
     share = -(-config.batch_size // (nproc or launched_ranks()))
     search = _Search(math.ceil((wanted := min(limit or share, share)) / (1 - margin)))
     while search.next_size():
-        outcome = run_apart(partial(_climb, config, task, replace(search, trials={}), share), nproc)
+        outcome = run_in_subprocesses(partial(_climb, config, task, replace(search, trials={}), share), nproc)
         for size in outcome.notes:
             search.record(size, fits=True)
         if outcome.fault and outcome.fault[0] == "memory" and (size := search.next_size()):

@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from scaletrain.checkpoint.claim import check_shared
-from scaletrain.cluster.device import device_name, resolve_precision, synchronize, usable_cores
-from scaletrain.cluster.watchdog import Watchdog
-from scaletrain.cluster.whereabouts import name_ranks
-from scaletrain.cluster.world import World
+from scaletrain.checkpoint.folder.run_lock import check_shared
 from scaletrain.config.schema import BackendName, Config, WatchdogConfig
+from scaletrain.distributed.device import device_name, resolve_precision, synchronize, usable_cores
+from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, explained
+from scaletrain.health.stack_summary import name_ranks
+from scaletrain.health.watchdog import Watchdog
 from scaletrain.reporting.console import console, human_bytes, table
 from scaletrain.task import Context, Task
-from scaletrain.training.run import Run
+from scaletrain.trainer.run import Run
 from scaletrain.version import libraries
 
 
@@ -44,7 +44,7 @@ def examine(folder: Path) -> tuple[dict[str, Any], bool]:
     limits = WatchdogConfig(seconds=120.0, startup_seconds=600.0)
     world = World(limits)
     with console(speaks=False), Watchdog(limits, world) as watchdog, watchdog.reporting(), redirect_stdout(sys.stderr):
-        ranks = world.gather(_this_rank(world))
+        ranks = world.all_gather(_this_rank(world))
         problems = [
             f"{name_ranks([rank], world.members)} has other versions than rank 0: {own['versions']}"
             for rank, own in enumerate(ranks)
@@ -58,7 +58,7 @@ def examine(folder: Path) -> tuple[dict[str, Any], bool]:
             "all_reduce": _bandwidth(world),
             "backends": {name: _try_backend(name, world) for name in get_args(BackendName)},
         }
-        world.pulse.enter("done")
+        world.heartbeat.enter("done")
     if not any(outcome == "ok" for outcome in findings["backends"].values()):
         problems.append("no backend runs")
     return findings | {"problems": problems}, world.is_main
@@ -145,4 +145,4 @@ def _try_backend(name: str, world: World) -> str:
             run.train_step(next(run.batches()))
     except Exception as error:
         fault = str(error) if isinstance(error, ScaletrainError) else f"{type(error).__name__}: {error}"
-    return next((f"can't run: {fault}" for fault in world.gather(fault) if fault), "ok")
+    return next((f"can't run: {fault}" for fault in world.all_gather(fault) if fault), "ok")

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from scaletrain.cluster.apart import run_apart
 from scaletrain.config.loading import Source, by_name, load_config
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError
+from scaletrain.launch.subprocesses import run_in_subprocesses
 from scaletrain.task import Task
 from scaletrain.tools.batch_finder import find_batch_size
 from scaletrain.tools.planner import with_backend
-from scaletrain.training.run import UNKNOWN, Run
-from scaletrain.training.supervision import prepared_task, supervised
+from scaletrain.trainer.run import UNKNOWN, Run
+from scaletrain.trainer.supervision import prepared_task, supervised
 
 _SMOOTHING = 0.9
 _SETTLING = 10  # points in which the smoothed loss is still mostly noise
@@ -49,7 +49,7 @@ def find_lr(
             update={"micro_batch_size": find_batch_size(config, task, nproc=nproc)["micro_batch_size"]}
         )
     rates = np.geomspace(min_lr, max_lr, steps).tolist()
-    name, curve = run_apart(lambda _: _sweep(config, task, optimizer, rates), nproc).result()
+    name, curve = run_in_subprocesses(lambda _: _sweep(config, task, optimizer, rates), nproc).result()
     return {"optimizer": name, **read_curve(curve), "diverged": len(curve) < steps, "curve": curve}
 
 
@@ -71,7 +71,7 @@ def _sweep(config: Config, task: Any, name: str | None, rates: list[float]) -> t
                 tested.base_rates = [rates[len(curve)] * share for share in shares]
                 overflows = tested.overflows
                 run.train_step(next(batches))
-                if (loss := run.journal.take_loss(name)) is None:
+                if (loss := run.metrics_log.take_loss(name)) is None:
                     if (waited := next(idle)) == _IDLE_STEPS and not curve:
                         run.step = max(run.step, last)
                     elif waited > _IDLE_STEPS * (2 + len(curve)):

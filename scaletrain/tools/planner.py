@@ -8,18 +8,18 @@ from typing import Any, get_args
 
 from scaletrain.backends import check_support, shards_frozen
 from scaletrain.backends.footprint import Footprint, Sizes, footprint, keys_left_out
-from scaletrain.cluster.apart import Note, run_apart
-from scaletrain.cluster.device import DTYPES, capacity, resolve_precision
-from scaletrain.cluster.world import World
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import BACKEND_KEYS, BackendConfig, BackendName, Config
 from scaletrain.config.units import parse_bytes
+from scaletrain.distributed.device import DTYPES, capacity, resolve_precision
+from scaletrain.distributed.world import World
 from scaletrain.errors import OutOfMemory, UsageError
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import human_bytes
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task
 from scaletrain.tools.tracing import Survey, survey
-from scaletrain.training.tasks import build_task
+from scaletrain.trainer.tasks import build_task
 
 USABLE = 0.9  # of the memory; the rest is for the driver, NCCL and fragmentation
 _NODE = 8  # ranks
@@ -53,7 +53,7 @@ def plan(
         model = Survey({"model": Sizes(total, total, total // 32, total // 32, total // 128, slot_bytes=8)}, {})
         return lay_out(model, ranks, ranks, precision not in (None, "fp32"), budget)
     loaded = load_config(config, [f"precision={precision}"] if precision else [], ranks)
-    return run_apart(lambda _: plan_here(loaded, task, ranks, budget), nproc=1).result()
+    return run_in_subprocesses(lambda _: plan_here(loaded, task, ranks, budget), nproc=1).result()
 
 
 def with_backend(config: Config, task: Task | type[Task] | None, nproc: int | None = None) -> Config:
@@ -63,13 +63,13 @@ def with_backend(config: Config, task: Task | type[Task] | None, nproc: int | No
 
     def choose(note: Note) -> dict[str, Any]:
         world = World(config.watchdog)
-        budget = min(world.gather(capacity(world.device, world.local_size)))
+        budget = min(world.all_gather(capacity(world.device, world.local_size)))
         resolved = config.model_copy(update={"precision": resolve_precision(config.precision, world.device)})
         if choice := plan_here(resolved, task, world.size, budget, binding=True)["recommended"]:
             return choice
         raise OutOfMemory(f"backend: by the plan, no backend fits in {human_bytes(budget)}. See `scaletrain plan`.")
 
-    choice = run_apart(choose, nproc).result()
+    choice = run_in_subprocesses(choose, nproc).result()
     if config.micro_batch_size:
         choice.pop("micro_batch_size", None)
     if "activation_checkpointing" in config.model_fields_set:

@@ -18,20 +18,20 @@ from torch.utils.flop_counter import flop_registry
 
 from scaletrain.backends import OptimizerPlan, Part
 from scaletrain.backends.footprint import Sizes
-from scaletrain.cluster.device import autocast
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.sets import checked_sets
+from scaletrain.distributed.device import autocast
 from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.models.blocks import checkpoint_in_place
+from scaletrain.models.building import Models
+from scaletrain.models.huggingface import turn_off_attention_cache
+from scaletrain.models.meta_device import like, swap_tensors
+from scaletrain.models.parts import whole_part
+from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.task import Context, Model, Task
 from scaletrain.tools.samples import Demanding
-from scaletrain.training.blocks import checkpoint_in_place
-from scaletrain.training.hollow import like, swap_tensors
-from scaletrain.training.huggingface import turn_off_attention_cache
-from scaletrain.training.losses import Cache, call_loss
-from scaletrain.training.models import Models
-from scaletrain.training.optimizers import plan_optimizers
-from scaletrain.training.parts import whole_part
+from scaletrain.train_module.losses import Cache, call_loss
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 7  # odd, so that no activation is likely to have a weight's shape

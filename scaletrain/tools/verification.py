@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from scaletrain.checkpoint.store import open_newest
-from scaletrain.cluster.apart import Note, run_apart
+from scaletrain.checkpoint.folder.store import open_newest
 from scaletrain.config.environment import launched_ranks, launcher_flag
 from scaletrain.config.loading import Source, given_values, load_config
 from scaletrain.config.schema import Config
 from scaletrain.errors import ScaletrainError, UsageError
-from scaletrain.reporting.journal import METRICS
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
+from scaletrain.reporting.metrics.log import METRICS
 from scaletrain.seeds import seed_all
 from scaletrain.task import Context, Task, overrides
 from scaletrain.tools.automatic import train
-from scaletrain.training.tasks import build_task
+from scaletrain.trainer.tasks import build_task
 
 _TOLERANCES = {"fp32": 1e-3}  # 16 bits get _LOOSE
 _LOOSE = 0.2
@@ -106,7 +106,7 @@ def default_ranks() -> int:
     if launcher_flag("ACCELERATE_USE_CPU"):
         return 2
     # Counted in a child: where NVML has no answer, torch starts the CUDA driver to count.
-    gpus = run_apart(lambda _: torch.cuda.device_count(), nproc=1).result()
+    gpus = run_in_subprocesses(lambda _: torch.cuda.device_count(), nproc=1).result()
     return 1 if gpus == 1 else 2
 
 
@@ -144,7 +144,7 @@ class _Trials:
             train(loaded, _observed(build_task(loaded, self.task), note, still))
 
         for stop in (self.steps // 2, self.steps)[not resumed :]:  # in fresh processes, as a real resume is
-            (outcome := run_apart(partial(work, stop), nproc)).result()
+            (outcome := run_in_subprocesses(partial(work, stop), nproc)).result()
         return outcome.notes
 
     def split_differently(self) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ import scaletrain as st
 import toy
 from harness import ROOT, JobTask, command, distance, train_job, weights, whole_rows
 from ranks import BACKENDS
-from scaletrain.cluster.host import host_memory
+from scaletrain.distributed.host import host_memory
 
 
 @pytest.mark.parametrize("words", [["verify", "--backends", "fsdp"], ["find-lr", "--steps", "30"]], ids=lambda w: w[0])

@@ -1,0 +1,1 @@
+"""Lets the task's own code read and write parameters as in plain torch, sharded or not."""

@@ -1,0 +1,252 @@
+"""Lends the task whole copies of sharded parameters.
+
+Outside its module's call, a sharded parameter is an empty tensor on ZeRO-3 and a DTensor on FSDP. Code that was
+written for plain tensors reads zeros from the first, and its writes to either may vanish. So while the task's code
+runs, such parameters have a class that passes each operation on to a gathered copy, the loan.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from scaletrain.backends.access.callers import called_by_task
+from scaletrain.backends.engine import Engine
+from scaletrain.checksums import checksum
+from scaletrain.distributed.world import World
+from scaletrain.errors import UsageError
+
+MayWrite = Callable[[Engine, str, torch.Tensor], None]  # gets a parameter's name and its new values
+
+# Operations that need no values. Of the properties, only the last two sets need more than the parameter itself.
+_FLAGS = {
+    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__hash__", "__repr__"),
+    *("is_floating_point", "is_complex", "is_inference", "element_size", "get_device", "data_ptr", "untyped_storage"),
+}
+_SIZES = {"shape", "ndim", "nbytes", "size", "numel", "nelement", "dim", "ndimension", "__len__"}
+_VIEWS = {"data", "T", "mT", "H", "mH", "real"}
+_MOST_IDLE_BYTES = 2**28  # of loans that the task may have let go of
+
+
+@dataclass
+class Loan:
+    engine: Engine
+    name: str
+    whole: torch.Tensor
+    checksum: int  # when it was last the same as the pieces
+    version: int  # of `whole`, likewise
+
+    def is_held(self) -> bool:
+        """Whether the task still has a view of it. This tensor and the storage's wrapper count too."""
+        return torch._C._storage_Use_Count(self.whole.untyped_storage()._cdata) > 2
+
+
+class Lender:
+    """Between `open` and `close`, sharded parameters act as whole ones."""
+
+    def __init__(self, engines: Sequence[Engine], world: World) -> None:
+        self.needed_in_backward = False  # whether a recomputation could tell the difference, since the last `open`
+        self._world = world
+        self._homes: dict[int, tuple[Engine, str]] = {}
+        self._stand_ins: list[tuple[weakref.ref[torch.Tensor], type, type]] = []  # with their own class and ours
+        self._classes: dict[type, type] = {}
+        self._loans: dict[str, Loan] = {}
+        self._idle_bytes = 0
+        self._announce: Callable[[str], None] = lambda event: None
+        self._may_write: MayWrite = lambda engine, name, values: None
+        self._in_loss = False
+        for engine in engines:
+            for name, tensor in engine.stand_ins():
+                self._homes[id(tensor)] = engine, name
+                self._stand_ins.append((weakref.ref(tensor), type(tensor), self._lending_class(type(tensor))))
+
+    def open(self, announce: Callable[[str], None], may_write: MayWrite, in_loss: bool) -> None:
+        """`announce` precedes each collective, and `may_write` raises for a change that can't be kept."""
+        self._announce, self._may_write, self._in_loss = announce, may_write, in_loss
+        self.needed_in_backward = False
+        self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
+        for loan in self._loans.values():  # the task has kept views of these, which should follow the updates
+            loan.whole.copy_(self._fetch(loan.engine, loan.name))
+            loan.checksum, loan.version = checksum(loan.whole), loan.whole._version
+        self.reopen()
+
+    def reopen(self) -> None:
+        """On the terms of the last `open`, and with the loans as they are."""
+        for reference, _, lending in self._stand_ins:
+            tensor = reference()
+            if tensor is not None:
+                tensor.__class__ = lending
+
+    def close(self) -> None:
+        for reference, own, _ in self._stand_ins:
+            tensor = reference()
+            if tensor is not None:
+                tensor.__class__ = own
+
+    def settle(self) -> None:
+        """Keep what the task wrote to its loans, and free those that it has let go of."""
+        self._idle_bytes = 0
+        for loan in list(self._loans.values()):
+            self._write_back(loan)
+            if not loan.is_held():
+                del self._loans[loan.name]
+
+    def settle_written(self) -> None:
+        """Before a module runs. That is often, so it goes by the versions alone."""
+        for loan in self._loans.values():
+            if loan.whole._version != loan.version:
+                self._write_back(loan)
+
+    def _write_back(self, loan: Loan) -> None:
+        now, loan.version = checksum(loan.whole), loan.whole._version
+        if now == loan.checksum:
+            return
+        self._may_write(loan.engine, loan.name, loan.whole)
+        self._announce(f"changes {loan.name}")
+        require_same_change(loan.name, now, self._world)
+        loan.engine.overwrite(loan.name, loan.whole)
+        loan.checksum = now
+
+    def _lending_class(self, own: type) -> type:
+        if own in self._classes:
+            return self._classes[own]
+
+        @torch.compiler.disable
+        def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            with torch._C.DisableTorchFunctionSubclass():
+                if self._needs_no_loan(function, args, kwargs):
+                    # Compiled code depends on a parameter's class, and must save the same tensors both times.
+                    self.needed_in_backward |= _saves_through_hooks()
+                elif called_by_task():
+                    return self._run(function, args, kwargs)
+                return function(*args, **kwargs)
+
+        def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> nn.Parameter:
+            with torch._C.DisableTorchFunctionSubclass():
+                return nn.Parameter(self._borrow(*self._homes[id(tensor)]).whole.clone(), tensor.requires_grad)
+
+        members = {"__slots__": (), "__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}
+        self._classes[own] = type(own)(own.__name__, (own,), members)
+        return self._classes[own]
+
+    def _needs_no_loan(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """A quick answer for the usual case, in which a layer computes with its own gathered parameters."""
+        if not self._in_loss or function.__name__ in ("__get__", "__set__", "detach"):
+            return False
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, list | tuple) and not all(isinstance(item, int) for item in value):
+                return False
+            if self._is_stand_in(value):
+                engine, name = self._homes[id(value)]
+                if engine.live_parameter(name, False) is not value:
+                    return False
+        return True
+
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        operation = function.__name__
+        is_property = operation in ("__get__", "__set__")
+        sets = operation == "__set__"
+        if is_property:
+            operation = function.__self__.__name__
+        if sets and operation == "data" and self._is_stand_in(args[0]):
+            return self._assign(args[0], args[1])
+
+        given: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def substitute(value: Any) -> Any:
+            if not self._is_stand_in(value):
+                return value
+            engine, name = self._homes[id(value)]
+            if operation in _SIZES:
+                self.needed_in_backward = True
+                other = torch.empty(engine.shapes[name], dtype=value.dtype, device="meta")
+            elif operation == "device" or _needs_only_the_kind(operation, value is args[0] if args else False):
+                other = torch.empty(0, dtype=value.dtype, device=self._world.device)
+            elif operation in _FLAGS or (is_property and operation not in _VIEWS):
+                other = engine.parameters[name]
+            else:
+                other = self._values(engine, name, differentiable=operation not in ("data", "detach"))
+            given.append((other, value))
+            return other
+
+        if operation == "data":  # the same tensor, but with the loan's version
+            function = torch.Tensor.detach
+        result = function(*tree_map(substitute, args), **tree_map(substitute, kwargs))
+        if operation.endswith("_"):  # in place, so the caller expects the parameter itself back
+            return next((value for other, value in given if other is result), result)
+        return result
+
+    def _is_stand_in(self, value: Any) -> bool:
+        return type(value) in self._classes.values() and id(value) in self._homes
+
+    def _values(self, engine: Engine, name: str, differentiable: bool) -> torch.Tensor:
+        self.needed_in_backward = True
+        needs_gradient = differentiable and torch.is_grad_enabled() and engine.parameters[name].requires_grad
+        live = engine.live_parameter(name, needs_gradient) if self._in_loss else None
+        if live is not None and differentiable:
+            return live
+        view = self._borrow(engine, name).whole.detach()
+        if needs_gradient:
+            view.requires_grad_().register_hook(lambda _: _refuse_gradient(name))
+        return view
+
+    def _assign(self, stand_in: torch.Tensor, value: torch.Tensor) -> None:
+        """`stand_in.data = value`. Earlier views keep the old values, as in plain torch."""
+        engine, name = self._homes[id(stand_in)]
+        if self._is_stand_in(value):
+            value = self._values(*self._homes[id(value)], differentiable=False)
+        if tuple(value.shape) != engine.shapes[name]:
+            raise engine.replaced(name)
+        loan = self._borrow(engine, name)
+        loan.whole = value.detach().to(loan.whole, copy=True, memory_format=torch.contiguous_format)
+        loan.version = -1
+
+    def _borrow(self, engine: Engine, name: str) -> Loan:
+        if name not in self._loans:
+            if self._idle_bytes > _MOST_IDLE_BYTES:
+                self.settle()
+            whole = self._fetch(engine, name)
+            self._loans[name] = Loan(engine, name, whole, checksum(whole), whole._version)
+            self._idle_bytes += whole.nbytes
+        return self._loans[name]
+
+    def _fetch(self, engine: Engine, name: str) -> torch.Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            live = engine.live_parameter(name, False) if self._in_loss or not engine.half_weights else None
+            if live is not None:
+                return live.detach().clone()
+            self._announce(f"reads {name}")
+            return engine.gather(name, engine.values[name].view)
+
+
+def require_same_change(name: str, own: int, world: World) -> None:
+    """Each rank keeps its own range of a changed parameter, so different changes would be spliced together."""
+    if len(set(world.all_gather_integers(own))) > 1:
+        raise UsageError(
+            f"The task gives {name} different values on different ranks, as a change that depends on a micro-batch "
+            "does. Make it a buffer, or compute the change from what all ranks share."
+        )
+
+
+def _needs_only_the_kind(operation: str, first: bool) -> bool:
+    """Whether only the dtype and the device matter, as in `x.to(parameter)` and `parameter.new_zeros(3)`."""
+    if first:
+        return operation == "new" or operation.startswith("new_")
+    return operation in ("to", "type_as")
+
+
+def _saves_through_hooks() -> bool:
+    """As code does that runs under `checkpoint(..., use_reentrant=False)`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _refuse_gradient(name: str) -> None:
+    raise UsageError(
+        f"The sharded parameter {name} was used outside its own module's call, as a penalty over parameters() does, "
+        "so it can't get that gradient. Use weight_decay, or declare the model with shard=False."
+    )

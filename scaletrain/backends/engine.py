@@ -1,0 +1,382 @@
+"""An engine runs one optimizer's modules: it reduces their gradients and holds their state as pieces.
+
+Every engine steps an ordinary torch optimizer on one local tensor per parameter. That is why parameter groups,
+unused parameters and checkpoints behave the same on all of them.
+"""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from scaletrain.backends.hints import COPIED
+from scaletrain.backends.optimizers.model_use import Create, ModelUse
+from scaletrain.backends.optimizers.shard_state import ShardState
+from scaletrain.config.schema import BackendConfig
+from scaletrain.distributed.lockstep import Lockstep
+from scaletrain.distributed.world import World
+from scaletrain.errors import UsageError
+from scaletrain.pieces import Piece
+
+# Below this, 16-bit copies save too little to be worth their rounding.
+HALF_WEIGHTS_FROM = 16_000_000
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one optimizer owns. Parameters are found through `homes`, because FSDP replaces them."""
+
+    name: str
+    modules: list[nn.Module]
+    blocks: list[nn.Module]
+    titles: dict[nn.Module, str]  # every submodule's name, for messages
+    homes: dict[str, tuple[nn.Module, str]]
+    loose: list[str]  # parameters that were named on their own, outside `modules`
+    shard: bool
+    meta: bool  # its parameters have no values yet, and take no memory until they are written to
+    needs_fp32: bool  # it has layers that mix their weights with fp32 buffers
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: module._parameters[key] for name, (module, key) in self.homes.items()}
+
+
+@dataclass(frozen=True)
+class OptimizerPlan:
+    title: str
+    groups: list[tuple[list[str], dict[str, Any]]]  # parameter names, and the group's own settings
+    create: Create
+    elementwise: bool  # it steps a flat range of a parameter as it would step the whole
+    independent: bool  # it steps a parameter without looking at the others
+    norm_type: float
+    model_use: ModelUse | None = None  # what its trials have shown
+
+    def groups_over(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+        return [{"params": [tensors[name] for name in names], **settings} for names, settings in self.groups]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the engines of a run share."""
+
+    config: BackendConfig
+    world: World
+    dtype: torch.dtype
+    accumulates: bool  # an update has several micro-batches on a rank
+    gather_once: bool  # sharded weights stay gathered between them
+    lockstep: Lockstep
+    cleanup: ExitStack  # unwinds when the run ends
+
+
+class Shell(nn.Module):
+    """What a backend wraps: its forward is the whole loss function, so users call their own modules freely."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(part.modules)
+        parameters = part.parameters()
+        for index, name in enumerate(part.loose):
+            self.register_parameter(f"loose{index}", parameters[name])
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class Engine(ABC):
+    title: str
+    values: dict[str, Piece]  # by parameter name; a trainable one's view is the tensor that the optimizer steps
+    optimizer: torch.optim.Optimizer
+    half_weights = False
+    offloaded = False  # whether the host steps the optimizer
+    needs_leaves = False  # whether `before_backward` looks at the graph
+    shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
+
+    def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
+        self.part, self.plan, self.setting, self.world = part, plan, setting, setting.world
+        self.parameters = part.parameters()
+        self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
+        self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
+        self._versions: dict[str, int] = {}
+        self.before_gather: Callable[[], None] = _do_nothing  # brings the task's writes to the pieces
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        """The copy of a sharded module comes here through that module's hooks."""
+        raise UsageError(COPIED)
+
+    @abstractmethod
+    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
+        """Run `call` with this engine's modules usable."""
+
+    @abstractmethod
+    def measure_gradient(self) -> torch.Tensor:
+        """A few numbers about the accumulated gradient, in a flat tensor. The host doesn't wait for them."""
+
+    @abstractmethod
+    def grad_norm(self, measured: list[float]) -> float | None:
+        """The gradient's norm, from those numbers. It is the same on every rank, and None without a gradient."""
+
+    @abstractmethod
+    def gradient_piece(self, name: str) -> torch.Tensor | None:
+        """After `grad_norm`: the live gradient of this rank's piece, or None if no rank used the parameter."""
+
+    @abstractmethod
+    def step(self, factor: float, clip_value: float | None) -> None:
+        """Multiply the gradient by `factor`, clamp its elements, step the optimizer and clear the gradient."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Clear the gradient without stepping."""
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Surrounds each micro-batch of an update of this engine."""
+        return nullcontext()
+
+    def before_pass(self, keep: bool) -> None:  # noqa: B027
+        """Precedes each micro-batch of any engine's update. With `keep`, what it gathers is for the next one too."""
+
+    def add_inner_gradient(self, name: str, gradient: torch.Tensor, weight: float) -> None:
+        """Count what the loss function has left in `.grad` by calling `backward()` itself."""
+        raise self.inner_backward(name)
+
+    def inner_backward(self, name: str) -> UsageError:
+        return UsageError(
+            f"The task calls backward() itself, and that reaches {name}, which {self.setting.config.name} can't count. "
+            "Return the sum of the losses, and use torch.autograd.grad for a gradient with respect to an input."
+        )
+
+    def before_backward(self, leaves: set[int]) -> None:  # noqa: B027
+        """`leaves` holds the id of every tensor that is about to get a gradient."""
+
+    def after_pass(self, updating: bool, keep: bool) -> None:  # noqa: B027
+        """Release what a forward, with or without a backward, has left gathered. With `keep`, the next pass has it."""
+
+    def gathered_bytes(self) -> int:
+        """The memory that `whole` adds."""
+        return 0
+
+    def whole(self) -> AbstractContextManager[Any]:
+        """Inside a forward without gradients: keeps every parameter gathered, so that ranks may differ."""
+        return nullcontext()
+
+    def refresh(self) -> None:  # noqa: B027
+        """Bring working copies up to date after the pieces were written to."""
+
+    def working_copies(self) -> Mapping[str, torch.Tensor]:
+        """The parameters that the forward sees, where they are only copies of the pieces."""
+        return {}
+
+    def gradient_changed(self) -> None:  # noqa: B027
+        """Follows writes to the gradient's pieces."""
+
+    def hook_bearers(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that the task may have found in place of each trainable parameter."""
+        return ((name, self.parameters[name]) for name in self.trainable)
+
+    def freeze(self) -> list[torch.Tensor]:
+        """Keep the coming backward away from the parameters. Returns those that were trainable until now."""
+        thawed = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        for parameter in thawed:
+            parameter.requires_grad = False
+        return thawed
+
+    def drop_stray_gradients(self) -> None:
+        """Those of a `backward()` that no update of this step follows, as for a saliency map."""
+        for _, tensor in self.hook_bearers():
+            if tensor.grad is not None:
+                tensor.grad = None
+
+    def optimizer_tensors(self) -> Sequence[torch.Tensor]:
+        """Those in the optimizer's groups, if a write to them needs `follow_pieces`."""
+        return ()
+
+    def follow_pieces(self, written: Sequence[int], announce: Callable[[str], None]) -> None:  # noqa: B027
+        """The task has written to these of the `optimizer_tensors`."""
+
+    def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """The tensors that the task may find in place of a parameter, and that at times lack its values."""
+        return ()
+
+    def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
+        """The whole tensor that the forward uses, if this rank has it now. For `needs_gradient` it may gather."""
+        return self.parameters[name]
+
+    def takes_write_in_loss(self, name: str) -> bool:
+        """Whether the rest of this micro-batch would see an `overwrite`."""
+        return False
+
+    def gather(self, name: str, piece: torch.Tensor) -> torch.Tensor:
+        """A whole tensor from every rank's `piece`, which has the range of the parameter's own."""
+        value = self.values[name]
+        whole = torch.zeros(math.prod(value.shape), dtype=piece.dtype, device=self.world.device)
+        if not value.replica:
+            whole[value.start : value.start + piece.numel()] = piece.detach().reshape(-1)
+        if self.world.size > 1:
+            dist.all_reduce(whole.view(torch.uint8))  # as bytes, which keeps every bit of any dtype
+        return whole.view(value.shape).clone()
+
+    def own_range(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        value = self.values[name]
+        return whole.detach().reshape(-1)[value.start : value.start + value.view.numel()].view(value.view.shape)
+
+    def overwrite(self, name: str, whole: torch.Tensor) -> None:
+        """Give a parameter new values, which every rank has whole. It needs no collective."""
+        self.values[name].view.detach().copy_(self.own_range(name, whole))
+
+    def matches(self, name: str, copy: torch.Tensor, rtol: float = 0.0) -> bool:
+        """Whether a working copy is still there, and agrees with this rank's piece."""
+        if tuple(copy.shape) != self.shapes[name] or copy.untyped_storage().nbytes() < copy.nbytes:
+            return False
+        own = self.own_range(name, copy)
+        return torch.allclose(own, self.values[name].view.detach().to(own), rtol=rtol, atol=0, equal_nan=True)
+
+    def written_copies(self, through_data: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        """The working copies that were written to since the last call. torch counts writes in a tensor's version."""
+        written = {}
+        for name, tensor in self.working_copies().items():
+            version = tensor._version
+            if self._versions.setdefault(name, version) != version or id(tensor) in through_data:
+                self._versions[name] = version
+                written[name] = tensor
+        return written
+
+    def check_unwritten(self) -> None:
+        """A write to a working copy would be lost without a word."""
+        for name in self.written_copies():
+            raise self.lost_write(name)
+
+    def check_in_place(self) -> None:
+        """A parameter that the task put in the place of ours would be neither trained nor saved."""
+        for name, (module, key) in self.part.homes.items():
+            own, present = self.parameters[name], module._parameters.get(key)
+            if present is not own and present is not self.working_copies().get(name, own):
+                raise self.replaced(name)
+
+    def lost_write(self, name: str, fix: str | None = None) -> UsageError:
+        fix = fix or (
+            "Change it in train_step, before or after step.update, or in step.constrain. Use a buffer for what the "
+            "forward updates."
+        )
+        return UsageError(
+            f"The task changes {name} in place, but on {self.setting.config.name} that is only a working copy, so the "
+            f"change would be lost. {fix}"
+        )
+
+    def replaced(self, name: str) -> UsageError:
+        return UsageError(
+            f"The task replaces, renames or resizes {name} during the run, so it would be neither trained nor saved. "
+            "Give the model its final form in the builder, and change values with copy_() in train_step."
+        )
+
+    @property
+    def state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """The optimizer state that this rank holds."""
+        return self.optimizer.state
+
+    def stateful(self) -> Iterator[Piece]:
+        """The values whose optimizer state belongs on this rank, with that state's replicas."""
+        return (self.values[name] for name in self.trainable if self.values[name].view.numel())
+
+    def _after_gradient(self, tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+        """The collector can't see through such a hook, so it would keep the engine alive after the run."""
+        self.setting.cleanup.callback(tensor.register_post_accumulate_grad_hook(hook).remove)
+
+    def _whole_piece(self, name: str) -> Piece:
+        return Piece.whole(name, self.parameters[name], self.world.rank, self.world.size)
+
+    def _local_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self.values[name].view for name in self.trainable}
+
+    def _optimizer_over_shards(self) -> torch.optim.Optimizer:
+        shards = self._local_tensors()
+        optimizer = self.plan.create(self.plan.groups_over(shards))
+        if shards and type(optimizer.state) is defaultdict:  # a frozen model has no optimizer
+            optimizer.state = ShardState(optimizer.state, shards.values())
+        return optimizer
+
+    def _wants_half_weights(self) -> bool:
+        if self.setting.dtype == torch.float32:
+            return False
+        if self.setting.config.half_weights is not None:
+            return self.setting.config.half_weights
+        return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= HALF_WEIGHTS_FROM
+
+
+def smallest(sizes: Mapping[str, int], room: int) -> set[str]:
+    """The names of the smallest `sizes` that fit in `room` together."""
+    names = sorted(sizes, key=sizes.__getitem__)
+    return {name for name, total in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True) if total <= room}
+
+
+def gradient_norms(engines: Sequence[Engine]) -> dict[str, float]:
+    """By optimizer, for those that have a gradient. This is the one place where an update waits for the device."""
+    measures = [engine.measure_gradient() for engine in engines]
+    if len(engines) > 1:
+        device = engines[0].world.device
+        numbers = torch.cat([measure.to(device, non_blocking=True) for measure in measures]).tolist()
+    else:
+        numbers = measures[0].tolist()
+    norms = {}
+    for engine, measure in zip(engines, measures, strict=True):
+        norm = engine.grad_norm(numbers[: len(measure)])
+        numbers = numbers[len(measure) :]
+        if norm is not None:
+            norms[engine.part.name] = norm
+    return norms
+
+
+def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
+    """The norm of `tensors` taken together, as one element on `device`."""
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    dense = [t for t in dense if t.numel()]
+    if not dense:
+        return torch.zeros(1, device=device)
+    norms = torch._foreach_norm(dense, norm_type)
+    return torch.linalg.vector_norm(torch.stack(norms), norm_type, keepdim=True).to(device, non_blocking=True)
+
+
+def step_scaled(
+    optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float, clip_value: float | None
+) -> None:
+    if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
+        torch._foreach_mul_(gradients, factor)
+    if clip_value is not None:
+        _clamp_gradients(tensors, clip_value)
+    optimizer.step()
+
+
+def _clamp_gradients(tensors: Sequence[torch.Tensor], limit: float) -> None:
+    for tensor in tensors:
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            tensor.grad = tensor.grad.coalesce()
+            tensor.grad.values().clamp_(-limit, limit)
+        elif tensor.grad is not None:
+            tensor.grad.clamp_(-limit, limit)
+
+
+def keep_recurrent_weights_in_place(part: Part) -> None:
+    """On a GPU, `flatten_parameters` moves a recurrent layer's weights out of the memory that the engine updates."""
+    for module in part.titles:
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
+            # cuDNN then copies them for each call, and would advise calling that method every time.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def match_norm_inputs(shell: Shell, device: torch.device) -> None:
+    """Let norm layers with 16-bit weights take fp32 inputs on a CPU, as autocast does on a GPU."""
+    if device.type == "cpu":
+        for module in shell.modules():
+            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
+                module.register_forward_pre_hook(lambda norm, args: tuple(x.to(norm.weight.dtype) for x in args))

@@ -1,0 +1,1 @@
+"""The engine for fsdp, hsdp and fsdp-offload, on torch's FSDP2."""

@@ -1,0 +1,1 @@
+"""What engines need to run any torch optimizer on shards."""

@@ -1,0 +1,1 @@
+"""The engine for ZeRO stages 1 to 3, on DeepSpeed."""

@@ -1,0 +1,76 @@
+"""DeepSpeed's vectorised Adam for offloaded state, in place of torch's where it computes the same and builds."""
+
+import logging
+import os
+import sysconfig
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate.utils import patch_environment
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.op_builder import CPUAdamBuilder
+from filelock import FileLock
+from torch.utils.cpp_extension import _get_build_directory
+
+from scaletrain.backends.optimizers.step_hooks import has_step_hooks
+from scaletrain.distributed.world import World
+
+STACK_ACTIVITY = "compiling"  # for hang reports
+
+log = logging.getLogger("scaletrain")
+
+
+class CpuAdam(DeepSpeedCPUAdam):
+    def __init__(self, groups: list[dict[str, Any]], adamw_mode: bool) -> None:
+        # DeepSpeed spends over a second on the processor's name, only to warn about fp16 weights, which it never gets.
+        with patch("cpuinfo.get_cpu_info", dict):
+            super().__init__(groups, adamw_mode=adamw_mode)
+
+    def step(self, closure: Any = None) -> None:
+        for state in self.state.values():
+            if "step" in state:
+                state["step"] = int(state["step"])  # a tensor after a resume
+        # The kernel keeps a running product of the betas, which rounds differently from the power that it takes
+        # after a resume. A far-off step on a scrap tensor makes it take the power every time.
+        scrap = [torch.zeros(1) for _ in range(4)]
+        self.ds_opt_adam.adam_update(self.opt_id, 2**30, 0.0, 0.9, 0.999, 1e-8, 0.0, True, *scrap)
+        super().step()
+
+
+def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim.Optimizer:
+    groups = optimizer.param_groups
+    decoupled = {group.get("decoupled_weight_decay") for group in groups}
+    plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(decoupled) == 1
+    hooked = has_step_hooks(optimizer) or "step" in vars(optimizer)
+    if not plain or hooked or any(group["amsgrad"] or group["maximize"] for group in groups):
+        return optimizer
+    # Shards stepped by two kernels would round differently, so one rank's failure decides for all.
+    if failure := next(filter(None, world.all_gather(build())), None):
+        log.warning("DeepSpeed's CPU Adam didn't build (%s), so torch's steps the offloaded state.", failure)
+        return optimizer
+    # The task may hold the first optimizer, so the two share their groups and their state.
+    fast = CpuAdam(groups, adamw_mode=bool(decoupled.pop()))
+    fast.state = optimizer.state
+    return fast
+
+
+@cache
+def build() -> str | None:
+    """Compile the kernel unless it is cached. Returns why that failed, if it did."""
+    builder = CPUAdamBuilder()
+    # ninja is installed beside the interpreter, which is off the PATH unless the environment was activated.
+    path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    try:
+        folder = Path(_get_build_directory(builder.name, verbose=False))
+        with FileLock(folder / "scaletrain.lock"), patch_environment(PATH=path):
+            # torch's own lock file outlives a killed build, and every later run would wait on it for ever.
+            (folder / "lock").unlink(missing_ok=True)
+            if not list(folder.glob("*.so")):
+                log.info("Compiling DeepSpeed's CPU Adam. This takes a minute or two, once.")
+            builder.load(verbose=False)
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+    return None

@@ -1,0 +1,1 @@
+"""The built-in callbacks: logging, checkpointing, evaluation, early stopping, EMA and profiling."""

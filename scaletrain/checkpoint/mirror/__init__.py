@@ -1,0 +1,1 @@
+"""A second copy of a run's checkpoints, on any fsspec filesystem."""

@@ -1,0 +1,1 @@
+"""Plain weight files: loading them into a model, and exporting a consolidated checkpoint."""

@@ -1,0 +1,1 @@
+"""One module for each subcommand. Its docstring is the command's help."""

@@ -1,0 +1,25 @@
+"""Write one self-contained HTML page with the curves, speed, memory and samples of one run or several."""
+
+import argparse
+from pathlib import Path
+
+from scaletrain.errors import UsageError, explained
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("-o", "--out", type=Path, metavar="FILE", help="default: report.html, in the run if it is one")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from scaletrain.reporting.report.page import page
+
+    out = arguments.out or (arguments.runs[0] if len(arguments.runs) == 1 else Path()) / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out should name an .html file, not {str(out)!r}.")
+    with explained("make the report", UsageError):
+        text = page(arguments.runs)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(text, encoding="utf-8", errors="backslashreplace")
+    print(f"Wrote {out}")
+    return 0

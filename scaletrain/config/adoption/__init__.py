@@ -1,0 +1,1 @@
+"""Takes over settings from DeepSpeed's JSON and from `accelerate launch`."""

@@ -1,0 +1,129 @@
+"""Turns the task's sets into feeds, once the ranks agree on them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from scaletrain.config.schema import Config
+from scaletrain.data.feed import Feed, IndexedFeed, Loading
+from scaletrain.data.fingerprints.sample import Difference, compare, take_sample
+from scaletrain.data.sets import checked_sets, gains_from_workers, is_stream
+from scaletrain.data.streams.feed import StreamFeed
+from scaletrain.distributed.agreement import require_same
+from scaletrain.distributed.world import World
+from scaletrain.errors import UsageError, abridge
+from scaletrain.task import Data, Task
+
+log = logging.getLogger("scaletrain")
+
+_SEED_IT = (
+    "The usual cause is a random_split or a shuffle without a seed, or an unsorted list of files. Give it a seed, or "
+    "move it into data(), which is seeded."
+)
+_VOUCH = "If they are the same examples after all, say so with st.Data(..., per_rank=False)."
+
+
+def build_feeds(
+    task: Task, config: Config, world: World, first_seed: int, micro_batch_size: int, workers: int
+) -> dict[str, Feed]:
+    sets = checked_sets(task.data(), config, first_seed)
+    sizes = {name: None if is_stream(data.dataset) else len(data.dataset) for name, data in sets.items()}
+    facts = {f"the size of the set {name!r}": size for name, size in sizes.items()}
+    require_same(facts, world, "Every rank needs the whole dataset; scaletrain deals it out.")
+    arguments = {f"the arguments of the set {name!r}": _arguments(data) for name, data in sets.items()}
+    require_same(arguments, world, "Give st.Data the same ones on every rank.")
+    loading = Loading(
+        world,
+        config.seed,
+        config.batch_size,
+        micro_batch_size,
+        workers,
+        int(config.loader.workers != 0),  # not by the free cores, or the order could depend on the machine
+        config.loader.prefetch_steps,
+        config.micro_batch_tokens,
+        config.loader.skip_limit,
+        all(world.all_gather(workers > 0)),  # the default depends on each rank's cores
+    )
+    feeds: dict[str, Feed] = {}
+    for name, data in sets.items():
+        size = sizes[name]
+        if size is None:
+            feeds[name] = StreamFeed(name, data, loading)
+            continue
+        needless = config.loader.workers is None and not gains_from_workers(data, micro_batch_size)
+        feeds[name] = IndexedFeed(name, data, replace(loading, workers=0) if needless else loading)
+        if data.per_rank is None:
+            feeds[name].sample = take_sample(data.dataset)
+            _require_same_examples(feeds[name], size, world)
+    train = feeds["train"]
+    if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
+        log.warning(
+            "The examples of the set 'train' can't be compared between ranks. If every rank has the same ones in the "
+            "same order, say so with st.Data(..., per_rank=False)."
+        )
+    return feeds
+
+
+def feeds_state(feeds: Mapping[str, Feed]) -> dict[str, Any]:
+    """What a checkpoint keeps of the sets, beside the position. Every rank calls this, and rank 0's is stored."""
+    return {
+        name: {"size": feed.size, "sample": feed.sample, "skipped": sorted(feed.skips.indices)}
+        for name, feed in feeds.items()
+    }
+
+
+def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> None:
+    """Every rank calls this in a resume. `state` is empty for a checkpoint of an earlier release."""
+    for name, feed in feeds.items():
+        stored = state.get(name)
+        if stored and stored["size"] == feed.size:
+            feed.skips.indices = set(stored["skipped"])
+            feed.loading.world.on_main(partial(_require_examples_as_saved, feed, stored["sample"]))
+
+
+def _require_same_examples(feed: Feed, size: int, world: World) -> None:
+    first = world.on_main(lambda: feed.sample)
+    differences = world.all_gather(compare(feed.sample, first, size))
+    found = [(difference, rank) for rank, difference in enumerate(differences) if difference]
+    if not found:
+        return
+    difference, rank = max(found, key=lambda pair: pair[0].other_examples)
+    where = f"on rank {rank} than on rank 0"
+    if difference.other_examples:
+        raise UsageError(f"{_other_examples(feed, difference, where)} {_SEED_IT} {_VOUCH}")
+    log.warning("%s So the training depends on the number of ranks.", _other_fields(feed, difference, where))
+
+
+def _require_examples_as_saved(feed: Feed, stored: Mapping[str, Any]) -> None:
+    difference = compare(feed.sample, stored, feed.size) if feed.size else None
+    if difference is None:
+        return
+    where = "now than when the checkpoint was saved"
+    if not difference.other_examples:
+        log.warning("%s", _other_fields(feed, difference, where))
+    elif feed.name == "train":
+        raise UsageError(
+            f"{_other_examples(feed, difference, where)} {_SEED_IT} To train on other data, start a new run with "
+            f"`weights` pointing at this one. {_VOUCH}"
+        )
+    else:
+        log.warning("%s Its figures can't be compared with earlier ones.", _other_examples(feed, difference, where))
+
+
+def _other_examples(feed: Feed, difference: Difference, where: str) -> str:
+    return (
+        f"The set {feed.name!r} has different examples {where}: example {difference.index} and most others that were "
+        f"compared differ in {abridge(difference.fields, 3)}."
+    )
+
+
+def _other_fields(feed: Feed, difference: Difference, where: str) -> str:
+    return f"The examples of the set {feed.name!r} have other values in {abridge(difference.fields, 3)} {where}."
+
+
+def _arguments(data: Data) -> dict[str, bool | None]:
+    """Those that decide which examples a rank takes, or which collectives it joins."""
+    chosen = {"shuffle": bool(data.shuffle), "drop_last": bool(data.drop_last), "length": data.length is not None}
+    return chosen | {"per_rank": data.per_rank}

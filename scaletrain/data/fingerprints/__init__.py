@@ -1,0 +1,1 @@
+"""Recognises a dataset on another rank or in a later start, by a sample of its examples."""

@@ -1,0 +1,84 @@
+"""What the training thread tells its watchers: that it moves, what it is doing, and how long its own work takes."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+Phase = Literal["starting", "warming up", "training", "evaluating", "saving", "copying the mirror", "done"]
+
+
+class Heartbeat:
+    def __init__(self) -> None:
+        self.beats = 0
+        self.step = 0
+        self.abandoned = False  # once the watchdog has cut this rank off, because another has failed
+        self.phase: Phase = "starting"
+        self.on_new_phase: Callable[[], None] = lambda: None
+        self.replayed: Callable[[], int] | None = None  # the examples that a resumed stream has read again so far
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    def check(self) -> None:
+        """For a wait that is no collective, and so wouldn't notice that another rank has failed."""
+        if self.abandoned:
+            raise ConnectionAbortedError("Connection closed, because another rank has failed.")
+
+    def enter(self, phase: Phase) -> None:
+        self.beat()
+        if phase != self.phase:
+            self.phase = phase
+            self.on_new_phase()
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before = self.phase
+        self.enter(phase)
+        yield
+        self.enter(before)
+
+
+class Stopwatch:
+    """Times a rank's forwards without its waits for other ranks, which would make all ranks look alike."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.enabled = False
+        self._cuda = device.type == "cuda"
+        self._marks: list[Any] = []  # starts and stops in turn
+        self._inside = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._inside = self.enabled
+        self.resume()
+        try:
+            yield
+        finally:
+            self.pause()
+            self._inside = False
+
+    def pause(self) -> None:
+        if len(self._marks) % 2:
+            self._mark()
+
+    def resume(self) -> None:
+        if self._inside and not len(self._marks) % 2:
+            self._mark()
+
+    def read(self) -> float:
+        """The seconds since the last reading."""
+        marks, self._marks = self._marks, []
+        if self._cuda and marks:
+            marks[-1].synchronize()
+        spans = zip(marks[::2], marks[1::2], strict=True)
+        return sum(start.elapsed_time(stop) / 1000 if self._cuda else stop - start for start, stop in spans)
+
+    def _mark(self) -> None:
+        if self._cuda:
+            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+        else:
+            self._marks.append(time.perf_counter())

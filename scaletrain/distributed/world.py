@@ -1,0 +1,240 @@
+"""This process among the ranks: its device, and the small collectives that steer a run."""
+
+import atexit
+import os
+import secrets
+import socket
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from scaletrain.config.environment import launcher_flag, rank_variables
+from scaletrain.config.schema import WatchdogConfig
+from scaletrain.distributed.device import affinity, core_quota, identity
+from scaletrain.distributed.heartbeat import Heartbeat, Stopwatch
+from scaletrain.distributed.host import raise_open_file_limit
+from scaletrain.distributed.joining import join
+from scaletrain.distributed.mesh import Mesh
+from scaletrain.distributed.messages import Channel, Message, attempt, unpack
+from scaletrain.distributed.process import lasting
+from scaletrain.errors import UsageError
+
+STACK_ACTIVITY = "waiting"  # for hang reports
+
+T = TypeVar("T")
+
+_BROADCAST_BYTES = 2**24
+# Groups can't be freed cheaply, so runs in one process share them for as long as the default group lives.
+_shared: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+class Member(NamedTuple):
+    host: str
+    pid: int
+    started: float
+    device: str
+    cores: frozenset[int]
+
+
+class World:
+    def __init__(self, limits: WatchdogConfig | None = None) -> None:
+        # Under srun or mpirun, nothing else describes the process group, which outlives a run.
+        with nullcontext() if "WORLD_SIZE" in os.environ else lasting():
+            os.environ.update(rank_variables())
+        raise_open_file_limit()
+        cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
+        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", launched))
+        if cuda and "LOCAL_RANK" in os.environ:  # SLURM may show each task its own GPU alone
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        joined = dist.is_initialized()
+        if launched > 1 and not joined:
+            limits = limits or WatchdogConfig()
+            join("nccl" if cuda else "gloo", limits.startup_seconds, _outlast(limits))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
+            state = PartialState(cpu=not cuda)  # without cpu=True, each CPU rank believes that it is alone
+        self.rank: int = state.process_index
+        self.size: int = state.num_processes
+        if self.size != max(launched, dist.get_world_size() if dist.is_initialized() else 1):
+            raise UsageError(
+                f"Several ranks were started, but Accelerate sees {self.size}, so they would train apart. "
+                "Create no Accelerator before st.train, and start the ranks with: "
+                "accelerate launch --multi_gpu --num_processes N"
+            )
+        self.mesh = Mesh(self.rank, self.size)
+        self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+        if dist.is_initialized() and not joined:
+            atexit.register(_leave)
+        # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
+        self._control = self.side_group("control")
+        self._channel = Channel(self._control, self.rank, self.size, tag=0)
+        self.host = socket.gethostname()
+        self.members = self.all_gather(
+            Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device), affinity())
+        )
+        self._check_devices()
+        self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
+        self._barriers = 0
+        self.heartbeat, self.stopwatch = Heartbeat(), Stopwatch(self.device)
+        self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
+
+    def _check_devices(self) -> None:
+        first: dict[str, int] = {}
+        for rank, member in enumerate(self.members):
+            if bool(member.device) != bool(self.members[0].device):
+                raise UsageError(f"Only one of rank 0 and rank {rank} on {member.host} has a GPU. Check that node.")
+            if member.device and first.setdefault(member.device, rank) != rank:
+                raise UsageError(
+                    f"Ranks {first[member.device]} and {rank} on {member.host} would share a GPU. Start one rank for "
+                    "each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+                )
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @cached_property
+    def cores(self) -> float:
+        """This rank's share of them. SLURM may bind each rank to cores of its own, or leave all to share."""
+        here = [member.cores for member in self.members if member.host == self.host]
+        own = self.members[self.rank].cores
+        return min(sum(1 / sum(core in cores for cores in here) for core in own) + 1e-6, core_quota() / len(here))
+
+    def require_process_group(self) -> None:
+        """FSDP and DeepSpeed need a group even in a plain single process. This one opens no port."""
+        if not dist.is_initialized():
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            atexit.register(_leave)
+
+    def shared(self, key: Hashable, create: Callable[[], T]) -> T:
+        """A group or mesh that is created once per process. Every rank must ask in the same order."""
+        made = _shared.setdefault(dist.group.WORLD, {})
+        if key not in made:
+            made[key] = create()
+        return made[key]
+
+    def side_group(self, purpose: str) -> Any:
+        return self.shared(purpose, lambda: dist.new_group(backend="gloo")) if self.size > 1 else None
+
+    def store(self, purpose: str, own_connection: bool = False) -> Any:
+        """Keys that this start's ranks share. A connection serves one call at a time, so a watcher needs its own."""
+        if self.size == 1:
+            return None
+        store: Any = dist.distributed_c10d._get_default_store()
+        return dist.PrefixStore(
+            f"{purpose}/{self.token}", self.shared("store", store.clone) if own_connection else store
+        )
+
+    def channel(self) -> Channel:
+        """For a background thread. Its tag is this start's own, so that it never meets a failed run's messages."""
+        return Channel(self._control, self.rank, self.size, tag=1 + int(self.token[:7], 16))
+
+    def start_sum(self, values: Sequence[float]) -> Message:
+        if self.size == 1:
+            return Message(values)
+        return Message(values, partial(dist.all_reduce, group=self._control, async_op=True))
+
+    def start_broadcast(self, values: Sequence[float]) -> Message:
+        """Rank 0's `values`. They go down a tree, where a sum goes round a ring of all ranks."""
+        if self.size == 1:
+            return Message(values)
+        return Message(values, partial(dist.broadcast, src=0, group=self._control, async_op=True))
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self.start_sum(values).result()
+
+    def wait_for_all(self) -> None:
+        """A barrier that only the watchdog ends. A collective would give up at torch's own timeout."""
+        store = self.store("barrier")
+        self._barriers += 1
+        arrived = store.add("arrived", 1) if store else self._barriers
+        while arrived < self._barriers * self.size:
+            self.heartbeat.check()
+            time.sleep(0.05)
+            arrived = store.add("arrived", 0)
+
+    def all_gather_integers(self, *values: int) -> list[tuple[int, ...]]:
+        """Every rank's `values`, on every rank. It takes one collective, where `all_gather` takes two."""
+        if self.size == 1:
+            return [values]
+        table = torch.zeros(self.size, len(values), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(values, device="cpu")
+        dist.all_reduce(table, group=self._control)
+        return [tuple(row) for row in table.tolist()]
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and an empty list elsewhere."""
+        return self._channel.gather_on_main(value)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. Every rank gets its result, or raises its error."""
+        if self.size == 1:
+            return action()
+        message = [attempt(action) if self.is_main else []]
+        dist.broadcast_object_list(message, src=0, group=self._control)
+        return unpack(message[0])
+
+    def broadcast(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite `tensors`, wherever they live, with rank 0's. They travel in bundles, as raw bytes."""
+        if self.size == 1:
+            return
+        for bundle in _bundles(tensors):
+            flat = torch.cat([_raw_bytes(tensor).to(self.device) for tensor in bundle])
+            dist.broadcast(flat, src=0)
+            if not self.is_main:
+                parts = flat.split([tensor.nbytes for tensor in bundle])
+                values = [part.view(own.dtype).view(own.shape) for part, own in zip(parts, bundle, strict=True)]
+                torch._foreach_copy_(bundle, values)
+
+
+def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    # A single element counts as contiguous whatever its stride.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _bundles(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    bundles: list[list[torch.Tensor]] = []
+    filled = _BROADCAST_BYTES
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.itemsize):  # keeps every tensor aligned
+        if not tensor.numel():
+            continue
+        if filled + tensor.nbytes > _BROADCAST_BYTES:
+            bundles.append([])
+            filled = 0
+        bundles[-1].append(tensor.detach())
+        filled += tensor.nbytes
+    return bundles
+
+
+def _outlast(limits: WatchdogConfig) -> timedelta:
+    """torch's own timeouts name no rank, so they must come after the watchdog's, in groups that engines make too."""
+    longest = max(limits.startup_seconds, limits.save_seconds or 0, 3 * (limits.seconds or 7 * 86400))
+    timeout = timedelta(seconds=min(longest, 20 * 86400) + 600)
+    vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+    return timeout
+
+
+def _leave() -> None:
+    _shared.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

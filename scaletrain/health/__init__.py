@@ -1,0 +1,1 @@
+"""The watchdog, and the reports that name a failed, hung or slow rank."""

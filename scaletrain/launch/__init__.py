@@ -1,0 +1,1 @@
+"""Starting and stopping ranks: SLURM, subprocesses, signals and time limits."""

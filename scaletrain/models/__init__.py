@@ -1,0 +1,1 @@
+"""Builds the task's models: meta-device init, blocks, activation checkpointing and compiling."""

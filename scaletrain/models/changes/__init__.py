@@ -1,0 +1,1 @@
+"""Follows what a task changes on its models during a run, so that a resume can restore it."""

@@ -1,0 +1,122 @@
+"""Compiles a task in regions: each block, the head, and the loss. The backends' hooks stay between them."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from scaletrain.config.schema import CompileConfig
+from scaletrain.models.huggingface import compile_own_loss
+from scaletrain.task import Context, LossFunction
+
+
+class Compiler:
+    """With `tail`, what follows the blocks is compiled too: a language model spends much of its time on its logits."""
+
+    def __init__(self, settings: CompileConfig, tail: bool) -> None:
+        from torch._inductor import list_mode_options  # slow to import
+
+        # Eager random numbers keep dropout the same wherever a backend breaks the graph.
+        options = list_mode_options(settings.mode) | {"fallback_random": True}
+        compiler: Any = partial(torch.compile, dynamic=settings.dynamic)
+        self._compile_block = partial(compiler, options=options, fullgraph=settings.fullgraph)
+        self._compile = partial(compiler, backend=partial(_compile_if_exact, options))
+        self._tail = tail
+        self._call = self._compile(_call)
+
+    def compile_model(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """In place, so that no name changes."""
+        for unit in blocks or [model]:
+            unit.forward = self._compile_block(unit.forward)
+        if self._tail and blocks:
+            for unit in _head(model, blocks):
+                unit.forward = self._compile(unit.forward)
+            compile_own_loss(model, self._compile)
+
+    def fence_off(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Keep the loss's graph out of the model, which it would swallow whole, hooks included. This comes last."""
+        if not self._tail:
+            return
+        units = [*blocks, *_head(model, blocks)] if blocks else [model]
+        inner = {module for unit in units for module in unit.modules()} - set(units)
+        for module in model.modules():
+            if module not in inner:
+                module.forward = _untraced(module.forward)
+                module._compiled_call_impl = _untraced(module._call_impl)
+
+    def loss(self, function: LossFunction) -> LossFunction:
+        if not self._tail:
+            return function
+
+        def compiled(batch: Any, ctx: Context) -> torch.Tensor:
+            with torch._dynamo.config.patch(trace_numpy=False):  # NumPy's random numbers would become torch's
+                return self._call(function, batch, ctx)
+
+        compiled.__qualname__ = getattr(function, "__qualname__", "The function")  # for error messages
+        return compiled
+
+
+def _call(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
+    return function(batch, ctx)
+
+
+def _compile_if_exact(options: dict[str, Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """A backend for `torch.compile` that leaves a graph as it is wherever compiling could change a gradient."""
+    reason = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or reason.graph_break:  # what follows may be autograd.grad, as in a gradient penalty
+        return graph.forward
+    if not _has_one_path_for_gradients(graph.graph):
+        return graph.forward
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(graph, inputs, config_patches=options)
+
+
+def _has_one_path_for_gradients(graph: torch.fx.Graph) -> bool:
+    """Whether there is one differentiable output, and it depends on every differentiable input.
+
+    A compiled backward takes zeros for a gradient that never comes. Unused weights would decay, and 0 times inf is NaN.
+    """
+    pending = [node for node in graph.output_node().all_input_nodes if _is_differentiable(node)]
+    if len(pending) > 1:
+        return False
+    reached = set(pending)
+    while pending:
+        sources = {node for node in pending.pop().all_input_nodes if _is_differentiable(node)}
+        pending += sources - reached
+        reached |= sources
+    return all(node in reached for node in graph.find_nodes(op="placeholder") if _is_differentiable(node))
+
+
+def _is_differentiable(node: torch.fx.Node) -> bool:
+    values = tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def _head(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules with parameters that are registered after the last block."""
+    units = list(_units(model, set(blocks)))
+    last = max(place for place, unit in enumerate(units) if unit in blocks)
+    return [unit for unit in units[last + 1 :] if list(unit.parameters()) and unit not in units[:last]]
+
+
+def _units(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    """The blocks, and the largest callable modules beside them."""
+    for child in module.children():
+        callable_child = type(child).forward is not nn.Module.forward
+        if child in blocks or (callable_child and blocks.isdisjoint(child.modules())):
+            yield child
+        else:
+            yield from _units(child, blocks)
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Applied to a compiled function directly, `disable` would undo the compiling.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]  # transformers reads it
+    return torch.compiler.disable(call)

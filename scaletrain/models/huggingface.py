@@ -1,0 +1,112 @@
+"""What transformers, diffusers and peft models need, done without importing a library that the model isn't from."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, plan_adapters
+from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, ExportPlan
+from scaletrain.checkpoint.weights.libraries import adapter_configs, is_diffusers, is_peft, is_transformers
+
+log = logging.getLogger("scaletrain")
+
+
+def pretrained_files(module: Any) -> dict[Any, str]:
+    """What `from_pretrained` needs beside the weights, so that an export needs neither the task nor transformers."""
+    # Beside an adapter, a config.json would tell transformers that the folder holds the plain base model.
+    if not is_transformers(module) or adapter_configs(module):
+        return {}
+    config, _ = _config_and_code(module)
+    settings = json.loads(config.to_json_string()) | {"architectures": [type(module).__name__]}
+    files = {"config.json": json.dumps(settings, indent=2)}
+    if module.can_generate() and module.generation_config is not None:
+        files["generation_config.json"] = module.generation_config.to_json_string()
+    return files
+
+
+def adapter_files(module: Any) -> dict[str, bytes]:
+    """The plan by which an export writes adapters, a diffusers model or a model's own code as its library does."""
+    plan = ExportPlan()
+    if adapter_configs(module) and (is_peft(module) or is_transformers(module) or is_diffusers(module)):
+        try:
+            plan.adapters = plan_adapters(module)
+        except Exception as error:  # a model that peft can't save can still be trained
+            return _without_a_plan(module, error)
+        for adapter in plan.adapters:
+            adapter.tensors |= {adapter.prefix + name: name for name in _running_statistics(module)}
+    elif is_diffusers(module):
+        try:
+            plan.texts = {module.config_name or "config.json": module.to_json_string()}
+        except (TypeError, ValueError) as error:
+            log.warning("An export will lack the config of %s: %s", type(module).__name__, error)
+        plan.weights_name = "diffusion_pytorch_model.safetensors"
+    elif is_transformers(module):
+        _, plan.texts = _config_and_code(module)
+    return {} if plan == ExportPlan() else {PLAN_FILE: plan.model_dump_json().encode()}
+
+
+def _without_a_plan(module: Any, error: Exception) -> dict[str, bytes]:
+    guessed = is_peft(module) and set(module.peft_config) == {"default"}
+    log.warning(
+        "peft can't say what it would save of this model (%s: %s). An export will hold all its weights, and %s.",
+        type(error).__name__,
+        error,
+        "an adapter file whose names are guessed" if guessed else "no adapter file",
+    )
+    if not guessed:
+        return {}
+    settings = module.peft_config["default"].to_dict() | {"inference_mode": True}
+    return {ADAPTER_CONFIG: json.dumps(settings, indent=2, default=sorted).encode()}
+
+
+def _running_statistics(module: nn.Module) -> list[str]:
+    """Training moves BatchNorm's statistics even in a frozen base model. peft leaves them out, but loads them."""
+    return [
+        f"{path}.{name}"
+        for path, inner in module.named_modules()
+        for name, _ in inner.named_buffers(recurse=False)
+        if inner.training
+        and getattr(inner, "track_running_stats", False)
+        and {"original_module", "modules_to_save"}.isdisjoint(path.split("."))
+    ]
+
+
+def _config_and_code(module: Any) -> tuple[Any, dict[str, str]]:
+    """A model with code of its own, as `trust_remote_code` loads it, is saved with that code. Its config names it."""
+    owners = [owner for owner in (module, module.config) if getattr(owner, "_auto_class", None)]
+    if not owners:
+        return module.config, {}
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = deepcopy(module.config)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for owner in owners:
+                custom_object_save(owner, folder, config)
+            return config, {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
+        except (OSError, ValueError, KeyError, AttributeError) as error:
+            log.warning("An export will lack the code of %s: %s", type(module).__name__, error)
+            return module.config, {}
+
+
+def turn_off_attention_cache(model: nn.Module) -> None:
+    """A recomputed block would append to the cache a second time. `generate` has a switch of its own."""
+    inner: Any
+    for inner in filter(is_transformers, model.modules()):
+        if getattr(inner.config, "use_cache", False):
+            inner.config.use_cache = False
+
+
+def compile_own_loss(model: nn.Module, compiler: Callable[[Any], Any]) -> None:
+    """Compile the loss that a model computes when it is given `labels`."""
+    inner: Any
+    for inner in filter(is_transformers, model.modules()):
+        # The default is for causal models, and asking any other model for it prints a warning.
+        if getattr(inner, "loss_type", None) or (hasattr(type(inner), "loss_function") and inner.can_generate()):
+            inner.loss_function = compiler(inner.loss_function)

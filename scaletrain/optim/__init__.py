@@ -1,0 +1,1 @@
+"""Optimizers, parameter groups, learning-rate schedules, clipping and loss scaling."""

@@ -1,0 +1,124 @@
+"""Turns accumulated gradients into a step: loss scale, clipping, schedule, and skipping what is not finite."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scaletrain.backends import Engine
+from scaletrain.config.schema import LossScaleConfig
+from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.optim.edits import OptimizerEdits
+from scaletrain.optim.optimizers import OptimizerSpec
+from scaletrain.task import Task
+
+log = logging.getLogger("scaletrain")
+
+# torch's GradScaler does nothing for ZeRO, so the same rule is kept here for every backend.
+_MAX_SCALE = 2.0**24
+
+
+class Updater:
+    """One optimizer."""
+
+    def __init__(
+        self, name: str, engine: Engine, spec: OptimizerSpec, scaling: LossScaleConfig | None, task: Task
+    ) -> None:
+        self.name, self.engine, self.spec = name, engine, spec
+        self.base_rates = [float(settings["lr"]) for settings in spec.traits.settings]
+        self.scaling = scaling
+        self.loss_scale = scaling.initial if scaling else None
+        self.updates_at_this_scale = 0
+        self.overflows = 0  # since the scale last grew
+        self.skips_in_a_row = 0
+        self.plateau_factor = 1.0
+        self.edits = OptimizerEdits(name, engine.optimizer, task)
+        self._wanted_rates = list(self.base_rates)
+        self._known_rates = self._rates()  # any others were set by the task
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether the config varies the rate. If not, the task may."""
+        return self.spec.schedule_config.type != "constant" or self.spec.schedule_config.warmup_steps > 0
+
+    def set_rates(self, step: int, total_steps: int) -> float:
+        """Returns the first group's rate."""
+        self.edits.check()
+        if self.is_scheduled and self._rates() != self._known_rates:
+            raise UsageError(
+                f"The task sets the rate of {self.name}, and so does the config's schedule. Remove that schedule, "
+                "warm-up included, or leave the rate to it."
+            )
+        factor = self.spec.schedule(step, total_steps) * self.plateau_factor
+        wanted = [base * factor for base in self.base_rates]
+        if self.is_scheduled or wanted != self._wanted_rates:
+            for group, rate in zip(self.engine.optimizer.param_groups, wanted, strict=True):
+                group["lr"] = rate
+        self._wanted_rates = wanted
+        self._known_rates = self._rates()
+        return self._known_rates[0]
+
+    def load_edits(self, state: Mapping[str, Any]) -> None:
+        self.edits.load_state_dict(state)
+        self._known_rates = self._rates()
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.engine.optimizer.param_groups]
+
+    def step(self, norm: float, scale: float) -> None:
+        limit = self.spec.clip_norm
+        self.engine.step((1.0 if limit is None else min(1.0, limit / (norm + 1e-6))) / scale, self.spec.clip_value)
+        self._known_rates = self._rates()  # an optimizer may set its own
+        self.skips_in_a_row = 0
+        if self.loss_scale and self.scaling and self.scaling.dynamic:
+            self.updates_at_this_scale += 1
+            if self.updates_at_this_scale >= self.scaling.window:
+                self.loss_scale = min(2 * self.loss_scale, max(_MAX_SCALE, self.scaling.initial))
+                self.updates_at_this_scale = self.overflows = 0
+
+    def back_off(self, scale: float) -> bool:
+        """After an overflow at `scale`. False if no lower scale is left to try."""
+        if not (self.scaling and self.scaling.dynamic and scale > self.scaling.minimum):
+            return False
+        self.overflows, self.updates_at_this_scale = self.overflows + 1, 0
+        if self.overflows >= self.scaling.hysteresis:
+            self.loss_scale = max(scale / 2, self.scaling.minimum)
+        return True
+
+
+def shared_scale(updaters: Sequence[Updater]) -> float:
+    return min(updater.loss_scale or 1.0 for updater in updaters)
+
+
+def finish_update(
+    updaters: Sequence[Updater], norms: Mapping[str, float], excess: float, step: int, nonfinite_limit: int
+) -> bool:
+    """Step all of `updaters` or none, and return whether they stepped.
+
+    The gradients are too large by the loss scale times `excess`, and `norms` are their true norms.
+    """
+    scale = shared_scale(updaters)
+    names = " and ".join(updater.name for updater in updaters)
+    if not norms:
+        raise UsageError(f"The loss doesn't depend on any parameter of {names}. Is it detached, or for another model?")
+    finite = all(map(math.isfinite, norms.values()))
+    for updater in updaters:
+        if finite and updater.name in norms:
+            updater.step(norms[updater.name], scale * excess)
+        else:
+            updater.engine.discard()
+    if finite:
+        return True
+    if [updater for updater in updaters if updater.back_off(scale)]:
+        now = shared_scale(updaters)
+        log.info("step %d: %s overflowed fp16 and is skipped. The loss scale is now %g.", step + 1, names, now)
+        return False
+    for updater in updaters:
+        updater.skips_in_a_row += 1
+    if (skips := max(updater.skips_in_a_row for updater in updaters)) >= nonfinite_limit:
+        raise ScaletrainError(
+            f"step {step + 1}: the gradient of {names} is non-finite (NaN or infinite), {skips} time(s) in a row. "
+            "Check the data and the loss, lower the learning rate, or raise nonfinite_limit."
+        )
+    log.warning("step %d: the gradient of %s is non-finite, so every rank skipped this update.", step + 1, names)
+    return False

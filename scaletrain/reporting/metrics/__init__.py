@@ -1,0 +1,1 @@
+"""What the steps measure, and metrics.jsonl, where it is kept."""

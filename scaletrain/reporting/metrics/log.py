@@ -1,0 +1,197 @@
+"""A run's metrics, from each update's figures to a row in metrics.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from scaletrain.distributed.world import World
+from scaletrain.errors import explained
+from scaletrain.reporting.metrics.losses import EPOCH, RUNNING, LossMeans
+from scaletrain.reporting.metrics.means import Means, Totals, combine
+from scaletrain.reporting.metrics.names import Names
+from scaletrain.reporting.metrics.throughput import FLOPS, Throughput, memory_in_use
+
+METRICS = "metrics.jsonl"
+
+Figures = dict[str, float]
+
+
+class _Share(NamedTuple):
+    """What a rank sends to rank 0."""
+
+    totals: dict[str, Totals]  # of each optimizer's latest update
+    losses: list[float]
+    machine: Figures
+
+
+class MetricsLog:
+    """Keeps what the steps measure, on the device, until a row is due."""
+
+    def __init__(self, folder: Path, world: World, peak_flops: float | None) -> None:
+        self._path, self._world, self._peak_flops = folder / METRICS, world, peak_flops
+        self._means: dict[str, Means] = {}  # by optimizer, of an update since the last row
+        self._facts: dict[str, Figures] = {}
+        self._logged: dict[str, float | torch.Tensor] = {}
+        self._position: Figures = {}
+        self._losses = LossMeans()
+        self._names = Names()
+        # The names in the rows so far, by where they came from.
+        self._measured: set[str] = set()
+        self._evaluated: set[str] = set()
+        self._plain: set[str] = set()
+        self.latest: dict[str, Figures] = {}  # by optimizer: the figures of its latest update, as of the last row
+        self.throughput = Throughput()
+        self.last_row: dict[str, Any] = {}
+
+    def start_step(self, step: int, epoch: int, begins_epoch: bool) -> None:
+        """`step` and `epoch` are the completed ones. Rows count both from 1."""
+        self._position = {"epoch": epoch + 1}
+        self._losses.start_step(step + 1, epoch, begins_epoch)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that forgets what has been logged and counted since, for a step that is taken back."""
+        totals, logged = dict(self.throughput.totals), dict(self._logged)
+
+        def go_back() -> None:
+            self.throughput.totals, self._logged = totals, logged
+
+        return go_back
+
+    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float) -> None:
+        """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
+        self._means[optimizer] = means
+        self._facts[optimizer] = dict(facts)
+        self._losses.note(optimizer, means, count, stepped=math.isfinite(facts["grad_norm"]))
+
+    def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
+        """Keep rank 0's `values` for the next row, under their plain names."""
+        if self._world.is_main:
+            for name, value in values.items():
+                self._logged[name] = value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+    def with_loss(self, logged: Mapping[str, Any], loss: torch.Tensor, name: str = "loss") -> dict[str, Any]:
+        """What a micro-batch logged, and its `loss` under `name`. Neither replaces the other."""
+        return {**self._names.apart_from([name], logged), name: loss}
+
+    @property
+    def unwritten(self) -> bool:
+        return bool(self._means)
+
+    def take_loss(self, optimizer: str) -> float | None:
+        """The loss of an update since the last call, without writing a row. Every rank must call this."""
+        means = self._means.pop(optimizer, None)
+        return None if means is None else self._world.sum([means.total("loss")])[0]
+
+    def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
+        """Every rank must call this."""
+        everyone = self._collect(steps_left, measure=True)
+        updates, machine, plain = self._world.on_main(lambda: self._row(everyone))
+        self.latest |= updates
+        self._means, self._facts, self._logged = {}, {}, {}
+        measured = self._position | _flat(updates) | machine
+        self._measured |= measured.keys()
+        self._plain |= plain.keys()
+        metrics = _storable(measured | plain)
+        self._put({"step": step, **metrics})
+        return metrics
+
+    def _collect(self, steps_left: int | None = None, measure: bool = False) -> list[_Share]:
+        """All ranks' shares on rank 0, and none elsewhere."""
+        losses = self._losses.take_shares()
+        totals = {name: means.totals() for name, means in self._means.items()}
+        # Read last, since the above waits for the device.
+        machine = self.throughput.read(steps_left) | memory_in_use(self._world.device) if measure else {}
+        everyone = self._world.gather_on_main(_Share(totals, losses, machine))
+        self._losses.add([share.losses for share in everyone])
+        return everyone
+
+    def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
+        updates = self._updates(everyone)
+        machine = self._machine([share.machine for share in everyone])
+        taken = {"step", *self._position, *_flat(updates), *machine, *self._measured, *self._evaluated}
+        plain = {name: float(value) for name, value in self._logged.items()}
+        return updates, machine, self._names.apart_from(taken, plain)
+
+    def _updates(self, everyone: Sequence[_Share]) -> dict[str, Figures]:
+        """By optimizer, the figures of its update since the last row."""
+        updates = {}
+        for optimizer in self._means:
+            facts = self._facts[optimizer]
+            logged = combine([{optimizer: share.totals[optimizer]} for share in everyone])
+            taken = [f"{optimizer}/{name}" for name in (RUNNING, EPOCH, *facts)]
+            ours = {f"{optimizer}/{name}": value for name, value in (self._losses.of(optimizer) | facts).items()}
+            updates[optimizer] = self._names.apart_from(taken, logged) | ours
+        return updates
+
+    def _machine(self, everyone: Sequence[Figures]) -> Figures:
+        figures = dict(everyone[0])
+        for name in figures:
+            if "memory/" in name or "wait" in name:
+                figures[name] = max(own[name] for own in everyone)
+        flops = sum(own.get(FLOPS, 0) for own in everyone) / figures["speed/step_seconds"]
+        if flops:
+            figures[FLOPS] = flops
+        if flops and self._peak_flops:
+            figures["speed/mfu"] = flops / len(everyone) / self._peak_flops
+        return figures
+
+    def state(self) -> dict[str, Any]:
+        """Every rank must call this. Rank 0's is the whole state."""
+        everyone = self._collect()
+        latest = self.latest | self._updates(everyone) if everyone else {}
+        names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
+        return self._losses.state() | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._losses.load(state)
+        self.throughput.totals |= state.get("totals", {})
+        self.latest = dict(state.get("latest", {}))
+        names = state.get("names", {})
+        self._measured = set(names.get("measured", ()))
+        self._evaluated = set(names.get("evaluated", ()))
+        self._plain = set(names.get("plain", ()))
+
+    def amend(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
+        """Add an evaluation's metrics to the row of `step`."""
+        metrics = _storable(self._names.apart_from(self._measured, evaluated))
+        if self.last_row.get("step") == step:
+            contested = (metrics.keys() & self._plain) - self._evaluated  # step.log gives way to an evaluation
+            row = self._names.apart_from(contested, self.last_row)
+            self._put(row | metrics, replacing=len(encode_row(self.last_row)))
+        else:
+            self._put({"step": step, **metrics})
+        self._evaluated |= metrics.keys()
+        return metrics
+
+    def _put(self, row: dict[str, Any], replacing: int = 0) -> None:
+        self.last_row = row
+        if self._world.is_main:
+            with explained(f"write {self._path}"):
+                self._path.touch()
+                with self._path.open("r+b") as file:
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - replacing))
+                    file.write(encode_row(row).encode())
+                    file.truncate()
+
+
+def sync_metrics(folder: Path) -> None:
+    """Make the rows so far as durable as the checkpoint that follows them."""
+    with (folder / METRICS).open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def encode_row(row: Mapping[str, Any]) -> str:
+    return json.dumps(row) + "\n"
+
+
+def _flat(updates: Mapping[str, Figures]) -> Figures:
+    return {name: value for figures in updates.values() for name, value in figures.items()}
+
+
+def _storable(values: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN

@@ -1,0 +1,1 @@
+"""The models and their optimizers together: updates, gradient accumulation and evaluation passes."""
