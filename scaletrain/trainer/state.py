@@ -50,7 +50,7 @@ def capture(run: Run, milestone: bool) -> tuple[list[Piece], Counters, Progress]
     for name, files in run.models.files.items():
         models[name].files = {file: encode_value(content, file, loose)["tensor"] for file, content in files.items()}
     position = run.position
-    loop: dict[str, Any] = {"monitors": run.monitors.state(), "metrics_log": run.metrics_log.state()}
+    loop: dict[str, Any] = {"monitors": run.monitors.state(), "journal": run.metrics_log.state()}
     loop["flags"] = run.flags.state_dict()
     loop["fixed_tensors"] = [piece.name for piece in fixed]
     loop["dormant"] = run.dormant.optimizers
@@ -185,7 +185,7 @@ def adopt(run: Run, manifest: Manifest, state: Any) -> None:
         log.warning("The checkpoint has no EMA of %s, so that starts from its weights.", abridge(sorted(new), 2))
         run.ema.restart(new)
     run.monitors.load(state["loop"].get("monitors", {}))
-    run.metrics_log.load(state["loop"].get("metrics_log", {}))
+    run.metrics_log.load(state["loop"].get("journal", {}))
     load_feeds_state(run.feeds, state["loop"].get("feeds", {}))
     place = run.place
     if places := state["places"]:
