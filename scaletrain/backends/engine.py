@@ -26,6 +26,7 @@ from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
+from scaletrain.torch_internals import foreach_mul_, foreach_norm, parameter_table, version_of
 
 # Below this, 16-bit copies save too little to be worth their rounding.
 HALF_WEIGHTS_FROM = 16_000_000
@@ -46,7 +47,7 @@ class Part:
     needs_fp32: bool  # it has layers that mix their weights with fp32 buffers
 
     def parameters(self) -> dict[str, Any]:
-        return {name: module._parameters[key] for name, (module, key) in self.homes.items()}
+        return {name: parameter_table(module)[key] for name, (module, key) in self.homes.items()}
 
 
 @dataclass(frozen=True)
@@ -241,7 +242,7 @@ class Engine(ABC):
         """The working copies that were written to since the last call. torch counts writes in a tensor's version."""
         written = {}
         for name, tensor in self.working_copies().items():
-            version = tensor._version
+            version = version_of(tensor)
             if self._versions.setdefault(name, version) != version or id(tensor) in through_data:
                 self._versions[name] = version
                 written[name] = tensor
@@ -255,7 +256,7 @@ class Engine(ABC):
     def check_in_place(self) -> None:
         """A parameter that the task put in the place of ours would be neither trained nor saved."""
         for name, (module, key) in self.part.homes.items():
-            own, present = self.parameters[name], module._parameters.get(key)
+            own, present = self.parameters[name], parameter_table(module).get(key)
             if present is not own and present is not self.working_copies().get(name, own):
                 raise self.replaced(name)
 
@@ -338,7 +339,7 @@ def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.
     dense = [t for t in dense if t.numel()]
     if not dense:
         return torch.zeros(1, device=device)
-    norms = torch._foreach_norm(dense, norm_type)
+    norms = foreach_norm(dense, norm_type)
     return torch.linalg.vector_norm(torch.stack(norms), norm_type, keepdim=True).to(device, non_blocking=True)
 
 
@@ -346,7 +347,7 @@ def step_scaled(
     optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float, clip_value: float | None
 ) -> None:
     if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
-        torch._foreach_mul_(gradients, factor)
+        foreach_mul_(gradients, factor)
     if clip_value is not None:
         _clamp_gradients(tensors, clip_value)
     optimizer.step()

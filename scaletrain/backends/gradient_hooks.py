@@ -14,8 +14,11 @@ from torch import nn
 from scaletrain.backends.access.callers import belongs_to_task
 from scaletrain.backends.engine import Engine, local_norm
 from scaletrain.errors import UsageError, abridge
+from scaletrain.torch_internals import gradient_hook_tables
 
 Table = dict[int, Any]  # torch keeps a tensor's hooks of one kind by their handles' numbers
+
+tables_of = gradient_hook_tables
 
 
 class _Deferred:
@@ -138,7 +141,3 @@ class GradientHooks:
     def _restore(self) -> None:
         for table in (table for tables in self._tables.values() for table in tables.values()):
             table.update({number: own.hook for number, own in table.items() if isinstance(own, _Deferred)})
-
-
-def tables_of(tensor: Any) -> tuple[Table | None, Table | None]:
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks

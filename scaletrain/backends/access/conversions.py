@@ -9,6 +9,7 @@ from torch import nn
 
 from scaletrain.backends.engine import Engine
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import MODULE_CONVERT_METHOD
 
 
 def guard_conversions(engine: Engine) -> None:
@@ -19,7 +20,7 @@ def guard_conversions(engine: Engine) -> None:
 
     def apply(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         if module not in titles:  # a copy
-            return type(module)._apply(module, convert, *args, **kwargs)
+            return getattr(type(module), MODULE_CONVERT_METHOD)(module, convert, *args, **kwargs)
         if any(convert(probe) is not probe for probe in probes):
             raise UsageError(
                 f"The task moves or casts {titles[module]} during the run, which {backend} can't follow. "
@@ -29,5 +30,5 @@ def guard_conversions(engine: Engine) -> None:
 
     for module in titles:
         if next(module.parameters(), None) is not None:
-            module._apply = MethodType(apply, module)  # type: ignore[method-assign]
-            engine.setting.cleanup.callback(vars(module).pop, "_apply", None)
+            setattr(module, MODULE_CONVERT_METHOD, MethodType(apply, module))
+            engine.setting.cleanup.callback(vars(module).pop, MODULE_CONVERT_METHOD, None)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from scaletrain.backends.access.callers import called_by_task
+from scaletrain.torch_internals import version_of
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
 
@@ -37,8 +38,8 @@ class DataWrites:
         """The ids of the parameters that were written to since the last call."""
         written = set(map(id, self._assigned))
         for alias in self._aliases:
-            if alias.counter._version != alias.version:
-                alias.version = alias.counter._version
+            if version_of(alias.counter) != alias.version:
+                alias.version = version_of(alias.counter)
                 written.add(id(alias.parameter))
         self._aliases = [alias for alias in self._aliases if alias.tensor() is not None]
         self._assigned = []

@@ -12,13 +12,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from scaletrain.backends.access.callers import called_by_task
 from scaletrain.backends.engine import Engine
 from scaletrain.checksums import checksum
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import (
+    DisableTorchFunctionSubclass,
+    saved_tensor_hooks_active,
+    storage_use_count,
+    tree_map,
+    version_of,
+)
 
 MayWrite = Callable[[Engine, str, torch.Tensor], None]  # gets a parameter's name and its new values
 
@@ -42,7 +48,7 @@ class Loan:
 
     def is_held(self) -> bool:
         """Whether the task still has a view of it. This tensor and the storage's wrapper count too."""
-        return torch._C._storage_Use_Count(self.whole.untyped_storage()._cdata) > 2
+        return storage_use_count(self.whole) > 2
 
 
 class Lender:
@@ -71,7 +77,7 @@ class Lender:
         self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
         for loan in self._loans.values():  # the task has kept views of these, which should follow the updates
             loan.whole.copy_(self._fetch(loan.engine, loan.name))
-            loan.checksum, loan.version = checksum(loan.whole), loan.whole._version
+            loan.checksum, loan.version = checksum(loan.whole), version_of(loan.whole)
         self.reopen()
 
     def reopen(self) -> None:
@@ -98,11 +104,11 @@ class Lender:
     def settle_written(self) -> None:
         """Before a module runs. That is often, so it goes by the versions alone."""
         for loan in self._loans.values():
-            if loan.whole._version != loan.version:
+            if version_of(loan.whole) != loan.version:
                 self._write_back(loan)
 
     def _write_back(self, loan: Loan) -> None:
-        now, loan.version = checksum(loan.whole), loan.whole._version
+        now, loan.version = checksum(loan.whole), version_of(loan.whole)
         if now == loan.checksum:
             return
         self._may_write(loan.engine, loan.name, loan.whole)
@@ -118,16 +124,16 @@ class Lender:
         @torch.compiler.disable
         def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs = kwargs or {}
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 if self._needs_no_loan(function, args, kwargs):
                     # Compiled code depends on a parameter's class, and must save the same tensors both times.
-                    self.needed_in_backward |= _saves_through_hooks()
+                    self.needed_in_backward |= saved_tensor_hooks_active()
                 elif called_by_task():
                     return self._run(function, args, kwargs)
                 return function(*args, **kwargs)
 
         def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> nn.Parameter:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return nn.Parameter(self._borrow(*self._homes[id(tensor)]).whole.clone(), tensor.requires_grad)
 
         members = {"__slots__": (), "__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}
@@ -211,7 +217,7 @@ class Lender:
             if self._idle_bytes > _MOST_IDLE_BYTES:
                 self.settle()
             whole = self._fetch(engine, name)
-            self._loans[name] = Loan(engine, name, whole, checksum(whole), whole._version)
+            self._loans[name] = Loan(engine, name, whole, checksum(whole), version_of(whole))
             self._idle_bytes += whole.nbytes
         return self._loans[name]
 
@@ -238,11 +244,6 @@ def _needs_only_the_kind(operation: str, first: bool) -> bool:
     if first:
         return operation == "new" or operation.startswith("new_")
     return operation in ("to", "type_as")
-
-
-def _saves_through_hooks() -> bool:
-    """As code does that runs under `checkpoint(..., use_reentrant=False)`."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _refuse_gradient(name: str) -> None:

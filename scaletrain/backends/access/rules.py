@@ -18,6 +18,7 @@ from scaletrain.backends.engine import Engine
 from scaletrain.checksums import checksum
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import version_of
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
 
@@ -58,7 +59,7 @@ class Access:
 
     def leave_update(self, announce: Announce) -> None:
         """Hand the parameters to `train_step`."""
-        self._piece_versions = [[tensor._version for tensor in own] for own in self._optimizer_tensors]
+        self._piece_versions = [[version_of(tensor) for tensor in own] for own in self._optimizer_tensors]
         self._data.watching = True
         self._lender.open(announce, lambda engine, name, values: None, in_loss=False)
 
@@ -72,7 +73,9 @@ class Access:
         through_data = self._data.take()
         for engine, tensors, versions in zip(self._engines, self._optimizer_tensors, self._piece_versions, strict=True):
             pairs = enumerate(zip(tensors, versions, strict=True))
-            written = [i for i, (tensor, version) in pairs if tensor._version != version or id(tensor) in through_data]
+            written = [
+                i for i, (tensor, version) in pairs if version_of(tensor) != version or id(tensor) in through_data
+            ]
             if written:
                 engine.follow_pieces(written, announce)
         self._lender.settle()
@@ -97,7 +100,7 @@ class Access:
                 raise _repeated_write(name)
 
         several = not (first and last)
-        versions = [tensor._version for tensor in self._whole.values()] if several else []
+        versions = [version_of(tensor) for tensor in self._whole.values()] if several else []
         if first:
             self._samples = {}
         with self._watching(announce, may_write):
@@ -105,7 +108,7 @@ class Access:
         through_data = self._data.take()
         self._check_copies(through_data)
         for (name, tensor), version in zip(self._whole.items(), versions, strict=False):
-            if tensor._version != version or id(tensor) in through_data:
+            if version_of(tensor) != version or id(tensor) in through_data:
                 now = tensor.detach().reshape(-1)[:: 1 + tensor.numel() // _SAMPLE].clone()
                 if not torch.allclose(self._samples.setdefault(name, now), now, _ROUNDING, 0, equal_nan=True):
                     raise _repeated_write(name)

@@ -8,11 +8,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scaletrain.backends.engine import Part, Shell
+from scaletrain.torch_internals import (
+    ddp_mark_ready,
+    ddp_rebuild_buckets,
+    ddp_require_reduced,
+    ddp_use_builtin_all_reduce,
+)
 
 DEFAULT_BUCKET_MB = 25  # torch's
 
@@ -35,7 +40,7 @@ class Reducer:
             **_no_buffer_sync(),
         )
         # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
-        self._ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+        ddp_use_builtin_all_reduce(self._ddp)
         parameters = [p for p in shell.parameters() if p.requires_grad]  # as DDP numbers them
         self._numbers = {id(p): number for number, p in enumerate(parameters) if p is not self._flags}
         tables = [layer for layer in shell.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
@@ -48,7 +53,7 @@ class Reducer:
         """Tell DDP not to wait for the parameters that the backward won't reach."""
         for identity, number in reversed(self._numbers.items()):
             if identity not in leaves:
-                self._ddp.reducer._autograd_hook(number)
+                ddp_mark_ready(self._ddp, number)
 
     def after_backward(self) -> None:
         """Send the last bucket. Afterwards every tensor has a gradient, of zeros if no rank used it."""
@@ -58,7 +63,7 @@ class Reducer:
             flags = torch.tensor(used, dtype=flags.dtype, device="cpu").to(flags.device, non_blocking=True)
         self._flags.grad = None
         self._flags.backward(flags)
-        self._ddp.reducer._check_reducer_finalized()  # or the ranks would step on their own gradients
+        ddp_require_reduced(self._ddp)  # or the ranks would step on their own gradients
 
     def used(self) -> torch.Tensor:
         """For each tensor, the share of the ranks that had a gradient for it."""
@@ -78,7 +83,7 @@ class Reducer:
             self.after_backward()
         for tensor in (*self._tensors, self._flags):
             tensor.grad = None
-        self._ddp.reducer._rebuild_buckets()
+        ddp_rebuild_buckets(self._ddp)
 
 
 def _no_buffer_sync() -> dict[str, Any]:

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from scaletrain.backends.engine import (
     Engine,
@@ -34,6 +33,16 @@ from scaletrain.distributed.device import pins_memory
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
 from scaletrain.pieces import VALUE, Piece
+from scaletrain.torch_internals import (
+    FSDP_MODULE_MARK,
+    fsdp_finish_backward,
+    is_view,
+    local_shard,
+    parameter_table,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 
 
 def group_size(config: BackendConfig, world: World) -> int:
@@ -136,7 +145,7 @@ class FsdpEngine(Engine):
         replica, place = divmod(self.world.rank, self._group_size)
         shape = self.shapes[name]
         first_row = min(place * -(-shape[0] // self._group_size), shape[0])
-        local = parameter._local_tensor.detach().view(-1)
+        local = local_shard(parameter).detach().view(-1)
         return Piece(name, VALUE, first_row * math.prod(shape[1:]), local, shape, replica, self._replicas)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
@@ -201,7 +210,7 @@ class FsdpEngine(Engine):
                 # Second-order terms, uses from outside and reentrant recomputation come after FSDP's own hook.
                 self._shell.set_requires_gradient_sync(True)
                 self._shell.set_requires_all_reduce(self._last)
-                self._shell._get_fsdp_state()._root_post_backward_final_callback()
+                fsdp_finish_backward(self._shell)
         if not keep:
             self._keep = False
             # After a backward, FSDP has released the rest by itself.
@@ -218,10 +227,10 @@ class FsdpEngine(Engine):
         for block in self._blocks:
             block.unshard()
         # transformers' `generate` looks for this mark, and would then wait for every rank at every token.
-        marked = [module for module in self._shell.modules() if vars(module).pop("_is_fsdp_managed_module", False)]
+        marked = [module for module in self._shell.modules() if vars(module).pop(FSDP_MODULE_MARK, False)]
         yield
         for module in marked:
-            module._is_fsdp_managed_module = True
+            setattr(module, FSDP_MODULE_MARK, True)
 
     def measure_gradient(self) -> torch.Tensor:
         """Whether each optional parameter was used anywhere, and then the norm."""
@@ -230,7 +239,7 @@ class FsdpEngine(Engine):
         for name, tensor in self._tensors.items():
             gradient = self.parameters[name].grad
             if name not in self._whole and gradient is not None:
-                tensor.grad = gradient._local_tensor.view(-1)
+                tensor.grad = local_shard(gradient).view(-1)
                 if not self.values[name].replica:
                     shards.append(tensor.grad)
         whole = [self.parameters[name].grad for name in self._whole if self.parameters[name].grad is not None]
@@ -307,9 +316,9 @@ class FsdpEngine(Engine):
         if needs_gradient and block is not None and block not in self._held:
             self._hold(block)
         module, key = self.part.homes[name]
-        if key not in module._parameters:
+        if key not in parameter_table(module):
             raise self.replaced(name)
-        present = module._parameters[key]
+        present = parameter_table(module)[key]
         return None if present is self.parameters[name] else present
 
     def takes_write_in_loss(self, name: str) -> bool:
@@ -337,16 +346,16 @@ class FsdpEngine(Engine):
             for name in names:
                 module, key = self.part.homes[name]
                 self._gathered[name] = getattr(module, key)
-                self._versions[name] = self._gathered[name]._version
+                self._versions[name] = version_of(self._gathered[name])
 
     def _note_used(self, name: str, _: torch.Tensor) -> None:
         self._used.add(name)
 
     def _watch_outputs(self, block: nn.Module, args: Any, output: Any) -> Any:
         tensors = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.requires_grad]
-        if any(t._base is not None for t in tensors):
+        if any(is_view(t) for t in tensors):
             # An in-place op on a view, such as ReLU(inplace=True), would drop FSDP's backward hook.
-            copy = tree_map_only(torch.Tensor, lambda t: t.clone() if t._base is not None else t, output)
+            copy = tree_map_only(torch.Tensor, lambda t: t.clone() if is_view(t) else t, output)
             return self._watch_outputs(block, args, copy) if type(copy) is type(output) else output
         for tensor in tensors:
             tensor.register_hook(self._on_gradient)

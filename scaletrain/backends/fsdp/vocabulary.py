@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from scaletrain.torch_internals import fsdp_reduce_gradients, fsdp_remove_forward_hooks
+
 
 class VocabularyGroups:
     """The largest embedding outside the blocks, and the linear layer with an output for each of its rows."""
@@ -29,9 +31,7 @@ class VocabularyGroups:
     def shard(self, fully_shard: Callable[..., Any]) -> None:
         for module in self.modules:
             fully_shard(module, reshard_after_forward=False)
-            state = module._get_fsdp_state()
-            state._pre_forward_hook_handle.remove()
-            state._post_forward_hook_handle.remove()
+            fsdp_remove_forward_hooks(module)
 
     def gather(self) -> None:
         for module in self.modules:
@@ -44,4 +44,4 @@ class VocabularyGroups:
     def reduce_head(self) -> None:
         """It stays gathered, since the rest of the backward may read a detached copy of the weight."""
         self.head.set_reshard_after_backward(False)
-        self.head._get_fsdp_state()._fsdp_param_group.post_backward()
+        fsdp_reduce_gradients(self.head)

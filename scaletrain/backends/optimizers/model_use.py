@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
-from scaletrain.backends.optimizers.step_hooks import step_hooks
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import step_hook_table, tree_map
 
 Create = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
@@ -35,7 +34,7 @@ class ModelUse(TorchFunctionMode):
         def watched(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
             optimizer = create(groups)
             self._by_identity |= self._lists_parameters(optimizer)
-            hooks = step_hooks(optimizer, "pre")
+            hooks = step_hook_table(optimizer, "pre")
             hooks.update({number: partial(self._call_pre_hook, hook) for number, hook in hooks.items()})
             step = optimizer.step
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from scaletrain.torch_internals import OPTIMIZER_STEPPED_MARK
+
 Settings = list[dict[str, Any]]  # one for each group, and then the attributes
 
 
@@ -11,7 +13,7 @@ def read_settings(optimizer: torch.optim.Optimizer) -> Settings:
     """A copy, which later changes leave alone."""
     groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     attributes = {key: value for key, value in vars(optimizer).items() if isinstance(value, int | float | torch.Tensor)}
-    attributes.pop("_opt_called", None)  # a scheduler's mark, which must stay set
+    attributes.pop(OPTIMIZER_STEPPED_MARK, None)  # a scheduler's mark, which must stay set
     return [{key: _copy(value) for key, value in own.items()} for own in (*groups, attributes)]
 
 

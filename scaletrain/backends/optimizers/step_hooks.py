@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-
-def step_hooks(optimizer: torch.optim.Optimizer, kind: str) -> dict[int, Any]:
-    """The live table of the "pre" or "post" hooks. A wrapper that never calls Optimizer.__init__ has none."""
-    return getattr(optimizer, f"_optimizer_step_{kind}_hooks", {})
+from scaletrain.torch_internals import step_hook_table
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(step_hooks(optimizer, "pre") or step_hooks(optimizer, "post"))
+    return bool(step_hook_table(optimizer, "pre") or step_hook_table(optimizer, "post"))
 
 
 @contextmanager

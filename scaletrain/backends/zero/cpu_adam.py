@@ -13,10 +13,10 @@ from accelerate.utils import patch_environment
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder
 from filelock import FileLock
-from torch.utils.cpp_extension import _get_build_directory
 
 from scaletrain.backends.optimizers.step_hooks import has_step_hooks
 from scaletrain.distributed.world import World
+from scaletrain.torch_internals import extension_build_folder
 
 STACK_ACTIVITY = "compiling"  # for hang reports
 
@@ -64,7 +64,7 @@ def build() -> str | None:
     # ninja is installed beside the interpreter, which is off the PATH unless the environment was activated.
     path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     try:
-        folder = Path(_get_build_directory(builder.name, verbose=False))
+        folder = Path(extension_build_folder(builder.name))
         with FileLock(folder / "scaletrain.lock"), patch_environment(PATH=path):
             # torch's own lock file outlives a killed build, and every later run would wait on it for ever.
             (folder / "lock").unlink(missing_ok=True)

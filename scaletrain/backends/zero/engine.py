@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from scaletrain.backends.engine import (
     Engine,
@@ -37,6 +36,7 @@ from scaletrain.distributed.device import pins_memory
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
 from scaletrain.pieces import VALUE, Piece
+from scaletrain.torch_internals import tree_map_only
 
 log = logging.getLogger("scaletrain")
 
