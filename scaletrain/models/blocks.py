@@ -1,4 +1,7 @@
-"""Finds a model's repeated blocks, and checkpoints them in place, so that no name changes."""
+"""Finds a model's repeated blocks, and gives them activation checkpointing (gradient checkpointing).
+
+A block, such as a transformer layer, is the unit that is sharded, compiled and recomputed.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,43 +19,62 @@ from scaletrain.reporting.profiling import phase
 
 
 def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] | None) -> list[nn.Module]:
-    """The outermost blocks below `model`."""
-    if classes is not None:
-        if isinstance(classes, type | str) or not all(isinstance(kind, type) for kind in classes):
-            raise UsageError(f"blocks of the model {name!r} should be a list of classes, such as blocks=[Block].")
-        for kind in classes:
-            if not any(isinstance(module, kind) for module in model.modules() if module is not model):
-                raise UsageError(f"blocks names {kind.__name__}, but the model {name!r} contains none.")
-        return _outermost(model, lambda module: isinstance(module, tuple(classes)))
-    declared = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
-    listed = [
-        child
-        for module in model.modules()
-        if isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(module, ParametrizationList)
-        for child in module
-        if child is not None and type(child).forward is not nn.Module.forward and _has_parameters(child)
-    ]
-    kinds = Counter(map(type, listed))
-    repeated = {child for child in listed if kinds[type(child)] > 1}
-    return (
-        _outermost(model, lambda module: type(module).__name__ in declared and not _is_embedding(module))
-        or _outermost(model, lambda module: module in repeated and not _is_layer(module))
-        or _outermost(model, lambda module: module in repeated and not _is_embedding(module))
-    )
+    """The outermost blocks below `model`: the instances of `classes`, or without those, a guess."""
+    if classes is None:
+        return _guess_blocks(model)
+    if isinstance(classes, type | str) or not all(isinstance(kind, type) for kind in classes):
+        raise UsageError(f"blocks of the model {name!r} should be a list of classes, such as blocks=[Block].")
+    for kind in classes:
+        if not any(isinstance(module, kind) for module in model.modules() if module is not model):
+            raise UsageError(f"blocks names {kind.__name__}, but the model {name!r} contains none.")
+    return _outermost(model, lambda module: isinstance(module, tuple(classes)))
+
+
+def _guess_blocks(model: nn.Module) -> list[nn.Module]:
+    """The classes that a Hugging Face model declares, or else repeated modules, or else repeated single layers."""
+    declared: set[str] = set()
+    for module in model.modules():
+        declared.update(getattr(module, "_no_split_modules", None) or ())
+    blocks = _outermost(model, lambda module: type(module).__name__ in declared and not _is_embedding(module))
+    if blocks:
+        return blocks
+
+    repeated = _repeated_modules(model)
+    blocks = _outermost(model, lambda module: module in repeated and not _is_layer(module))
+    if blocks:
+        return blocks
+    return _outermost(model, lambda module: module in repeated and not _is_embedding(module))
+
+
+def _repeated_modules(model: nn.Module) -> set[nn.Module]:
+    """The callable items with parameters, of any ModuleList or Sequential, whose class occurs more than once."""
+    items = []
+    for module in model.modules():
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or isinstance(module, ParametrizationList):
+            continue
+        for child in module:
+            if child is not None and type(child).forward is not nn.Module.forward and _has_parameters(child):
+                items.append(child)
+    counts = Counter(type(item) for item in items)
+    return {item for item in items if counts[type(item)] > 1}
 
 
 def named_classes(
-    name: str, model: nn.Module, own: Sequence[type[nn.Module]] | None, wanted: list[str] | None
+    name: str, model: nn.Module, from_task: Sequence[type[nn.Module]] | None, from_config: list[str] | None
 ) -> Sequence[type[nn.Module]] | None:
-    """The task's `own` classes of blocks, or those in `model` that the config names."""
-    found = list({type(module) for module in model.modules() if type(module).__name__ in (wanted or ())})
-    if found and isinstance(own, list | tuple) and set(own) != set(found):
-        theirs = [getattr(kind, "__name__", kind) for kind in own]
-        raise UsageError(f"The config's blocks is {wanted}, but the model {name!r} names {theirs}. Remove one.")
-    return found or own
+    """The classes of blocks: those in `model` that the config names, or else the task's."""
+    wanted = from_config or ()
+    found = {type(module) for module in model.modules() if type(module).__name__ in wanted}
+    if not found:
+        return from_task
+    if isinstance(from_task, list | tuple) and set(from_task) != found:
+        names = [getattr(kind, "__name__", kind) for kind in from_task]
+        raise UsageError(f"The config's blocks is {from_config}, but the model {name!r} names {names}. Remove one.")
+    return list(found)
 
 
 def checkpoint_in_place(block: nn.Module, device: torch.device) -> None:
+    """Have the backward recompute the block's activations. It replaces `forward`, so that no name changes."""
     if any(isinstance(hook, SpectralNorm) for hook in block._forward_pre_hooks.values()):
         return  # its weight is computed outside `forward`, and a second call would replace it before the replay
     forward = block.forward
@@ -82,7 +104,11 @@ class _Replay:
     """
 
     def __init__(self, owners: list[nn.Module]) -> None:
-        self._before = [(m, key, b.detach().clone()) for m in owners for key, b in m._buffers.items() if b is not None]
+        self._before = []
+        for module in owners:
+            for key, buffer in module._buffers.items():
+                if buffer is not None:
+                    self._before.append((module, key, buffer.detach().clone()))
 
     def __enter__(self) -> None:
         self._phase = phase("recomputation")
@@ -100,7 +126,10 @@ class _Replay:
 def _outermost(model: nn.Module, is_block: Callable[[nn.Module], bool]) -> list[nn.Module]:
     blocks: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
-        if path and is_block(module) and not any(path.startswith(f"{outer}.") for outer in blocks):
+        if not path or not is_block(module):
+            continue
+        is_nested = any(path.startswith(f"{outer}.") for outer in blocks)
+        if not is_nested:
             blocks[path] = module
     return list(blocks.values())
 
@@ -110,6 +139,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _is_layer(module: nn.Module) -> bool:
+    """Whether it has no submodules, as a Linear has none."""
     return all(name == "parametrizations" for name, _ in module.named_children())
 
 

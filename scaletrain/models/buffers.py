@@ -14,7 +14,7 @@ from scaletrain.distributed.world import World
 
 log = logging.getLogger("scaletrain")
 
-Home = tuple[nn.Module, str]
+Home = tuple[nn.Module, str]  # a module and a buffer's attribute, which stay the same when the tensor is replaced
 
 _FIRST_UPDATES = 2
 
@@ -23,82 +23,114 @@ def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Home]]:
     """Every buffer that belongs in a state dict, under each of its names, even if it is None for now."""
     for path, module in model.named_modules(remove_duplicate=False):
         for key in module._buffers:
-            if key not in module._non_persistent_buffers_set:
-                yield f"{path}.{key}" if path else key, (module, key)
+            if key in module._non_persistent_buffers_set:
+                continue
+            if path:
+                yield f"{path}.{key}", (module, key)
+            else:
+                yield key, (module, key)
+
+
+def named_persistent_buffers(models: Mapping[str, nn.Module]) -> dict[str, Home]:
+    """Those of several models, as "<model>/<buffer>"."""
+    homes = {}
+    for name, model in models.items():
+        for key, home in persistent_buffers(model):
+            homes[f"{name}/{key}"] = home
+    return homes
 
 
 def spectral_vectors(module: nn.Module) -> list[Home]:
+    """The buffers of spectral norm's power iteration, in either of torch's two implementations."""
     if isinstance(module, _SpectralNorm):
         return [(module, key) for key in module._buffers]
-    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
-    return [(module, f"{hook.name}_{vector}") for hook in hooks for vector in "uv"]
+    vectors = []
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            vectors.append((module, f"{hook.name}_u"))
+            vectors.append((module, f"{hook.name}_v"))
+    return vectors
 
 
 class Snapshot:
+    """Copies of some buffers, to compare with or go back to. Each `take` reuses the last one's memory."""
+
     def __init__(self, homes: list[Home]) -> None:
         self._homes = homes
         self._copies: dict[Home, torch.Tensor] = {}
 
     def take(self) -> None:
         live = _by_home(self._homes)
-        self._copies = {home: self._fitting(home, buffer) for home, buffer in live.items()}
+        self._copies = {home: self._room_for(home, buffer) for home, buffer in live.items()}
         if live:
             torch._foreach_copy_(list(self._copies.values()), list(live.values()))
 
     def restore(self) -> None:
         live = _by_home(self._homes)
-        homes = [home for home, copy in self._copies.items() if home in live and live[home].shape == copy.shape]
-        if homes:
-            torch._foreach_copy_([live[home] for home in homes], [self._copies[home] for home in homes])
+        targets = []
+        sources = []
+        for home, copy in self._copies.items():
+            if home in live and live[home].shape == copy.shape:
+                targets.append(live[home])
+                sources.append(copy)
+        if targets:
+            torch._foreach_copy_(targets, sources)
 
     def changed(self) -> list[Home]:
         live = _by_home(self._homes)
         return [home for home, copy in self._copies.items() if home in live and not torch.equal(live[home], copy)]
 
-    def _fitting(self, home: Home, buffer: torch.Tensor) -> torch.Tensor:
+    def _room_for(self, home: Home, buffer: torch.Tensor) -> torch.Tensor:
         copy = self._copies.get(home)
-        fits = copy is not None and (copy.shape, copy.dtype) == (buffer.shape, buffer.dtype)
-        return copy if copy is not None and fits else torch.empty_like(buffer)
+        if copy is not None and copy.shape == buffer.shape and copy.dtype == buffer.dtype:
+            return copy
+        return torch.empty_like(buffer)
 
 
 class Buffers:
+    """Keeps the trained models' persistent buffers alike on all ranks, and unharmed by a skipped update."""
+
     def __init__(self, named: Mapping[str, nn.Module], world: World) -> None:
-        self._world, self._models = world, named
-        self._built = self._names().keys()
-        models = list(named.values())
-        self._homes = list(dict.fromkeys(home for model in models for _, home in persistent_buffers(model)))
-        modules = [module for model in models for module in model.modules()]
-        self._spectral = Snapshot([home for module in modules for home in spectral_vectors(module)])
-        self._all = Snapshot(self._homes)
+        self._world = world
+        self._models = named
+        built = named_persistent_buffers(named)
+        self._built_names = built.keys()
+        self._homes = list(dict.fromkeys(built.values()))
+
+        vectors = []
+        for model in named.values():
+            for module in model.modules():
+                vectors += spectral_vectors(module)
+        self._spectral = Snapshot(vectors)
+        self._all = Snapshot(self._homes)  # it shares the list, so it covers what `include` adds
         self._updates = 0
         self._warned = False
 
     def added(self) -> list[str]:
         """The names of those that the task has registered during the run. From now on they are kept alike too."""
-        added = {name: home for name, home in self._names().items() if name not in self._built}
+        present = named_persistent_buffers(self._models)
+        added = {name: home for name, home in present.items() if name not in self._built_names}
         self.include(added.values())
         return list(added)
 
     def make_room(self, names: Iterable[str]) -> None:
         """Register what an earlier start had `added`, as None, for a checkpoint to fill."""
         for name in names:
-            model, _, rest = name.partition("/")
-            path, _, key = rest.rpartition(".")
+            model_name, _, buffer_name = name.partition("/")
+            path, _, key = buffer_name.rpartition(".")
             with suppress(KeyError, AttributeError):  # the model has changed, which the resume then says
-                module = self._models[model].get_submodule(path)
+                module = self._models[model_name].get_submodule(path)
                 if not hasattr(module, key):
                     module.register_buffer(key, None)
 
-    def _names(self) -> dict[str, Home]:
-        return {
-            f"{name}/{key}": home for name, model in self._models.items() for key, home in persistent_buffers(model)
-        }
-
     def include(self, homes: Iterable[Home]) -> None:
         """Treat these as a trained model's from now on."""
-        self._homes.extend(home for home in dict.fromkeys(homes) if home not in self._homes)
+        for home in homes:
+            if home not in self._homes:
+                self._homes.append(home)
 
     def start_update(self) -> None:
+        """Remember the buffers as they are before an update's first forward."""
         self._spectral.take()
         self._all.take()
 
@@ -118,18 +150,26 @@ class Buffers:
                 log.warning(
                     "The forward changes the buffer %s of a %s. It sees one micro-batch at a time, and rank 0's is "
                     "kept, so the training depends on micro_batch_size and on the number of ranks.",
-                    *(key, type(module).__name__),
+                    key,
+                    type(module).__name__,
                 )
                 return
 
     def undo_update(self) -> None:
-        """A NaN would stay in a running average for good, and reach every later checkpoint."""
+        """Go back to `start_update`. A NaN would stay in a running average for good, and reach every checkpoint."""
         self._all.restore()
 
     def sync(self) -> None:
-        """Rank 0's buffers win: it never runs a filler."""
+        """Broadcast rank 0's buffers: it never runs a filler, the dummy micro-batch that keeps ranks in step."""
         self._world.broadcast(list(_by_home(self._homes).values()))
 
 
 def _by_home(homes: list[Home]) -> dict[Home, torch.Tensor]:
-    return {(module, key): buffer.detach() for module, key in homes if (buffer := module._buffers[key]) is not None}
+    """The tensors that are there at present."""
+    buffers = {}
+    for home in homes:
+        module, key = home
+        buffer = module._buffers[key]
+        if buffer is not None:
+            buffers[home] = buffer.detach()
+    return buffers

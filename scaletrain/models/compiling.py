@@ -15,9 +15,14 @@ from scaletrain.task import Context, LossFunction
 
 
 class Compiler:
-    """With `tail`, what follows the blocks is compiled too: a language model spends much of its time on its logits."""
+    """Applies `torch.compile` to a task's models and its loss, a region at a time.
 
-    def __init__(self, settings: CompileConfig, tail: bool) -> None:
+    Args:
+        with_loss: Compile what follows the blocks too, which is the head and the loss. A language model spends much of
+            its time on its logits.
+    """
+
+    def __init__(self, settings: CompileConfig, with_loss: bool) -> None:
         from torch._inductor import list_mode_options  # slow to import
 
         # Eager random numbers keep dropout the same wherever a backend breaks the graph.
@@ -25,31 +30,39 @@ class Compiler:
         compiler: Any = partial(torch.compile, dynamic=settings.dynamic)
         self._compile_block = partial(compiler, options=options, fullgraph=settings.fullgraph)
         self._compile = partial(compiler, backend=partial(_compile_if_exact, options))
-        self._tail = tail
+        self._with_loss = with_loss
         self._call = self._compile(_call)
 
     def compile_model(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        """In place, so that no name changes."""
+        """Compile the blocks and the head, or a whole model without blocks. In place, so that no name changes."""
         for unit in blocks or [model]:
             unit.forward = self._compile_block(unit.forward)
-        if self._tail and blocks:
+        if self._with_loss and blocks:
             for unit in _head(model, blocks):
                 unit.forward = self._compile(unit.forward)
             compile_own_loss(model, self._compile)
 
     def fence_off(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         """Keep the loss's graph out of the model, which it would swallow whole, hooks included. This comes last."""
-        if not self._tail:
+        if not self._with_loss:
             return
-        units = [*blocks, *_head(model, blocks)] if blocks else [model]
-        inner = {module for unit in units for module in unit.modules()} - set(units)
+        if blocks:
+            units = [*blocks, *_head(model, blocks)]
+        else:
+            units = [model]
+        inside_units: set[nn.Module] = set()
+        for unit in units:
+            inside_units.update(unit.modules())
+        inside_units -= set(units)
+
         for module in model.modules():
-            if module not in inner:
+            if module not in inside_units:
                 module.forward = _untraced(module.forward)
                 module._compiled_call_impl = _untraced(module._call_impl)
 
     def loss(self, function: LossFunction) -> LossFunction:
-        if not self._tail:
+        """`function`, compiled if the loss is to be."""
+        if not self._with_loss:
             return function
 
         def compiled(batch: Any, ctx: Context) -> torch.Tensor:
@@ -85,10 +98,12 @@ def _has_one_path_for_gradients(graph: torch.fx.Graph) -> bool:
         return False
     reached = set(pending)
     while pending:
-        sources = {node for node in pending.pop().all_input_nodes if _is_differentiable(node)}
-        pending += sources - reached
-        reached |= sources
-    return all(node in reached for node in graph.find_nodes(op="placeholder") if _is_differentiable(node))
+        current = pending.pop()
+        sources = {node for node in current.all_input_nodes if _is_differentiable(node)}
+        pending.extend(sources - reached)
+        reached.update(sources)
+    inputs = graph.find_nodes(op="placeholder")
+    return all(node in reached for node in inputs if _is_differentiable(node))
 
 
 def _is_differentiable(node: torch.fx.Node) -> bool:
@@ -99,8 +114,10 @@ def _is_differentiable(node: torch.fx.Node) -> bool:
 def _head(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
     """The modules with parameters that are registered after the last block."""
     units = list(_units(model, set(blocks)))
-    last = max(place for place, unit in enumerate(units) if unit in blocks)
-    return [unit for unit in units[last + 1 :] if list(unit.parameters()) and unit not in units[:last]]
+    last_block = max(index for index, unit in enumerate(units) if unit in blocks)
+    earlier = units[:last_block]
+    later = units[last_block + 1 :]
+    return [unit for unit in later if list(unit.parameters()) and unit not in earlier]
 
 
 def _units(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
@@ -114,6 +131,8 @@ def _units(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
 
 
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, behind a graph break."""
+
     # Applied to a compiled function directly, `disable` would undo the compiling.
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

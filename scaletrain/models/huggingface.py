@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -39,42 +39,54 @@ def adapter_files(module: Any) -> dict[str, bytes]:
         except Exception as error:  # a model that peft can't save can still be trained
             return _without_a_plan(module, error)
         for adapter in plan.adapters:
-            adapter.tensors |= {adapter.prefix + name: name for name in _running_statistics(module)}
+            for name in _running_statistics(module):
+                adapter.tensors[adapter.prefix + name] = name
     elif is_diffusers(module):
         try:
-            plan.texts = {module.config_name or "config.json": module.to_json_string()}
+            config_name = module.config_name or "config.json"
+            plan.texts = {config_name: module.to_json_string()}
         except (TypeError, ValueError) as error:
             log.warning("An export will lack the config of %s: %s", type(module).__name__, error)
         plan.weights_name = "diffusion_pytorch_model.safetensors"
     elif is_transformers(module):
         _, plan.texts = _config_and_code(module)
-    return {} if plan == ExportPlan() else {PLAN_FILE: plan.model_dump_json().encode()}
+
+    if plan == ExportPlan():
+        return {}
+    return {PLAN_FILE: plan.model_dump_json().encode()}
 
 
 def _without_a_plan(module: Any, error: Exception) -> dict[str, bytes]:
-    guessed = is_peft(module) and set(module.peft_config) == {"default"}
+    """The files for a model with adapters that peft can't save."""
+    can_guess = is_peft(module) and set(module.peft_config) == {"default"}
+    if can_guess:
+        outcome = "an adapter file whose names are guessed"
+    else:
+        outcome = "no adapter file"
     log.warning(
         "peft can't say what it would save of this model (%s: %s). An export will hold all its weights, and %s.",
         type(error).__name__,
         error,
-        "an adapter file whose names are guessed" if guessed else "no adapter file",
+        outcome,
     )
-    if not guessed:
+    if not can_guess:
         return {}
     settings = module.peft_config["default"].to_dict() | {"inference_mode": True}
     return {ADAPTER_CONFIG: json.dumps(settings, indent=2, default=sorted).encode()}
 
 
-def _running_statistics(module: nn.Module) -> list[str]:
+def _running_statistics(model: nn.Module) -> list[str]:
     """Training moves BatchNorm's statistics even in a frozen base model. peft leaves them out, but loads them."""
-    return [
-        f"{path}.{name}"
-        for path, inner in module.named_modules()
-        for name, _ in inner.named_buffers(recurse=False)
-        if inner.training
-        and getattr(inner, "track_running_stats", False)
-        and {"original_module", "modules_to_save"}.isdisjoint(path.split("."))
-    ]
+    names = []
+    for path, module in model.named_modules():
+        if not (module.training and getattr(module, "track_running_stats", False)):
+            continue
+        steps = path.split(".")
+        if "original_module" in steps or "modules_to_save" in steps:
+            continue
+        for key, _ in module.named_buffers(recurse=False):
+            names.append(f"{path}.{key}")
+    return names
 
 
 def _config_and_code(module: Any) -> tuple[Any, dict[str, str]]:
@@ -89,7 +101,9 @@ def _config_and_code(module: Any) -> tuple[Any, dict[str, str]]:
         try:
             for owner in owners:
                 custom_object_save(owner, folder, config)
-            return config, {path.name: path.read_text("utf-8") for path in sorted(Path(folder).iterdir())}
+            paths = sorted(Path(folder).iterdir())
+            code = {path.name: path.read_text("utf-8") for path in paths}
+            return config, code
         except (OSError, ValueError, KeyError, AttributeError) as error:
             log.warning("An export will lack the code of %s: %s", type(module).__name__, error)
             return module.config, {}
@@ -97,16 +111,25 @@ def _config_and_code(module: Any) -> tuple[Any, dict[str, str]]:
 
 def turn_off_attention_cache(model: nn.Module) -> None:
     """A recomputed block would append to the cache a second time. `generate` has a switch of its own."""
-    inner: Any
-    for inner in filter(is_transformers, model.modules()):
-        if getattr(inner.config, "use_cache", False):
-            inner.config.use_cache = False
+    for module in _transformers_models(model):
+        if getattr(module.config, "use_cache", False):
+            module.config.use_cache = False
 
 
 def compile_own_loss(model: nn.Module, compiler: Callable[[Any], Any]) -> None:
     """Compile the loss that a model computes when it is given `labels`."""
-    inner: Any
-    for inner in filter(is_transformers, model.modules()):
-        # The default is for causal models, and asking any other model for it prints a warning.
-        if getattr(inner, "loss_type", None) or (hasattr(type(inner), "loss_function") and inner.can_generate()):
-            inner.loss_function = compiler(inner.loss_function)
+    for module in _transformers_models(model):
+        if _has_loss_function(module):
+            module.loss_function = compiler(module.loss_function)
+
+
+def _has_loss_function(module: Any) -> bool:
+    if getattr(module, "loss_type", None):
+        return True
+    # The default is for causal models, and asking any other model for it prints a warning.
+    return hasattr(type(module), "loss_function") and module.can_generate()
+
+
+def _transformers_models(model: nn.Module) -> Iterator[Any]:
+    """Those anywhere inside `model`, itself included."""
+    return (module for module in model.modules() if is_transformers(module))

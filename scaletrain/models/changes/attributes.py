@@ -12,22 +12,24 @@ from torch import nn
 
 from scaletrain.backends import is_engine_attribute
 
-_TORCHS = vars(nn.Module()).keys()
-_MOST_ITEMS = 256  # a longer list or dict is data, and not a setting
-_MOST_DEPTH = 3  # as in config.rope_scaling["factor"]
+_TORCH_ATTRIBUTES = vars(nn.Module()).keys()  # those that every module has
+_MAX_ITEMS = 256  # a longer list or dict is data, and not a setting
+_MAX_DEPTH = 3  # as in config.rope_scaling["factor"]
 _CONFIG_NAMES = ("config", "cfg", "args", "opt", "hparams")
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where one value is kept."""
+    """Where one value is kept: under a key of a dict, or of an object's `__dict__`."""
 
     holder: dict[Any, Any]
     key: Any
 
     def read(self) -> Any:
         value = self.holder[self.key]
-        return list(value) if type(value) is list else value
+        if type(value) is list:
+            return list(value)  # a copy, since the task may change it in place
+        return value
 
     def write(self, value: Any) -> None:
         present = self.holder.get(self.key)
@@ -43,36 +45,48 @@ def find_places(modules: Mapping[str, nn.Module]) -> dict[tuple[str, str], Place
     places = {}
     for name, module in modules.items():
         for key in vars(module):
-            if key == "training" or not (key in _TORCHS or is_engine_attribute(key)):
-                for path, place in _places_under(key, Place(vars(module), key), 1, seen):
-                    places[name, path] = place
+            if key != "training" and _is_framework_attribute(key):
+                continue
+            attribute = Place(vars(module), key)
+            for path, place in _places_under(key, attribute, depth=1, seen=seen):
+                places[name, path] = place
     return places
 
 
 def other_objects(module: nn.Module) -> dict[str, Any]:
     """Enough to tell whether the module's other attributes have changed, without keeping them alive."""
-    marks: dict[str, Any] = {"_modules": list(module._modules)}
+    fingerprints: dict[str, Any] = {"_modules": list(module._modules)}
     for key, value in vars(module).items():
         if isinstance(value, torch.Tensor):
-            marks[key] = value.shape  # one that keeps its shape is saved
-        elif key not in _TORCHS and not _is_plain(value) and not is_engine_attribute(key):
-            marks[key] = _mark(key, value, 1)
+            fingerprints[key] = value.shape  # one that keeps its shape is saved
+        elif not _is_framework_attribute(key) and not _is_plain(value):
+            fingerprints[key] = _fingerprint(key, value, depth=1)
     for key in module._non_persistent_buffers_set:
-        marks[key] = getattr(module._buffers.get(key), "shape", None)
-    return marks
+        fingerprints[key] = getattr(module._buffers.get(key), "shape", None)
+    return fingerprints
 
 
-def _mark(name: str, value: Any, depth: int) -> Any:
-    size = len(value) if isinstance(value, list | dict | set) else None
-    inner = _entries(name, value, depth)
-    if inner is None:
+def _is_framework_attribute(key: str) -> bool:
+    """Whether torch or a backend put it on the module."""
+    return key in _TORCH_ATTRIBUTES or is_engine_attribute(key)
+
+
+def _fingerprint(name: str, value: Any, depth: int) -> Any:
+    """An object's identity and size, and those of the objects in it."""
+    size = None
+    if isinstance(value, list | dict | set):
+        size = len(value)
+    entries = _entries(name, value, depth)
+    if entries is None:
         return id(value), size
-    return id(value), size, [_mark(str(key), item, depth + 1) for key, item in inner.items() if not _is_plain(item)]
+    nested = [_fingerprint(str(key), item, depth + 1) for key, item in entries.items() if not _is_plain(item)]
+    return id(value), size, nested
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether it is a scalar, or a short list or tuple of scalars."""
     if type(value) in (list, tuple):
-        return len(value) <= _MOST_ITEMS and all(map(_is_scalar, value))
+        return len(value) <= _MAX_ITEMS and all(_is_scalar(item) for item in value)
     return _is_scalar(value)
 
 
@@ -89,22 +103,27 @@ def _places_under(path: str, place: Place, depth: int, seen: set[int]) -> Iterat
     if _is_plain(value):
         yield path, place
         return
-    inner = _entries(str(place.key), value, depth)
-    if inner is None or id(inner) in seen:
+    entries = _entries(str(place.key), value, depth)
+    if entries is None or id(entries) in seen:
         return
-    seen.add(id(inner))
-    for key in inner:
-        if type(key) in (str, int):
-            step = f"[{key!r}]" if inner is value else f".{key}"
-            yield from _places_under(path + step, Place(inner, key), depth + 1, seen)
+    seen.add(id(entries))
+
+    for key in entries:
+        if type(key) not in (str, int):
+            continue
+        if isinstance(value, dict):
+            entry_path = f"{path}[{key!r}]"
+        else:
+            entry_path = f"{path}.{key}"
+        yield from _places_under(entry_path, Place(entries, key), depth + 1, seen)
 
 
 def _entries(name: str, value: Any, depth: int) -> dict[Any, Any] | None:
     """None for a value that isn't looked into."""
-    inner = _as_dict(name, value)
-    if inner is None or depth == _MOST_DEPTH or len(inner) > _MOST_ITEMS:
+    entries = _as_dict(name, value)
+    if entries is None or depth == _MAX_DEPTH or len(entries) > _MAX_ITEMS:
         return None
-    return inner
+    return entries
 
 
 def _as_dict(name: str, value: Any) -> dict[Any, Any] | None:

@@ -19,6 +19,8 @@ from scaletrain.models.changes.unrestorable import Unrestorable
 
 log = logging.getLogger("scaletrain")
 
+Settings = dict[tuple[str, str], Any]  # plain attributes, by their module's name and their path from it
+
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ABSENT = object()
 _HOOKS_AT_SAVE = (
@@ -40,17 +42,22 @@ _LAYERS_AT_RESUME = (
 
 
 class Flags:
-    """Create it before a backend adds attributes of its own, and call `start` afterwards."""
+    """Saves and restores the modules' changed settings, and warns of the changes that it can't restore.
+
+    Create it before a backend adds attributes of its own, and call `start` afterwards.
+    """
 
     def __init__(self, models: Mapping[str, nn.Module], world: World) -> None:
         self._world = world
-        self._modules = {
-            f"{name}/{path}": module for name, model in models.items() for path, module in model.named_modules()
-        }
+        self._modules: dict[str, nn.Module] = {}
+        for name, model in models.items():
+            for path, module in model.named_modules():
+                self._modules[f"{name}/{path}"] = module
         self._paths = set(find_places(self._modules))
-        self._expected_attributes: dict[tuple[str, str], Any] = {}
+        self._expected_attributes: Settings = {}
 
     def start(self, backend: Backend) -> None:
+        """Record the modules as they were built, which is what later changes are measured from."""
         self._backend = backend
         self._built_keys = {name: set(vars(module)) for name, module in self._modules.items()}
         self._built = self.settings()
@@ -58,30 +65,18 @@ class Flags:
         self._hooks = Unrestorable(self._count_hooks, _HOOKS_AT_SAVE, _HOOKS_AT_RESUME)
         self._layers = Unrestorable(Layers(self._modules).outlines, _LAYERS_AT_SAVE, _LAYERS_AT_RESUME)
 
-    def settings(self) -> dict[tuple[str, str], Any]:
-        """The plain attributes as they are now, by their module's name and their path from it."""
-        places = find_places(self._modules)
-        return {key: place.read() for key, place in places.items() if key in self._paths or self._is_new(*key)}
+    def settings(self) -> Settings:
+        """The plain attributes as they are at present."""
+        settings = {}
+        for (name, path), place in find_places(self._modules).items():
+            if (name, path) in self._paths or self._is_new(name, path):
+                settings[name, path] = place.read()
+        return settings
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
         hooks = self._hooks.state_dict()
-        own = {key: value for key, value in self.settings().items() if _differ(value, self._built.get(key, _ABSENT))}
-        # One that differs between ranks records something, such as the last batch's size, and sets nothing.
-        everyone = self._world.gather_on_main(own)
-        agreed = {
-            key: value for key, value in own.items() if not any(_differ(o.get(key, _ABSENT), value) for o in everyone)
-        }
-        caching = self._caching_modules() if agreed else set()
-        attributes, left_to_task = {}, {}
-        for (name, key), value in agreed.items():
-            # A switch or a length may stand for a cache or a hook, which the module makes again only if it is reset.
-            is_own_float = isinstance(value, float | np.floating) and key in self._built_keys[name]
-            is_switch = key != "training" and not is_own_float
-            if is_switch and (hooks or not caching.isdisjoint(self._modules[name].modules())):
-                left_to_task[name, key] = value
-            else:
-                attributes[name, key] = value
+        attributes, left_to_task = self._split_by_restorable(self._agreed_changes(), hooks_changed=bool(hooks))
         frozen = [name for name, parameter in self._trainable().items() if not parameter.requires_grad]
         return {
             "attributes": attributes,
@@ -91,21 +86,57 @@ class Flags:
             "layers": self._layers.state_dict(),
         }
 
+    def _agreed_changes(self) -> Settings:
+        """The settings that differ from the build. Rank 0 gets only those that are the same on every rank."""
+        changes = {}
+        for key, value in self.settings().items():
+            if _differ(value, self._built.get(key, _ABSENT)):
+                changes[key] = value
+
+        # One that differs between ranks records something, such as the last batch's size, and sets nothing.
+        changes_by_rank = self._world.gather_on_main(changes)
+        agreed = {}
+        for key, value in changes.items():
+            if not any(_differ(theirs.get(key, _ABSENT), value) for theirs in changes_by_rank):
+                agreed[key] = value
+        return agreed
+
+    def _split_by_restorable(self, changes: Settings, hooks_changed: bool) -> tuple[Settings, Settings]:
+        """The changes that a resume restores, and those that it leaves to the task.
+
+        A switch or a length may stand for a cache or a hook, which the module makes again only if it is reset.
+        """
+        if not changes:
+            return {}, {}
+        caching = self._caching_modules()
+        restorable = {}
+        left_to_task = {}
+        for (name, path), value in changes.items():
+            is_built_float = isinstance(value, float | np.floating) and path in self._built_keys[name]
+            is_switch = path != "training" and not is_built_float
+            if is_switch and (hooks_changed or not caching.isdisjoint(self._modules[name].modules())):
+                left_to_task[name, path] = value
+            else:
+                restorable[name, path] = value
+        return restorable, left_to_task
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restored = []
         places = find_places(self._modules)
-        for (name, key), value in state.get("attributes", {}).items():
-            if self._is_new(name, key):
-                places[name, key] = Place(vars(self._modules[name]), key)
-            if (name, key) in places:
-                places[name, key].write(value)
-                restored.append(_assignment(name, key, value))
+        for (name, path), value in state.get("attributes", {}).items():
+            if self._is_new(name, path):
+                places[name, path] = Place(vars(self._modules[name]), path)
+            if (name, path) in places:
+                places[name, path].write(value)
+                restored.append(_assignment(name, path, value))
+
         trainable = self._trainable()
         for name in trainable.keys() & state.get("frozen", ()):
             trainable[name].requires_grad = False
             restored.append(f"{name}.requires_grad = False")
         if restored:
             log.info("As the task had set them before the save: %s.", abridge(sorted(restored), 4))
+
         self._hooks.load_state_dict(state.get("hooks", {}))
         self._expected_attributes = dict(state.get("left_to_task", {}))
         self._layers.load_state_dict(state.get("layers", {}))
@@ -118,13 +149,16 @@ class Flags:
             self._check_attributes()
 
     def _check_attributes(self) -> None:
-        now, expected, self._expected_attributes = self.settings(), self._expected_attributes, {}
-        lost = [
-            _assignment(name, key, value)
-            for (name, key), value in expected.items()
-            if name in self._modules
-            and not _differ(now.get((name, key), _ABSENT), self._built.get((name, key), _ABSENT))
-        ]
+        """Warn of the settings that were left to the task, and are still as they were built."""
+        current = self.settings()
+        expected = self._expected_attributes
+        self._expected_attributes = {}
+
+        lost = []
+        for key, value in expected.items():
+            name, path = key
+            if name in self._modules and not _differ(current.get(key, _ABSENT), self._built.get(key, _ABSENT)):
+                lost.append(_assignment(name, path, value))
         if lost:
             log.warning(
                 "%s from before the save is not restored, because it may stand for a cache or a hook. If it is a "
@@ -133,6 +167,7 @@ class Flags:
             )
 
     def _caching_modules(self) -> set[nn.Module]:
+        """Those that hold other objects than they were built with."""
         return {module for name, module in self._modules.items() if other_objects(module) != self._built_objects[name]}
 
     def _is_new(self, name: str, path: str) -> bool:
@@ -140,22 +175,35 @@ class Flags:
         return name in self._modules and path.isidentifier() and path not in self._built_keys[name]
 
     def _trainable(self) -> dict[str, Any]:
-        engines = self._backend.engines.values()
-        return {name: engine.parameters[name] for engine in engines for name in engine.trainable}
+        parameters = {}
+        for engine in self._backend.engines.values():
+            for name in engine.trainable:
+                parameters[name] = engine.parameters[name]
+        return parameters
 
     def _count_hooks(self) -> dict[str, int]:
+        """How many hooks the task has on each trainable parameter and on each module."""
         counts = dict.fromkeys(self._trainable(), 0)
         for hooks in self._backend.hooks.values():
-            counts |= hooks.counts()
+            counts.update(hooks.counts())
         for name, module in self._modules.items():
-            tables = [getattr(module, table) for table in _HOOK_TABLES]
-            counts[name] = sum(belongs_to_task(hook) for table in tables for hook in table.values())
+            counts[name] = _count_module_hooks(module)
         return counts
+
+
+def _count_module_hooks(module: nn.Module) -> int:
+    count = 0
+    for table in _HOOK_TABLES:
+        for hook in getattr(module, table).values():
+            if belongs_to_task(hook):
+                count += 1
+    return count
 
 
 def _differ(first: Any, second: Any) -> bool:
     return not np.all(first == second)  # a NumPy number compares with each item of a list
 
 
-def _assignment(module: str, key: str, value: Any) -> str:
-    return f"{module}.{key} = {value!r}".replace("/.", "/")
+def _assignment(module_name: str, path: str, value: Any) -> str:
+    """For messages, such as "net/dropout.p = 0.2". A root module's name ends in "/", and needs no dot."""
+    return f"{module_name}.{path} = {value!r}".replace("/.", "/")

@@ -12,25 +12,28 @@ class Layers:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._names = {module: name for name, module in modules.items()}
-        self._keys = {name: list(module._modules) for name, module in modules.items()}
-        self._functions = {name: _functions(module) for name, module in modules.items()}
+        self._built_children = {name: list(module._modules) for name, module in modules.items()}
+        self._built_functions = {name: _functions(module) for name, module in modules.items()}
 
     def outlines(self) -> dict[str, str]:
+        """A text for each module, which changes when the module is rearranged."""
         return {name: self._outline(name) for name in self._modules}
 
     def _outline(self, name: str) -> str:
         module = self._modules[name]
         is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
-        children = [
-            self._title(child)
-            for key, child in module._modules.items()
+        children = []
+        for key, child in module._modules.items():
             # Any other is a helper that the forward makes for itself.
-            if is_sequence or key in self._keys[name] or (child is not None and list(child.parameters()))
-        ]
+            if is_sequence or key in self._built_children[name] or _has_parameters(child):
+                children.append(self._title(child))
+
         # Backends add functions of their own, so those that are unchanged must leave no trace.
-        built = self._functions[name]
-        now = {key: _function_name(vars(module).get(key)) for key in built}
-        replaced = {key: function for key, function in now.items() if function != built[key]}
+        replaced = {}
+        for key, built in self._built_functions[name].items():
+            current = _function_name(vars(module).get(key))
+            if current != built:
+                replaced[key] = current
         return repr([children, sorted(module._parameters), replaced])
 
     def _title(self, child: nn.Module | None) -> str:
@@ -39,8 +42,14 @@ class Layers:
         return f"a new {type(child).__name__}"
 
 
+def _has_parameters(module: nn.Module | None) -> bool:
+    return module is not None and bool(list(module.parameters()))
+
+
 def _functions(module: nn.Module) -> dict[str, str]:
-    keys = ["forward", *(key for key, value in vars(module).items() if isroutine(value))]
+    """The names of the functions that are instance attributes of the module, `forward` always included."""
+    keys = ["forward"]
+    keys += [key for key, value in vars(module).items() if isroutine(value)]
     return {key: _function_name(vars(module).get(key)) for key in keys}
 
 

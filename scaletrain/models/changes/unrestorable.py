@@ -17,13 +17,15 @@ class Unrestorable:
 
     def __init__(self, describe: Callable[[], Mapping[str, Any]], at_save: str, at_resume: str) -> None:
         self._describe = describe
-        self._at_save, self._at_resume = at_save, at_resume
+        self._at_save = at_save
+        self._at_resume = at_resume
         self._built = describe()
         self._expected: dict[str, Any] = {}
         self._warned = False
 
     def state_dict(self) -> dict[str, Any]:
-        changed = {name: now for name, now in self._describe().items() if now != self._built[name]}
+        """What differs from the build. The first time that anything does, it warns."""
+        changed = {name: current for name, current in self._describe().items() if current != self._built[name]}
         if changed and not self._warned:
             self._warned = True
             log.warning(self._at_save, abridge(list(changed), 3))
@@ -36,8 +38,8 @@ class Unrestorable:
         """After a resume's first step, by when the task should have repeated its changes."""
         if not self._expected:
             return
-        now = self._describe()
-        differing = [name for name, saved in self._expected.items() if name in now and now[name] != saved]
+        current = self._describe()
+        differing = [name for name, saved in self._expected.items() if name in current and current[name] != saved]
         self._expected = {}
         if differing:
             log.warning(self._at_resume, abridge(differing, 3))
