@@ -18,18 +18,25 @@ log = logging.getLogger("scaletrain")
 
 
 class OptimizerEdits:
-    """A checkpoint holds each value that differs from the one it was created with, and that first value."""
+    """Saves and restores the changes to one optimizer's hyperparameters, and to the task's torch schedulers for it.
+
+    A checkpoint holds each value that differs from the one it was created with, and that first value.
+    """
 
     def __init__(self, name: str, optimizer: torch.optim.Optimizer, task: Task) -> None:
-        self._name, self._optimizer, self._task = name, optimizer, task
+        self._name = name
+        self._optimizer = optimizer
+        self._task = task
         self._sizes = self._group_sizes()
         self._created = read_settings(optimizer)
         self._schedulers = self._find_schedulers()
-        self._created_schedulers = {path: _storable(own.state_dict()) for path, own in self._schedulers.items()}
+        self._created_schedulers = {
+            path: _storable(scheduler.state_dict()) for path, scheduler in self._schedulers.items()
+        }
         self._checked_schedulers = False
 
     def check(self) -> None:
-        """Before each step."""
+        """Before each step, refuse changed parameter groups, and a scheduler that no checkpoint would hold."""
         if self._group_sizes() != self._sizes:
             raise UsageError(
                 f"The task changes which parameters the optimizer of {self._name!r} holds, but each backend has set "
@@ -42,50 +49,57 @@ class OptimizerEdits:
 
     def state_dict(self, with_rate: bool) -> dict[str, Any]:
         """Without `with_rate`, the rate is left to the config's schedule."""
-        settings = [
-            _changes(created, _storable(now))
-            for created, now in zip(self._created, read_settings(self._optimizer), strict=True)
-        ]
-        if not with_rate:
-            for changes in settings:
+        settings = []
+        for created, current in zip(self._created, read_settings(self._optimizer), strict=True):
+            changes = _changes(created, _storable(current))
+            if not with_rate:
                 changes.pop("lr", None)
-        schedulers = {
-            path: _changes(self._created_schedulers[path], _storable(scheduler.state_dict()))
-            for path, scheduler in self._schedulers.items()
-        }
+            settings.append(changes)
+
+        schedulers = {}
+        for path, scheduler in self._schedulers.items():
+            schedulers[path] = _changes(self._created_schedulers[path], _storable(scheduler.state_dict()))
         return {"settings": settings, "schedulers": schedulers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stored = state.get("settings", [])
         if len(stored) == len(self._created):
-            pairs = zip(self._created, stored, strict=True)
-            write_settings(self._optimizer, [self._still_meant(created, changes) for created, changes in pairs])
+            settings = []
+            for created, changes in zip(self._created, stored, strict=True):
+                settings.append(self._values_to_restore(created, changes))
+            write_settings(self._optimizer, settings)
         elif any(stored):
             log.warning("The groups of %s have changed, so what the run had set in them is dropped.", self._name)
+
         for path, changes in state.get("schedulers", {}).items():
             if path in self._schedulers:
                 scheduler = self._schedulers[path]
-                scheduler.load_state_dict(scheduler.state_dict() | {key: now for key, (_, now) in changes.items()})
+                reached = {key: value for key, (_, value) in changes.items()}
+                scheduler.load_state_dict(scheduler.state_dict() | reached)
 
-    def _still_meant(self, created: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    def _values_to_restore(self, created: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
         """A value that the config or the task's code has changed since the save is meant to take effect."""
         kept = {}
-        for key, (first, now) in changes.items():
+        for key, (first, reached) in changes.items():
             if _same(created.get(key), first):
-                kept[key] = now
+                kept[key] = reached
             else:
                 message = "%s of %s now starts at %s, not %s, so the %s that the run had reached is dropped."
-                log.warning(message, key, self._name, created.get(key), first, now)
+                log.warning(message, key, self._name, created.get(key), first, reached)
         return kept
 
     def _group_sizes(self) -> list[int]:
         return [len(group["params"]) for group in self._optimizer.param_groups]
 
     def _find_schedulers(self) -> dict[str, LRScheduler]:
+        """The task's schedulers for this optimizer, by their path from the task."""
         if not overrides(self._task, "optimizer"):
             return {}
-        schedulers = {path: value for path, value in attributes(self._task) if isinstance(value, LRScheduler)}
-        return {path: own for path, own in schedulers.items() if getattr(own, "optimizer", None) is self._optimizer}
+        schedulers = {}
+        for path, value in attributes(self._task):
+            if isinstance(value, LRScheduler) and getattr(value, "optimizer", None) is self._optimizer:
+                schedulers[path] = value
+        return schedulers
 
     def _require_saved_scheduler(self) -> None:
         if not self._schedulers and not overrides(self._task, "state_dict"):
@@ -95,9 +109,15 @@ class OptimizerEdits:
             )
 
 
-def _changes(created: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _changes(created: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The first and the current value of each key that has changed."""
     created = _storable(created)
-    return {key: (created.get(key), value) for key, value in now.items() if not _same(created.get(key), value)}
+    changes = {}
+    for key, value in current.items():
+        first = created.get(key)
+        if not _same(first, value):
+            changes[key] = (first, value)
+    return changes
 
 
 def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +133,7 @@ def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Whether a checkpoint would store the two alike. They may be or contain tensors."""
     first_tensors: dict[str, torch.Tensor] = {}
     second_tensors: dict[str, torch.Tensor] = {}
     if encode_value(first, "", first_tensors) != encode_value(second, "", second_tensors):

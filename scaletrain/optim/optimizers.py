@@ -1,34 +1,32 @@
-"""From the config's optimizer sections to a plan for each optimizer: its class, arguments and parameter groups."""
+"""From the config's optimizer sections to a plan for each optimizer: its class, arguments and parameter groups.
 
-from collections.abc import Mapping, Sequence
+The `optimizer` section is shared by all optimizers, and `optimizers.<name>` overrides it for one.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from scaletrain.backends import ModelUse, OptimizerPlan, Part, check_support
-from scaletrain.config.keys import suggest_key
+from scaletrain.backends import Create, ModelUse, OptimizerPlan, Part, check_support
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config, OptimizerConfig, ScheduleConfig
-from scaletrain.errors import UsageError, abridge, suggest
-from scaletrain.importing import import_object, keywords
+from scaletrain.errors import UsageError
 from scaletrain.models.building import Models
-from scaletrain.optim.groups import check_shapes, split_scale
+from scaletrain.optim.arguments import merged_arguments, optimizer_class
+from scaletrain.optim.groups import Group, check_patterns, check_shapes, form_groups
 from scaletrain.optim.probe import Traits, probe
 from scaletrain.optim.schedules import Schedule, build_schedule
 from scaletrain.task import Task, overrides
 
-_TORCH = {
-    name: kind
-    for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
-}
-_KERNEL_KEYS = {"fused", "foreach", "differentiable"}
+_KERNEL_KEYS = {"fused", "foreach", "differentiable"}  # arguments that choose among torch's implementations
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
+    """All that is settled about one optimizer before a backend creates it, with its schedule and gradient clipping."""
+
     plan: OptimizerPlan
     traits: Traits
     schedule: Schedule
@@ -41,128 +39,126 @@ def check_optimizer_keys(task: Task | type[Task], config: Config) -> None:
     """Find misspelt classes and arguments before the data and the models are built."""
     if overrides(task, "optimizer"):
         return  # the class is the task's choice
-    sections = {f"optimizers.{name}": own for name, own in config.optimizers.items()}
-    for where, own in (sections or {"optimizer": OptimizerConfig()}).items():
-        kind = _optimizer_class((own if "type" in own.model_fields_set else config.optimizer).type, where)
-        _merged_arguments(kind, config.optimizer, own, where)
+    sections = {f"optimizers.{name}": override for name, override in config.optimizers.items()}
+    if not sections:
+        sections = {"optimizer": OptimizerConfig()}
+
+    for where, override in sections.items():
+        if "type" in override.model_fields_set:
+            kind = optimizer_class(override.type, where)
+        else:
+            kind = optimizer_class(config.optimizer.type, where)
+        merged_arguments(kind, config.optimizer, override, where)
 
 
 def plan_optimizers(task: Task, config: Config, models: Models, device: torch.device) -> dict[str, OptimizerSpec]:
-    parts = models.parts
-    own = by_name(config.optimizers, [part.name for part in parts], "optimizers", "trained model or part")
-    _check_patterns("optimizer", config.optimizer, parts)
+    """Plan the optimizer of each part, and check that the backend can run it."""
+    part_names = [part.name for part in models.parts]
+    overriding = by_name(config.optimizers, part_names, "optimizers", "trained model or part")
+    check_patterns("optimizer", config.optimizer, models.parts)
+
     specs = {}
-    for part in parts:
-        use = ModelUse(models.modules.values())
-        specs[part.name] = _plan(task, config.optimizer, own.get(part.name), part, device, use)
-        plan = specs[part.name].plan
-        check_support(config.backend, part, plan)
-        check_shapes(part, replace(plan, create=use.watching(plan.create)), device)
+    for part in models.parts:
+        model_use = ModelUse(models.modules.values())
+        spec = _plan(task, config.optimizer, overriding.get(part.name), part, device, model_use)
+        check_support(config.backend, part, spec.plan)
+        watched_plan = replace(spec.plan, create=model_use.watching(spec.plan.create))
+        check_shapes(part, watched_plan, device)
+        specs[part.name] = spec
     return specs
 
 
 def _plan(
-    task: Task, shared: OptimizerConfig, own: OptimizerConfig | None, part: Part, device: torch.device, use: ModelUse
+    task: Task,
+    shared: OptimizerConfig,
+    override: OptimizerConfig | None,
+    part: Part,
+    device: torch.device,
+    model_use: ModelUse,
 ) -> OptimizerSpec:
-    where, own = f"optimizers.{part.name}" if own else "optimizer", own or OptimizerConfig()
-    _check_patterns(where, own, [part])
-    settings = shared.model_copy(update={key: getattr(own, key) for key in own.model_fields_set - set(own.arguments())})
-    custom = task.optimizer(part.name, [{"params": [torch.zeros(2, 2, device=device, requires_grad=True)]}])
-    kind = _optimizer_class(settings.type, where) if custom is None else type(custom)
-    arguments = _merged_arguments(kind, shared, own, where)
-    if custom is None and kind in (torch.optim.Adam, torch.optim.AdamW) and not _KERNEL_KEYS & set(arguments):
-        arguments["fused"] = True
+    if override is None:
+        where = "optimizer"
+        override = OptimizerConfig()
+    else:
+        where = f"optimizers.{part.name}"
+    check_patterns(where, override, [part])
+    settings = _merged_settings(shared, override)
 
-    def create(groups: list[dict[str, Any]]) -> Any:
-        given = _identities(groups)
-        optimizer = (
-            kind(groups, **arguments) if custom is None else task.optimizer(part.name, [arguments | g for g in groups])
-        )
-        if not isinstance(optimizer, torch.optim.Optimizer) or _identities(optimizer.param_groups) != given:
-            raise UsageError(
-                f"The optimizer of {part.name!r} should be a torch optimizer over exactly the groups that it was "
-                "given. Their tensors may be shards, so form groups with the config's `groups` key."
-            )
-        return optimizer
+    # A task that leaves this optimizer to the config returns None.
+    trial_parameter = torch.zeros(2, 2, device=device, requires_grad=True)
+    tasks_optimizer = task.optimizer(part.name, [{"params": [trial_parameter]}])
+    if tasks_optimizer is None:
+        kind = optimizer_class(settings.type, where)
+        arguments = merged_arguments(kind, shared, override, where)
+        if kind in (torch.optim.Adam, torch.optim.AdamW) and _KERNEL_KEYS.isdisjoint(arguments):
+            arguments["fused"] = True
+        create = _checked_factory(part.name, lambda groups: kind(groups, **arguments))
+        create_trial = create
+    else:
+        kind = type(tasks_optimizer)
+        arguments = merged_arguments(kind, shared, override, where)
+        create = _checked_factory(part.name, _tasks_factory(task, part.name, arguments))
+        create_trial = model_use.watching(create)  # only the task's own can know the models
 
-    try_out = create if custom is None else use.watching(create)  # only the task's own can know the models
-    members: list[list[str]] = [[] for _ in range(1 + len(settings.groups))]
-    for name in _trainable(part):
-        matching = (i for i, group in enumerate(settings.groups, 1) if any(_matches(name, p) for p in group.match))
-        members[next(matching, 0)].append(name)
-    groups, scales = [], []
-    for names, given in zip(members, [{}, *(group.arguments() for group in settings.groups)], strict=True):
-        scale, rest = split_scale(given, kind, try_out, device, f"{where}.groups")
-        change = _arguments(kind, rest, f"{where}.groups")
-        if names:
-            groups.append((names, change))
-            scales.append(scale)
-    traits = probe(part.name, try_out, [change for _, change in groups], device)
-    if any(scale is not None for scale in scales):
-        # Only the optimizer knows the rate that a group gets by default.
-        for (_, change), scale, unscaled in zip(groups, scales, traits.settings, strict=True):
-            if scale is not None:
-                change["lr"] = scale * float(unscaled["lr"])
-        traits = probe(part.name, try_out, [change for _, change in groups], device)
-    norm_type = float(settings.clip_norm_type)
-    plan = OptimizerPlan(traits.title, groups, create, traits.elementwise, traits.independent, norm_type, use)
+    groups = form_groups(part, settings, kind, create_trial, device, f"{where}.groups")
+    traits = _probe_and_scale_rates(part.name, create_trial, groups, device)
+    plan = OptimizerPlan(
+        title=traits.title,
+        groups=[(group.names, group.settings) for group in groups],
+        create=create,
+        elementwise=traits.elementwise,
+        independent=traits.independent,
+        norm_type=float(settings.clip_norm_type),
+        model_use=model_use,
+    )
     schedule = build_schedule(settings.schedule)
     return OptimizerSpec(plan, traits, schedule, settings.schedule, settings.clip_norm, settings.clip_value)
 
 
-def _merged_arguments(kind: Any, shared: OptimizerConfig, own: OptimizerConfig, where: str) -> dict[str, Any]:
-    # An optimizer of another class doesn't inherit arguments that only the default class knows.
-    default = _optimizer_class(shared.type, "optimizer")
-    foreign = keywords(default, skip=1)[0].keys() - keywords(kind, skip=1)[0].keys()
-    inherited = {key: value for key, value in shared.arguments().items() if key.lower() not in foreign}
-    return _arguments(kind, inherited, "optimizer") | _arguments(kind, own.arguments(), where)
+def _merged_settings(shared: OptimizerConfig, override: OptimizerConfig) -> OptimizerConfig:
+    """`shared`, with the keys that `override` sets. The constructor's arguments are merged separately."""
+    keys = override.model_fields_set - set(override.arguments())
+    return shared.model_copy(update={key: getattr(override, key) for key in keys})
 
 
-def _optimizer_class(name: str, where: str) -> Any:
-    if ":" in name or "." in name:
-        return import_object(name, f"{where}.type")
-    for known, kind in _TORCH.items():
-        if known.lower() == name.lower():
-            return kind
-    raise UsageError(f"{where}.type: torch.optim has no {name!r}. {suggest(name, _TORCH)}")
+def _tasks_factory(task: Task, name: str, arguments: dict[str, Any]) -> Callable[[list[dict[str, Any]]], Any]:
+    """The task calls the constructor itself, so the config's arguments reach it through the groups."""
+
+    def construct(groups: list[dict[str, Any]]) -> Any:
+        return task.optimizer(name, [arguments | group for group in groups])
+
+    return construct
 
 
-def _arguments(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any]:
-    named, takes_others = keywords(kind, skip=1)
-    arguments = {}
-    for written, value in given.items():
-        key = written.lower() if written not in named and written.lower() in named else written
-        if key not in named and not takes_others:
-            hint = suggest_key(key, [*named, *OptimizerConfig.model_fields], ["optimizer"])
-            raise UsageError(f"unknown key '{where}.{written}' for {kind.__name__}. {hint}")
-        if key in arguments:
-            raise UsageError(f"duplicate key '{where}.{written}': it is also there in another spelling. Keep one.")
-        default = named[key].default if key in named else None
-        # torch takes any non-empty text, "false" too, for true.
-        if isinstance(default, bool | int | float) and isinstance(value, str | list | dict):
-            wanted = "true or false" if isinstance(default, bool) else "a number"
-            raise UsageError(f"{where}.{written}: should be {wanted}, not {value!r}.")
-        arguments[key] = tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value
-    return arguments
+def _checked_factory(name: str, construct: Callable[[list[dict[str, Any]]], Any]) -> Create:
+    """`construct`, with a check that its optimizer holds the very groups that it was given."""
+
+    def create(groups: list[dict[str, Any]]) -> Any:
+        given = _parameter_ids(groups)
+        optimizer = construct(groups)
+        if not isinstance(optimizer, torch.optim.Optimizer) or _parameter_ids(optimizer.param_groups) != given:
+            raise UsageError(
+                f"The optimizer of {name!r} should be a torch optimizer over exactly the groups that it was "
+                "given. Their tensors may be shards, so form groups with the config's `groups` key."
+            )
+        return optimizer
+
+    return create
 
 
-def _identities(groups: list[dict[str, Any]]) -> list[list[int]]:
+def _parameter_ids(groups: list[dict[str, Any]]) -> list[list[int]]:
     return [[id(tensor) for tensor in group["params"]] for group in groups]
 
 
-def _trainable(part: Part) -> list[str]:
-    return [name for name, parameter in part.parameters().items() if parameter.requires_grad]
+def _probe_and_scale_rates(name: str, create: Create, groups: list[Group], device: torch.device) -> Traits:
+    """Turn each group's `lr_scale` into an `lr` in its settings, and return the traits of the optimizer with those."""
+    group_settings = [group.settings for group in groups]
+    traits = probe(name, create, group_settings, device)
+    if all(group.lr_scale is None for group in groups):
+        return traits
 
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name.partition("/")[2], pattern)
-
-
-def _check_patterns(where: str, section: OptimizerConfig, parts: Sequence[Part]) -> None:
-    names = [name for part in parts for name in _trainable(part)]
-    for pattern in (pattern for group in section.groups for pattern in group.match):
-        if not any(_matches(name, pattern) for name in names):
-            raise UsageError(
-                f"{where}.groups: {pattern!r} matches no trainable parameter. Patterns match whole names, "
-                f"with * for any text. The names are {abridge([name.partition('/')[2] for name in names])}."
-            )
+    # Only the optimizer knows the rate that a group gets by default.
+    for group, unscaled in zip(groups, traits.settings, strict=True):
+        if group.lr_scale is not None:
+            group.settings["lr"] = group.lr_scale * float(unscaled["lr"])
+    return probe(name, create, group_settings, device)
