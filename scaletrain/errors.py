@@ -6,6 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+_OUT_OF_MEMORY_PATTERN = (
+    "out of memory|(can't|Cannot) allocate memory|bad_alloc|ALLOC_FAILED|could not create a primitive$"
+)
+
 
 class ScaletrainError(Exception):
     """Training can't go on; the message names the cause and the fix."""
@@ -28,24 +32,31 @@ class OutOfMemory(ScaletrainError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = "out of memory|(can't|Cannot) allocate memory|bad_alloc|ALLOC_FAILED|could not create a primitive$"
-    return isinstance(error, MemoryError | OutOfMemory) or (
-        isinstance(error, RuntimeError) and bool(re.search(words, str(error)))
-    )
+    """torch and its libraries mostly raise a RuntimeError for that, which only its message gives away."""
+    if isinstance(error, MemoryError | OutOfMemory):
+        return True
+    return isinstance(error, RuntimeError) and re.search(_OUT_OF_MEMORY_PATTERN, str(error)) is not None
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all when none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
-    longer = [name for name in by_lower if name.startswith(f"{wrong.lower()}_")]
-    if near := longer or get_close_matches(wrong.lower(), by_lower, n=1):
+    near = [name for name in by_lower if name.startswith(f"{wrong.lower()}_")]
+    if not near:
+        near = get_close_matches(wrong.lower(), by_lower, n=1)
+    if near:
         return f"Did you mean {by_lower[near[0]]!r}?"
-    return f"Choose from: {abridge(list(by_lower.values()), 30)}." if by_lower else "There are none."
+    if not by_lower:
+        return "There are none."
+    return f"Choose from: {abridge(list(by_lower.values()), 30)}."
 
 
 def abridge(items: Sequence[str], most: int = 5) -> str:
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    """The first few items for a message, such as "a, b and 3 more"."""
+    text = ", ".join(items[:most])
+    if len(items) > most:
+        text += f" and {len(items) - most} more"
+    return text
 
 
 @contextmanager
@@ -54,6 +65,7 @@ def explained(action: str, kind: type[ScaletrainError] = ScaletrainError) -> Ite
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        fix = " The disk or quota is full: free some space and run the same command again." if full else ""
-        raise kind(f"Can't {action}: {error.strerror or error}.{fix}") from error
+        message = f"Can't {action}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " The disk or quota is full: free some space and run the same command again."
+        raise kind(message) from error

@@ -16,17 +16,26 @@ from scaletrain.errors import UsageError, suggest
 
 def import_object(reference: str, key: str) -> Any:
     """The object that `reference` names; `key` is the config key that it came from."""
-    location, _, name = reference.rpartition(":" if ":" in reference else ".")
+    if ":" in reference:
+        location, _, name = reference.rpartition(":")
+    else:
+        location, _, name = reference.rpartition(".")
     if not location or not name or reference.endswith(".py"):
         raise UsageError(f"{key}: {reference!r} should look like 'file.py:Name' or 'package.module:Name'.")
-    if location.endswith(".py") and not Path(location).is_file():
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
         raise UsageError(f"{key}: there is no file {location!r} (looked from {Path.cwd()}).")
+
     try:
-        module = _import_file(Path(location).resolve()) if location.endswith(".py") else _import_module(location)
+        if is_file:
+            module = _import_file(Path(location).resolve())
+        else:
+            module = _import_module(location)
     except Exception as error:
         raise UsageError(f"{key}: can't import {location}: {type(error).__name__}: {error}{_where(error)}") from error
     if not hasattr(module, name):
-        public = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
+        callables = [attribute for attribute, value in vars(module).items() if callable(value)]
+        public = [attribute for attribute in callables if not attribute.startswith("_")]
         raise UsageError(f"{key}: {location} has no {name!r}. {suggest(name, public)}")
     return getattr(module, name)
 
@@ -34,8 +43,12 @@ def import_object(reference: str, key: str) -> Any:
 def keywords(function: Callable[..., Any], skip: int = 0) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named arguments of `function` after the first `skip`, and whether it takes any others."""
     parameters = list(inspect.signature(function).parameters.values())
-    named = {p.name: p for p in parameters[skip:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+    named = {}
+    for parameter in parameters[skip:]:
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            named[parameter.name] = parameter
+    takes_others = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return named, takes_others
 
 
 def _import_module(name: str) -> ModuleType:
@@ -47,14 +60,17 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     # Named by its path, so that a task in `data.py` or `random.py` displaces no other module.
-    name = f"_scaletrain_{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    stem = path.stem.replace(".", "_")
+    digest = hashlib.sha256(bytes(path)).hexdigest()[:8]
+    name = f"_scaletrain_{stem}_{digest}"
     if name in sys.modules:
         return sys.modules[name]
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:
@@ -64,5 +80,9 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _where(error: Exception) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    """The file and line at which an import failed, to end a message with."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    if not frames:
+        return ""
+    innermost = frames[-1]
+    return f" ({innermost.filename}, line {innermost.lineno})"

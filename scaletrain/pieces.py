@@ -10,9 +10,14 @@ EMA = ":ema"  # the slot of its moving average, under a name that no optimizer u
 
 @dataclass(frozen=True)
 class Piece:
+    """One rank's shard of a parameter, a buffer or an optimizer state. It may be the whole tensor.
+
+    Backends describe their memory in pieces, and checkpoints are written from them and read into them.
+    """
+
     name: str  # "<model>/<the module's own name for the tensor>"
-    slot: str
-    start: int
+    slot: str  # VALUE, EMA, or the key of an optimizer state
+    start: int  # the offset of `view` in the flattened whole
     view: torch.Tensor  # the live memory: writing to it changes the training
     shape: tuple[int, ...]  # of the whole tensor
     replica: int = 0  # this rank's place among the `replicas` ranks that hold this very range
@@ -29,4 +34,7 @@ class Piece:
 
 
 def tensor_key(name: str, slot: str) -> str:
-    return f"{name}@{slot}" if slot else name
+    """The name under which a checkpoint stores a tensor, such as "net/weight@exp_avg"."""
+    if slot:
+        return f"{name}@{slot}"
+    return name

@@ -11,7 +11,8 @@ import torch
 
 def derive(*position: int | str) -> int:
     """A 63-bit seed that depends on `position` alone, in every process and release."""
-    digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest()
+    text = "/".join(map(str, position))
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
@@ -28,10 +29,14 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 @contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
     """Afterwards, the generators that `seed_all` sets go on from where they were."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state(legacy=False)
+    gpus = []
+    if device.type == "cuda":
+        gpus.append(device.index)
     try:
-        with torch.random.fork_rng([device.index] if device.type == "cuda" else []):
+        with torch.random.fork_rng(gpus):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

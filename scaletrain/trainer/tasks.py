@@ -1,8 +1,9 @@
-"""Builds the task that a config names, and checks its data."""
+"""Builds the task that a config names, and checks its constructor's arguments."""
 
 import inspect
 import logging
 import os
+from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -24,6 +25,7 @@ _CHECKED |= {kind | None: checked | None for kind, checked in _CHECKED.items()}
 
 
 def task_class(config: Config) -> type[Task]:
+    """Import the class that the config's `task` key names."""
     if config.task is None:
         raise UsageError('task: this key is required, such as "task": "my_task.py:MyTask".')
     found = import_object(config.task, "task")
@@ -33,6 +35,7 @@ def task_class(config: Config) -> type[Task]:
 
 
 def build_task(config: Config, given: Task | type[Task] | None) -> Task:
+    """The task that was `given`, an instance of the class that was, or else one of the config's class."""
     if isinstance(given, Task):
         task = given
         if config.task_args:
@@ -48,45 +51,72 @@ def build_task(config: Config, given: Task | type[Task] | None) -> Task:
 
 
 def task_arguments(kind: type[Task], config: Config) -> dict[str, Any]:
-    """Where `--set` took a text argument for a number, this also puts the text back into the config."""
+    """The config's `task_args`, checked against the constructor of `kind`.
+
+    Where `--set` took a text argument for a number, this also puts the text back into the config.
+    """
     named, takes_others = keywords(kind)
-    try:
-        hints = get_type_hints(kind.__init__)
-    except NameError:  # annotations that only a type checker can resolve
-        hints = {}
-    by_lower = {name.lower(): name for name in named}
+    hints = _type_hints(kind)
     arguments: dict[str, Any] = {}
     for written, value in list(config.task_args.items()):
-        name = written if written in named else by_lower.get(written.lower(), written)
+        name = _argument_name(written, named)
         if name not in named and not takes_others:
             advice = suggest_key(written, named, ["task_args"])
             raise UsageError(f"unknown key 'task_args.{written}' for {kind.__name__}. {advice}")
         if name in arguments:
             raise UsageError(f"duplicate key 'task_args.{written}': it is also there in another spelling. Keep one.")
-        default = named[name].default if name in named else inspect.Parameter.empty
-        hint = hints.get(name)
+
+        default: Any = inspect.Parameter.empty
+        if name in named:
+            default = named[name].default
         if written in config._as_typed and _takes_text(hints.get(name, type(default))):
-            value = config.task_args[written] = config._as_typed[written]
+            value = config._as_typed[written]
+            config.task_args[written] = value
         if name not in hints and type(default) is int:
             value = whole_number(value)
-        if value is not default and (checked := next((c for k, c in _CHECKED.items() if k == hint), None)):
-            try:
-                value = TypeAdapter(checked).validate_python(value, strict=True)
-            except ValidationError as error:
-                raise UsageError(explain(error, f"task_args.{name}")) from None
+        if value is not default:
+            value = _validated(name, value, hints.get(name))
         arguments[name] = value
+
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise UsageError(f"task_args.{name}: {kind.__name__} requires this key.")
     return arguments
 
 
+def _type_hints(kind: type[Task]) -> dict[str, Any]:
+    try:
+        return get_type_hints(kind.__init__)
+    except NameError:  # annotations that only a type checker can resolve
+        return {}
+
+
+def _argument_name(written: str, named: Mapping[str, inspect.Parameter]) -> str:
+    """The constructor's spelling of a key that may be written in another letter case."""
+    if written in named:
+        return written
+    by_lower = {name.lower(): name for name in named}
+    return by_lower.get(written.lower(), written)
+
+
+def _validated(name: str, value: Any, hint: Any) -> Any:
+    for annotation, checked_type in _CHECKED.items():  # no look-up, since a hint need not be hashable
+        if annotation == hint:
+            try:
+                return TypeAdapter(checked_type).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise UsageError(explain(error, f"task_args.{name}")) from None
+    return value
+
+
 def _takes_text(hint: Any) -> bool:
     """Whether an argument of this type is text or a path, and can't be a number."""
-    if get_origin(hint) in (Union, UnionType):
-        kinds = [kind for kind in get_args(hint) if kind is not NoneType]
-        return any(map(_takes_text, kinds)) and not {int, float, bool} & set(kinds)
-    if get_origin(hint) is Literal:
+    origin = get_origin(hint)
+    if origin in (Union, UnionType):
+        members = [member for member in get_args(hint) if member is not NoneType]
+        may_be_text = any(_takes_text(member) for member in members)
+        return may_be_text and {int, float, bool}.isdisjoint(members)
+    if origin is Literal:
         return all(isinstance(value, str) for value in get_args(hint))
-    kind = get_origin(hint) or hint
+    kind = origin or hint
     return isinstance(kind, type) and issubclass(kind, str | os.PathLike)
