@@ -45,19 +45,25 @@ Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
 Steps = Annotated[list[Natural], BeforeValidator(listed)]
 
 
+def _is_whole_from_one(number: float) -> bool:
+    return number >= 1 and number % 1 == 0
+
+
 def _compile_mode(value: Any) -> Any:
     without_graphs = {"reduceoverhead": "default", "maxautotune": "max-autotune-no-cudagraphs"}
     if isinstance(value, str) and bare_name(value) in without_graphs:
+        alternative = without_graphs[bare_name(value)]
         raise ValueError(
             f"the mode {value!r} uses CUDA graphs. Each replay of one overwrites its last outputs, which gradient "
-            f"accumulation and sharding still need. Use {without_graphs[bare_name(value)]!r}, the same without them."
+            f"accumulation and sharding still need. Use {alternative!r}, the same without them."
         )
     return choice(value, get_args(CompileMode))
 
 
 def spell_out_compile(values: dict[str, Any]) -> dict[str, Any]:
     """Turn `"compile": "<mode>"`, or an object of options there, into `compile` and `compile_options`."""
-    given, options = values.get("compile"), values.get("compile_options", {})
+    given = values.get("compile")
+    options = values.get("compile_options", {})
     if isinstance(options, CompileConfig):
         options = options.model_dump(exclude_unset=True)
     if not isinstance(given, str | dict) or not isinstance(options, dict):
@@ -74,10 +80,13 @@ def spell_out_compile(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_due(count: int, every: int | None) -> bool:
+    """Whether a key such as `every_steps` calls for action at `count`. None means never."""
     return every is not None and count % every == 0
 
 
 class BackendConfig(Section):
+    """The `backend` section: how the training is spread over the ranks, and that backend's tuning keys."""
+
     shorthand = "name"
 
     name: Annotated[BackendName | Literal["auto"], spelled(*get_args(BackendName), "auto")] = "ddp"
@@ -104,6 +113,8 @@ class BackendConfig(Section):
 
 
 class ScheduleConfig(Section):
+    """An optimizer's `schedule`: the learning rate's warm-up and decay, as a factor on the configured rate."""
+
     shorthand = "type"
 
     type: str | Callable[[int, int], float] = "constant"
@@ -144,20 +155,24 @@ class ScheduleConfig(Section):
         try:
             name = choice(value, (*SCHEDULE_KEYS, *aliases))
         except ValueError as error:
-            own = "For your own, name a function (step, total_steps) -> factor, as 'file.py:function'."
-            raise ValueError(f"{error} {own}") from None
+            advice = "For your own, name a function (step, total_steps) -> factor, as 'file.py:function'."
+            raise ValueError(f"{error} {advice}") from None
         return aliases.get(name, name)
 
     @field_serializer("type")
     def _name(self, value: Any) -> str:
-        return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__qualname__', 'callable')}"
+        if isinstance(value, str):
+            return value
+        name = getattr(value, "__qualname__", "callable")
+        return f"{value.__module__}:{name}"
 
     @model_validator(mode="after")
     def _check(self) -> ScheduleConfig:
-        keys = SCHEDULE_KEYS.get(self.type, set()) if isinstance(self.type, str) else set()
-        self._only(
-            {"type", "warmup_steps", "warmup_shape", "warmup_from", *keys}, f"the schedule {self._name(self.type)}"
-        )
+        keys: set[str] = set()
+        if isinstance(self.type, str):
+            keys = SCHEDULE_KEYS.get(self.type, set())
+        allowed = {"type", "warmup_steps", "warmup_shape", "warmup_from", *keys}
+        self._only(allowed, f"the schedule {self._name(self.type)}")
         for key in keys:
             if getattr(self, key) is None:
                 raise ValueError(f"the schedule {self.type} needs {key!r}.")
@@ -173,14 +188,23 @@ class OpenSection(Section):
     """This and any key not listed here go to the constructor, with the class's own defaults."""
 
     def arguments(self) -> dict[str, Any]:
-        return ({} if self.lr is None else {"lr": self.lr}) | (self.model_extra or {})
+        """What this section passes to the optimizer's constructor."""
+        arguments: dict[str, Any] = {}
+        if self.lr is not None:
+            arguments["lr"] = self.lr
+        arguments.update(self.model_extra or {})
+        return arguments
 
 
 class GroupConfig(OpenSection):
+    """A parameter group: the patterns that choose its parameters, and the optimizer arguments that it overrides."""
+
     match: Names
 
 
 class OptimizerConfig(OpenSection):
+    """The `optimizer` section, or one of `optimizers`: class, arguments, gradient clipping, schedule and groups."""
+
     type: str = "AdamW"
     """A `torch.optim` name or an import path. Adam and AdamW are fused unless `fused` or `foreach` is set."""
     clip_norm: Amount | None = None
@@ -207,6 +231,8 @@ class OptimizerConfig(OpenSection):
 
 
 class WeightsConfig(Section):
+    """Where a model's starting weights come from. The keys are the arguments of `st.load_weights`."""
+
     shorthand = "path"
 
     path: PathText
@@ -217,6 +243,8 @@ class WeightsConfig(Section):
 
 
 class BestConfig(Section):
+    """`checkpoint.best`: the metric that decides which checkpoint is the best."""
+
     shorthand = "metric"
 
     metric: str = "val/loss"
@@ -226,6 +254,8 @@ class BestConfig(Section):
 
 
 class EarlyStoppingConfig(BestConfig):
+    """The `early_stopping` section: end the run when a metric has stopped improving."""
+
     patience: Positive = 5
     """Stop after this many checks in a row without improvement."""
     min_delta: Annotated[float, Field(ge=0)] = 0.0
@@ -233,6 +263,8 @@ class EarlyStoppingConfig(BestConfig):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` section: when to save, and which checkpoints to keep."""
+
     every_steps: Positive | None = None
     """The last step is always saved."""
     every_minutes: Amount | None = 30.0
@@ -258,6 +290,8 @@ class CheckpointConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` section: when to evaluate, and on how many examples."""
+
     every_steps: Positive | None = None
     """The last step is always evaluated. Watched metrics of the training are checked on this schedule too."""
     every_epochs: Positive | None = None
@@ -274,6 +308,8 @@ class EvalConfig(Section):
 
 
 class EmaConfig(Section):
+    """The `ema` section: an exponential moving average of the trained weights."""
+
     shorthand = "decay"
 
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
@@ -287,6 +323,8 @@ class EmaConfig(Section):
 
 
 class LogConfig(Section):
+    """The `log` section: how often the metrics log gets a row, and which experiment trackers get it too."""
+
     every_steps: Positive = 10
     """How often a row goes to `metrics.jsonl`. The last step always does."""
     every_epochs: Positive | None = None
@@ -300,6 +338,8 @@ class LogConfig(Section):
 
 
 class LoaderConfig(Section):
+    """The `loader` section: the data loader's worker processes, prefetching and tolerance of bad examples."""
+
     workers: Natural | None = None
     """Processes for each rank. Default: up to 4, from the cores that the rank has free, and none for small batches
     from a list or tensor without a `collate`. A stream uses one."""
@@ -310,6 +350,8 @@ class LoaderConfig(Section):
 
 
 class LossScaleConfig(Section):
+    """The `loss_scale` section: loss scaling, which keeps small gradients from underflowing in fp16."""
+
     initial: Amount = 2.0**16
     """The scale to start from, under fp16."""
     dynamic: bool = True
@@ -323,6 +365,8 @@ class LossScaleConfig(Section):
 
 
 class CompileConfig(Section):
+    """The `compile_options` section: what `torch.compile` is applied to, and how."""
+
     loss: bool | None = None
     """Compile [the head and the loss](performance.md#compiling) too. Default: if the task has one optimizer."""
     mode: Annotated[CompileMode, BeforeValidator(_compile_mode)] = "default"
@@ -335,6 +379,8 @@ class CompileConfig(Section):
 
 
 class WatchdogConfig(Section):
+    """The `watchdog` section: how long a rank may make no progress before it counts as hanging."""
+
     seconds: Amount | None = 600.0
     """A rank that makes no progress for this long is [hanging](clusters.md#failures). The first step and an evaluation
     get three times that. `null` turns it off, as a debugger needs."""
@@ -430,52 +476,65 @@ class Config(Section):
     @field_validator("micro_batch_size", mode="before")
     @classmethod
     def _size_or_auto(cls, value: Any) -> Any:
-        if value is None or str(value).lower() == "auto":
-            return value and "auto"
-        if type(value) not in (int, float) or not value >= 1 or value % 1:
+        if value is None:
+            return None
+        if str(value).lower() == "auto":
+            return "auto"
+        if type(value) not in (int, float) or not _is_whole_from_one(value):
             raise ValueError(f'should be a whole number from 1 up, or "auto", not {value!r}.')
         return value
 
     @field_validator("activation_checkpointing", mode="before")
     @classmethod
     def _switch_or_stride(cls, value: Any) -> Any:
-        if not isinstance(value, int | float) or (not isinstance(value, bool) and (value < 1 or value % 1)):
+        if isinstance(value, bool):
+            return value
+        if not isinstance(value, int | float) or not _is_whole_from_one(value):
             raise ValueError(f"should be true, false or a whole number from 1 up, not {value!r}.")
         return value
 
     @model_validator(mode="before")
     @classmethod
     def _spell_out_compile(cls, value: Any) -> Any:
-        return spell_out_compile(value) if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            return spell_out_compile(value)
+        return value
 
     @model_validator(mode="before")
     @classmethod
     def _inherit_schedules(cls, value: Any) -> Any:
         """Complete a partial `optimizers.<name>.schedule` from `optimizer.schedule`, so that it is checked whole."""
-        if not isinstance(value, dict) or not all(isinstance(value.get(k), dict) for k in ("optimizer", "optimizers")):
+        if not isinstance(value, dict):
+            return value
+        if not isinstance(value.get("optimizer"), dict) or not isinstance(value.get("optimizers"), dict):
             return value
         shared = value["optimizer"].get("schedule", {})
-        shared = shared if isinstance(shared, dict) else {"type": shared}
+        if not isinstance(shared, dict):
+            shared = {"type": shared}
+
         optimizers = dict(value["optimizers"])
-        for name, own in optimizers.items():
-            schedule = own.get("schedule") if isinstance(own, dict) else None
+        for name, override in value["optimizers"].items():
+            if not isinstance(override, dict):
+                continue
+            schedule = override.get("schedule")
             if isinstance(schedule, dict) and "type" not in schedule:
-                optimizers[name] = own | {"schedule": shared | schedule}
+                optimizers[name] = override | {"schedule": shared | schedule}
         return value | {"optimizers": optimizers}
 
     @model_validator(mode="after")
     def _check(self) -> Config:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("set exactly one of 'steps' and 'epochs'.")
-        if (split := self.validation_split or 0) > 1 and split % 1:
+        split = self.validation_split
+        if split is not None and split > 1 and split % 1 != 0:
             raise ValueError(f"validation_split should be a share below 1 or a whole number, not {split}.")
         if self.deterministic and self.cudnn_benchmark:
             raise ValueError("cudnn_benchmark picks kernels by their timing, so it can't be deterministic. Remove one.")
-        for what, metric in watched_metrics(self).items():
-            regular = self.eval.every_steps or self.eval.every_epochs
-            if what != "checkpoint.best" and metric.startswith("val/") and not regular:
+        evaluates_regularly = self.eval.every_steps or self.eval.every_epochs
+        for key, metric in watched_metrics(self).items():
+            if key != "checkpoint.best" and metric.startswith("val/") and not evaluates_regularly:
                 raise ValueError(
-                    f"{what} needs regular evaluations of {metric}. Set eval.every_steps or eval.every_epochs, "
+                    f"{key} needs regular evaluations of {metric}. Set eval.every_steps or eval.every_epochs, "
                     "or watch the training loss, '<optimizer>/loss_epoch'."
                 )
         return self
@@ -483,7 +542,7 @@ class Config(Section):
     @field_serializer("optimizers")
     def _overrides_only(self, optimizers: dict[str, OptimizerConfig]) -> dict[str, Any]:
         # Defaults written out here would override `optimizer` when the file is read back.
-        return {name: own.model_dump(mode="json", exclude_unset=True) for name, own in optimizers.items()}
+        return {name: override.model_dump(mode="json", exclude_unset=True) for name, override in optimizers.items()}
 
 
 def watched_metrics(config: Config) -> dict[str, str]:
@@ -492,7 +551,9 @@ def watched_metrics(config: Config) -> dict[str, str]:
         "early_stopping": config.early_stopping,
         "checkpoint.best": config.checkpoint.best,
     }
-    optimizers = {"optimizer": config.optimizer} | {f"optimizers.{n}": own for n, own in config.optimizers.items()}
+    optimizers = {"optimizer": config.optimizer}
+    for name, override in config.optimizers.items():
+        optimizers[f"optimizers.{name}"] = override
     for key, optimizer in optimizers.items():
         if optimizer.schedule.type == "plateau":
             watchers[f"{key}.schedule"] = optimizer.schedule
