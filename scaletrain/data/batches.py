@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from scaletrain.data.collating import Loaded, collate_the_sound
+from scaletrain.data.collating import Loaded, collate_good_examples
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.data.sets import is_in_memory
-from scaletrain.data.workers import Doing, Loader, Trail, WorkerDied
+from scaletrain.data.workers import Activity, ActivityLog, Loader, WorkerDied
 from scaletrain.distributed.device import pins_memory
 from scaletrain.distributed.messages import Message
 from scaletrain.distributed.world import World
@@ -42,19 +42,22 @@ class LocalBatch:
 
     def size(self) -> int:
         """The examples in the global batch, without any that are left out."""
-        return len(self.whole.indices) if self.tally is None else int(self.tally.result()[0])
+        if self.tally is None:
+            return len(self.whole.indices)
+        return int(self.tally.result()[0])
 
 
 def with_contents(micro_batches: Iterable[MicroBatch], contents: Iterable[Any]) -> tuple[list[MicroBatch], list[Fault]]:
     """Each micro-batch with what was loaded for it, and the faults. A filler's are its owner's to report."""
-    filled, faults = [], []
-    for micro, (indices, content, own_faults) in zip(micro_batches, contents, strict=True):
+    filled = []
+    faults = []
+    for micro, (indices, content, micro_faults) in zip(micro_batches, contents, strict=True):
         if indices:
             filled.append(replace(micro, indices=indices, content=content))
         else:
             filled.append(replace(micro, filler=True, content=LOST))
         if not micro.filler:
-            faults += own_faults
+            faults += micro_faults
     return filled, faults
 
 
@@ -62,43 +65,57 @@ class Examples:
     """Reads an indexed set. It remembers the examples that fail outside a worker's reach, and tries none again."""
 
     def __init__(self, data: Data, world: World, workers: int, skipping: bool) -> None:
-        self.data = replace(data, length=self._length) if data.length else data
-        self._given, self._world, self._workers, self._skipping = data, world, workers, skipping
+        self.data = data
+        if data.length:
+            self.data = replace(data, length=self._length)
+        self._given = data
+        self._world = world
+        self._workers = workers
+        self._skipping = skipping
         self._failed: dict[int, Fault] = {}
 
     def load(
         self, batches: Iterable[GlobalBatch], micro_batch_size: int, prefetch: int, budget: int | None
     ) -> Generator[LocalBatch, None, None]:
         """This rank's share of each of `batches`, with `prefetch` micro-batches loaded ahead by the workers."""
+        mesh = self._world.mesh
         planned: deque[tuple[GlobalBatch, list[MicroBatch]]] = deque()
 
         def plan() -> Iterator[MicroBatch]:
             for batch in batches:
-                dealt = deal(batch, self.data, micro_batch_size, self._world.rank, self._world.size, budget)
+                dealt = deal(batch, self.data, micro_batch_size, mesh.data_rank, mesh.data_size, budget)
                 planned.append((batch, dealt))
                 yield from dealt
 
-        asked = time.perf_counter()
+        asked_at = time.perf_counter()
         with closing(self._contents(plan(), prefetch)) as contents:
             for first in contents:
                 whole, dealt = planned.popleft()
-                filled, faults = with_contents(dealt, [first, *islice(contents, len(dealt) - 1)])
-                yield LocalBatch(whole, filled, waited=time.perf_counter() - asked, faults=faults)
-                asked = time.perf_counter()
+                rest = islice(contents, len(dealt) - 1)
+                filled, faults = with_contents(dealt, [first, *rest])
+                yield LocalBatch(whole, filled, waited=time.perf_counter() - asked_at, faults=faults)
+                asked_at = time.perf_counter()
 
     def _contents(self, plan: Iterator[MicroBatch], prefetch: int) -> Generator[Loaded, None, None]:
         """After a worker's death, new workers take over from the first micro-batch that hadn't arrived."""
-        trail = Trail(self._workers)
-        reading = _Reading(self._given, trail, self._skipping)
+        activity_log = ActivityLog(self._workers)
+        reader = _MicroBatchReader(self._given, activity_log, self._skipping)
         if not self._workers and not pins_memory(self._world.device):  # a DataLoader would only add its own time
-            yield from (reading[self._request(micro)] for micro in plan)
+            for micro in plan:
+                yield reader[self._request(micro)]
             return
-        sent: deque[MicroBatch] = deque()
-        unsent: deque[MicroBatch] = deque()
+
+        sent: deque[MicroBatch] = deque()  # to the workers, and not back yet
+        unsent: deque[MicroBatch] = deque()  # lost with the last workers, and due before the rest of the plan
+
+        def next_micro_batch() -> MicroBatch | None:
+            if unsent:
+                return unsent.popleft()
+            return next(plan, None)
 
         def requests() -> Iterator[Request]:
             while True:
-                micro = unsent.popleft() if unsent else next(plan, None)
+                micro = next_micro_batch()
                 if micro is None:
                     return
                 sent.append(micro)
@@ -106,27 +123,31 @@ class Examples:
 
         while True:
             try:
-                with closing(Loader(reading, self._world, self._workers, prefetch, sampler=requests())) as loader:
+                with closing(Loader(reader, self._world, self._workers, prefetch, sampler=requests())) as loader:
                     for loaded in loader:
                         sent.popleft()
                         yield loaded
                 return
             except WorkerDied as death:
-                doing, index = trail.last(death.worker)
-                if doing is not Doing.NOTHING:
-                    self._blame(death, doing, index, sent)
+                activity, index = activity_log.last(death.worker)
+                if activity is not Activity.NOTHING:
+                    self._blame(death, activity, index, sent)
                 elif sent:
                     what = f"didn't arrive, because a loader worker died between two examples ({death.how})"
-                    yield Loaded([], None, [Fault(sent.popleft().indices, what, skippable=False)])
+                    lost = sent.popleft()
+                    yield Loaded([], None, [Fault(lost.indices, what, skippable=False)])
             unsent.extendleft(reversed(sent))
             sent.clear()
-            trail = reading.trail = Trail(self._workers)
+            activity_log = ActivityLog(self._workers)
+            reader.activity_log = activity_log
 
     def _request(self, micro: MicroBatch) -> Request:
-        return micro, {index: self._failed[index] for index in micro.indices if index in self._failed}
+        known_faults = {index: self._failed[index] for index in micro.indices if index in self._failed}
+        return micro, known_faults
 
-    def _blame(self, death: WorkerDied, doing: Doing, index: int, sent: deque[MicroBatch]) -> None:
-        if doing is Doing.READING:
+    def _blame(self, death: WorkerDied, activity: Activity, index: int, sent: deque[MicroBatch]) -> None:
+        """Remember the example, or the micro-batch, that a worker died on."""
+        if activity is Activity.READING:
             self._failed[index] = Fault([index], f"ended the loader worker that read it ({death.how})")
         else:
             indices = next(micro.indices for micro in sent if index in micro.indices)
@@ -142,6 +163,7 @@ class Examples:
 
 
 def read_example(dataset: Any, start: Position, index: int) -> Any:
+    """One example, read under a seed of its own, so that its augmentation is the same on any rank and worker."""
     seed_all(derive(start.seed, "example", start.epoch, index))
     return dataset[index]
 
@@ -156,33 +178,45 @@ def with_upcoming(batches: Generator[LocalBatch, None, None]) -> Generator[Local
             except Exception:
                 yield current
                 raise
-            yield current if following is None else replace(current, upcoming=following.micro_batches)
+            if following is None:
+                yield current
+            else:
+                yield replace(current, upcoming=following.micro_batches)
             current = following
 
 
-class _Reading(Dataset[Loaded]):
+class _MicroBatchReader(Dataset[Loaded]):
     """Runs in the workers. It returns faults as values, so that they keep their index and wait for their step."""
 
-    def __init__(self, data: Data, trail: Trail, skipping: bool) -> None:
-        self.data, self.trail, self.skipping = data, trail, skipping
+    def __init__(self, data: Data, activity_log: ActivityLog, skipping: bool) -> None:
+        self.data = data
+        self.activity_log = activity_log
+        self.skipping = skipping
         self.in_memory = is_in_memory(data.dataset)  # seeding would then cost more than reading
 
     def __getitem__(self, request: Request) -> Loaded:
         micro, failed = request
-        dataset = self.data.dataset
-        read = dataset.__getitem__ if self.in_memory else partial(read_example, dataset, micro.start)
-        examples, faults = {}, list(failed.values())
+        read = self._read_function(micro.start)
+
+        examples = {}
+        faults = list(failed.values())
         for index in micro.indices:
             if index in failed:
                 continue
-            self.trail.mark(Doing.READING, index)
+            self.activity_log.mark(Activity.READING, index)
             try:
                 examples[index] = read(index)
             except Exception as error:
                 faults.append(Fault.of(error, [index], "can't be read"))
+
         loaded = Loaded([], None, [])
         if all(self.skipping and fault.skippable for fault in faults):
-            self.trail.mark(Doing.COLLATING, micro.indices[0])
-            loaded = collate_the_sound(self.data, examples, micro.start, read, self.skipping)
-        self.trail.mark(Doing.NOTHING)
+            self.activity_log.mark(Activity.COLLATING, micro.indices[0])
+            loaded = collate_good_examples(self.data, examples, micro.start, read, self.skipping)
+        self.activity_log.mark(Activity.NOTHING)
         return loaded._replace(faults=faults + loaded.faults)
+
+    def _read_function(self, start: Position) -> Callable[[int], Any]:
+        if self.in_memory:
+            return self.data.dataset.__getitem__
+        return partial(read_example, self.data.dataset, start)

@@ -28,12 +28,12 @@ _VOUCH = "If they are the same examples after all, say so with st.Data(..., per_
 def build_feeds(
     task: Task, config: Config, world: World, first_seed: int, micro_batch_size: int, workers: int
 ) -> dict[str, Feed]:
+    """A feed for each set that the task's data() returns. Every rank calls this."""
     sets = checked_sets(task.data(), config, first_seed)
-    sizes = {name: None if is_stream(data.dataset) else len(data.dataset) for name, data in sets.items()}
-    facts = {f"the size of the set {name!r}": size for name, size in sizes.items()}
-    require_same(facts, world, "Every rank needs the whole dataset; scaletrain deals it out.")
-    arguments = {f"the arguments of the set {name!r}": _arguments(data) for name, data in sets.items()}
-    require_same(arguments, world, "Give st.Data the same ones on every rank.")
+    sizes = {name: _size(data) for name, data in sets.items()}
+    _require_same_sets(sets, sizes, world)
+
+    all_have_workers = all(world.all_gather(workers > 0))  # the default depends on each rank's cores
     loading = Loading(
         world,
         config.seed,
@@ -44,7 +44,7 @@ def build_feeds(
         config.loader.prefetch_steps,
         config.micro_batch_tokens,
         config.loader.skip_limit,
-        all(world.all_gather(workers > 0)),  # the default depends on each rank's cores
+        all_have_workers,
     )
     feeds: dict[str, Feed] = {}
     for name, data in sets.items():
@@ -52,17 +52,14 @@ def build_feeds(
         if size is None:
             feeds[name] = StreamFeed(name, data, loading)
             continue
-        needless = config.loader.workers is None and not gains_from_workers(data, micro_batch_size)
-        feeds[name] = IndexedFeed(name, data, replace(loading, workers=0) if needless else loading)
+        if config.loader.workers is None and not gains_from_workers(data, micro_batch_size):
+            feeds[name] = IndexedFeed(name, data, replace(loading, workers=0))
+        else:
+            feeds[name] = IndexedFeed(name, data, loading)
         if data.per_rank is None:
             feeds[name].sample = take_sample(data.dataset)
             _require_same_examples(feeds[name], size, world)
-    train = feeds["train"]
-    if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
-        log.warning(
-            "The examples of the set 'train' can't be compared between ranks. If every rank has the same ones in the "
-            "same order, say so with st.Data(..., per_rank=False)."
-        )
+    _warn_if_not_compared(feeds["train"], world)
     return feeds
 
 
@@ -83,9 +80,30 @@ def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> Non
             feed.loading.world.on_main(partial(_require_examples_as_saved, feed, stored["sample"]))
 
 
+def _size(data: Data) -> int | None:
+    if is_stream(data.dataset):
+        return None
+    return len(data.dataset)
+
+
+def _require_same_sets(sets: Mapping[str, Data], sizes: Mapping[str, int | None], world: World) -> None:
+    facts = {f"the size of the set {name!r}": size for name, size in sizes.items()}
+    require_same(facts, world, "Every rank needs the whole dataset; scaletrain deals it out.")
+    arguments = {f"the arguments of the set {name!r}": _arguments(data) for name, data in sets.items()}
+    require_same(arguments, world, "Give st.Data the same ones on every rank.")
+
+
+def _warn_if_not_compared(train: Feed, world: World) -> None:
+    if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
+        log.warning(
+            "The examples of the set 'train' can't be compared between ranks. If every rank has the same ones in the "
+            "same order, say so with st.Data(..., per_rank=False)."
+        )
+
+
 def _require_same_examples(feed: Feed, size: int, world: World) -> None:
-    first = world.on_main(lambda: feed.sample)
-    differences = world.all_gather(compare(feed.sample, first, size))
+    main_sample = world.on_main(lambda: feed.sample)
+    differences = world.all_gather(compare(feed.sample, main_sample, size))
     found = [(difference, rank) for rank, difference in enumerate(differences) if difference]
     if not found:
         return
@@ -97,7 +115,9 @@ def _require_same_examples(feed: Feed, size: int, world: World) -> None:
 
 
 def _require_examples_as_saved(feed: Feed, stored: Mapping[str, Any]) -> None:
-    difference = compare(feed.sample, stored, feed.size) if feed.size else None
+    if not feed.size:
+        return
+    difference = compare(feed.sample, stored, feed.size)
     if difference is None:
         return
     where = "now than when the checkpoint was saved"
@@ -125,5 +145,9 @@ def _other_fields(feed: Feed, difference: Difference, where: str) -> str:
 
 def _arguments(data: Data) -> dict[str, bool | None]:
     """Those that decide which examples a rank takes, or which collectives it joins."""
-    chosen = {"shuffle": bool(data.shuffle), "drop_last": bool(data.drop_last), "length": data.length is not None}
-    return chosen | {"per_rank": data.per_rank}
+    return {
+        "shuffle": bool(data.shuffle),
+        "drop_last": bool(data.drop_last),
+        "length": data.length is not None,
+        "per_rank": data.per_rank,
+    }

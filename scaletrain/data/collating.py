@@ -19,12 +19,15 @@ _MOST_PASSED_OVER = 100
 
 
 class Loaded(NamedTuple):
+    """The result of loading one micro-batch: its collated content, and the examples that failed."""
+
     indices: list[int]  # of the examples in `content`; none if it couldn't be made
     content: Any
     faults: list[Fault]
 
 
 def collated(data: Data, examples: list[Any], start: Position, first_index: int) -> Any:
+    """`examples` as one micro-batch. collate runs under a seed that is the same on any rank and worker."""
     seed_all(derive(start.seed, "collate", start.epoch, first_index))
     if data.collate:
         return data.collate(examples)
@@ -36,34 +39,47 @@ def collated(data: Data, examples: list[Any], start: Position, first_index: int)
         ) from error
 
 
-def collate_the_sound(
-    data: Data, examples: Mapping[int, Any], start: Position, again: Callable[[int], Any], skipping: bool
+def collate_good_examples(
+    data: Data, examples: Mapping[int, Any], start: Position, reread: Callable[[int], Any], skipping: bool
 ) -> Loaded:
-    """A micro-batch of those `examples` that can be in one. `again` gives one afresh, since collate may change them."""
-    empty = [index for index, example in examples.items() if example is None]
-    nones = [_none(index) for index in empty]
+    """A micro-batch of those `examples` that can be in one.
+
+    `reread` gives an example afresh, since a collate function that fails may have changed it.
+    """
+    none_indices = [index for index, example in examples.items() if example is None]
     refuses_none = skipping or not data.collate  # a collate function may drop None by itself
-    indices = [index for index in examples if not (refuses_none and index in empty)]
-    faults = nones if refuses_none else []
+    indices = list(examples)
+    faults = []
+    if refuses_none and none_indices:
+        indices = [index for index in indices if index not in none_indices]
+        faults = [_none_fault(index) for index in none_indices]
     if not indices:
         return Loaded([], None, faults)
+
     try:
-        return Loaded(indices, collated(data, [examples[index] for index in indices], start, indices[0]), faults)
+        content = collated(data, [examples[index] for index in indices], start, indices[0])
+        return Loaded(indices, content, faults)
     except Exception as error:
         failure = error
-    if nones and not refuses_none:
-        blamed = [Fault.of(failure, [index], "is None, and collate fails") for index in empty]
+
+    if none_indices and not refuses_none:
+        blamed = [Fault.of(failure, [index], "is None, and collate fails") for index in none_indices]
         return Loaded([], None, blamed)
-    blamed = _failing_alone(data, indices, start, again, copies=min(2, len(indices)))
-    sound = [index for index in indices if all(index not in fault.indices for fault in blamed)]
-    if not sound:
+
+    # Find the examples that fail by themselves, and try the rest without them.
+    blamed = _failing_alone(data, indices, start, reread, copies=min(2, len(indices)))
+    bad = {fault.indices[0] for fault in blamed}
+    good = [index for index in indices if index not in bad]
+    if not good:
         return Loaded([], None, faults + blamed)
     if blamed:
         try:
-            return Loaded(sound, collated(data, [again(index) for index in sound], start, sound[0]), faults + blamed)
+            content = collated(data, [reread(index) for index in good], start, good[0])
+            return Loaded(good, content, faults + blamed)
         except Exception as error:
             failure = error
-    return Loaded([], None, [*faults, *blamed, _misfit(failure, {index: examples[index] for index in sound})])
+    joint_fault = _failing_together(failure, {index: examples[index] for index in good})
+    return Loaded([], None, [*faults, *blamed, joint_fault])
 
 
 def sound_examples(data: Data, indices: Iterable[int]) -> Iterator[Any]:
@@ -76,9 +92,9 @@ def sound_examples(data: Data, indices: Iterable[int]) -> Iterator[Any]:
         except Exception as error:
             faults.append(Fault.of(error, [index], "can't be read"))
         else:
-            own = _faults_alone(data, index, example)
-            faults += own
-            if not own:
+            example_faults = _faults_alone(data, index, example)
+            faults += example_faults
+            if not example_faults:
                 found = True
                 yield example
         if len(faults) >= _MOST_PASSED_OVER:
@@ -91,30 +107,30 @@ def sound_examples(data: Data, indices: Iterable[int]) -> Iterator[Any]:
 
 def _faults_alone(data: Data, index: int, example: Any) -> list[Fault]:
     if example is None:
-        return [_none(index)]
+        return [_none_fault(index)]
     if data.collate:  # it may take only batches of some size
         return []
     return _failing_alone(data, [index], Position(0, 0, 0), lambda _: example, copies=1)
 
 
-def _none(index: int) -> Fault:
+def _none_fault(index: int) -> Fault:
     return Fault([index], "is None", lineage=lineage(UsageError()), heading="Examples can't be stacked into a batch. ")
 
 
 def _failing_alone(
-    data: Data, indices: list[int], start: Position, again: Callable[[int], Any], copies: int
+    data: Data, indices: list[int], start: Position, reread: Callable[[int], Any], copies: int
 ) -> list[Fault]:
     """Each is collated with `copies` of itself, since a collate function may need more than one example."""
     faults = []
     for index in indices:
         try:
-            collated(data, [again(index) for _ in range(copies)], start, index)
+            collated(data, [reread(index) for _ in range(copies)], start, index)
         except Exception as error:
             faults.append(Fault.of(error, [index], "fails in collate"))
     return faults
 
 
-def _misfit(error: Exception, examples: Mapping[int, Any]) -> Fault:
+def _failing_together(error: Exception, examples: Mapping[int, Any]) -> Fault:
     """They fail only together. That depends on how the batch was cut, so leaving one out would depend on it too."""
     fault = Fault.of(error, list(examples), "fails in collate", skippable=False)
     forms = {index: repr(tree_map(_form, example)) for index, example in examples.items()}

@@ -1,4 +1,4 @@
-"""Cuts a global batch into micro-batches, and deals them to the ranks."""
+"""Cuts a global batch into micro-batches, and deals them to the data-parallel ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from scaletrain.task import Data
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The examples of one forward and backward on one rank: a round of gradient accumulation."""
+
     number: int  # its place in the global batch, the same on any number of ranks
     indices: list[int]
     start: Position
@@ -17,28 +19,41 @@ class MicroBatch:
     content: Any = None
 
 
+# What one rank gets in one round: a micro-batch's number, which is past the end if none is left for that rank, and the
+# number of the micro-batch to run as a filler in that case.
+_Turn = tuple[int, int]
+
+
 def deal(
     batch: GlobalBatch, data: Data, size: int, rank: int, ranks: int, budget: int | None = None
 ) -> list[MicroBatch]:
-    """A micro-batch has at most `size` examples and, with `data.length`, at most `budget` tokens once it is padded."""
+    """The micro-batches of data-parallel rank `rank` of `ranks`. Every rank gets equally many.
+
+    A micro-batch has at most `size` examples and, with `data.length`, at most `budget` tokens once it is padded.
+    """
     if data.length is None:
         cuts = [batch.indices[first : first + size] for first in range(0, len(batch.indices), size)]
-        hand = [(first + rank, first) for first in range(0, len(cuts), ranks)]
+        turns = [(first + rank, first) for first in range(0, len(cuts), ranks)]
     else:
         cuts, costs = _cut_by_length(batch.indices, data.length, size, budget)
-        hand = _balanced(costs, ranks)[rank]
-    # A filler repeats a real micro-batch of its round, so it takes a path through the model that is valid.
-    return [
-        MicroBatch(own, cuts[own], batch.start, False)
-        if own < len(cuts)
-        else MicroBatch(spare, cuts[spare], batch.start, True)
-        for own, spare in hand
-    ]
+        turns = _balanced(costs, ranks)[rank]
+
+    micro_batches = []
+    for number, spare in turns:
+        if number < len(cuts):
+            micro_batches.append(MicroBatch(number, cuts[number], batch.start, filler=False))
+        else:
+            # A filler repeats a real micro-batch of its round, so it takes a path through the model that is valid.
+            micro_batches.append(MicroBatch(spare, cuts[spare], batch.start, filler=True))
+    return micro_batches
 
 
 def padded_size(micro: MicroBatch, data: Data) -> float:
     """In examples, or with `data.length` in tokens."""
-    return len(micro.indices) * (float(data.length(micro.indices[0])) if data.length else 1.0)
+    if not data.length:
+        return float(len(micro.indices))
+    longest = float(data.length(micro.indices[0]))
+    return len(micro.indices) * longest
 
 
 def _cut_by_length(
@@ -46,25 +61,46 @@ def _cut_by_length(
 ) -> tuple[list[list[int]], list[float]]:
     """Examples of like length go together. Returns the micro-batches, and their padded sizes."""
     lengths = {index: float(length(index)) for index in indices}
-    ordered, cuts, first = sorted(indices, key=lengths.__getitem__, reverse=True), [], 0
-    while first < len(ordered):
-        room = size if budget is None else min(size, max(1, int(budget // max(1, lengths[ordered[first]]))))
-        cuts.append(ordered[first : (first := first + room)])
-    return cuts, [len(cut) * lengths[cut[0]] for cut in cuts]
+    longest_first = sorted(indices, key=lambda index: lengths[index], reverse=True)
+    cuts = []
+    costs = []
+    first = 0
+    while first < len(longest_first):
+        longest = lengths[longest_first[first]]
+        room = size
+        if budget is not None:
+            fitting = int(budget // max(1, longest))
+            room = min(size, max(1, fitting))
+        cut = longest_first[first : first + room]
+        cuts.append(cut)
+        costs.append(len(cut) * longest)
+        first += room
+    return cuts, costs
 
 
-def _balanced(costs: list[float], ranks: int) -> list[list[tuple[int, int]]]:
-    """For each rank and round: a micro-batch's number, which is past the end for a filler, and the round's cheapest.
+def _balanced(costs: list[float], ranks: int) -> list[list[_Turn]]:
+    """Each rank's turns. A filler repeats the cheapest micro-batch of its round.
 
-    A round holds micro-batches of like cost, since sharded engines wait for each other in every round. Its dearest goes
-    to the rank with the least work so far, since DDP waits only at the end.
+    A round holds micro-batches of like cost, since sharded engines wait for each other in every round. Its costliest
+    goes to the rank with the least work so far, since DDP waits only at the end.
     """
-    dearest = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
-    hands: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+    none_left = len(costs)
+    costliest_first = sorted(range(len(costs)), key=lambda number: costs[number], reverse=True)
+    turns: list[list[_Turn]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
     for first in range(0, len(costs), ranks):
-        numbers = dearest[first : first + ranks]
-        for turn, rank in enumerate(sorted(range(ranks), key=loads.__getitem__)):
-            hands[rank].append((numbers[turn] if turn < len(numbers) else len(costs), numbers[-1]))
-            loads[rank] += costs[numbers[min(turn, len(numbers) - 1)]]
-    return sorted(hands, key=lambda hand: hand[-1][0] == len(costs))  # rank 0 gets no filler: its buffers are kept
+        numbers = costliest_first[first : first + ranks]
+        cheapest = numbers[-1]
+        idlest_first = sorted(range(ranks), key=lambda rank: loads[rank])
+        for rank, number in zip(idlest_first, numbers, strict=False):
+            turns[rank].append((number, cheapest))
+            loads[rank] += costs[number]
+        for rank in idlest_first[len(numbers) :]:
+            turns[rank].append((none_left, cheapest))
+            loads[rank] += costs[cheapest]
+
+    def ends_with_filler(rank_turns: list[_Turn]) -> bool:
+        last_number, _ = rank_turns[-1]
+        return last_number == none_left
+
+    return sorted(turns, key=ends_with_filler)  # rank 0 gets no filler: its buffers are kept

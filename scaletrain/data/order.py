@@ -23,6 +23,8 @@ class Position:
 
 @dataclass(frozen=True)
 class GlobalBatch:
+    """The examples of one step on all ranks together, and the positions before and after it."""
+
     indices: list[int]
     start: Position
     end: Position
@@ -30,6 +32,8 @@ class GlobalBatch:
 
 @dataclass(frozen=True)
 class Order:
+    """The sampler of an indexed set. It finds the batch at any position without going through the earlier ones."""
+
     size: int
     batch_size: int
     shuffle: bool
@@ -38,12 +42,16 @@ class Order:
 
     def steps_left_in_epoch(self, offset: int) -> int:
         whole, rest = divmod(self.size - offset, self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        if rest > 0 and not self.drop_last:
+            return whole + 1
+        return whole
 
     def steps_until(self, epochs: int, position: Position) -> int:
+        """The steps from `position` until `epochs` epochs are complete."""
         if position.epoch >= epochs:
             return 0
-        return self.steps_left_in_epoch(position.offset) + (epochs - position.epoch - 1) * self.steps_left_in_epoch(0)
+        later_epochs = epochs - position.epoch - 1
+        return self.steps_left_in_epoch(position.offset) + later_epochs * self.steps_left_in_epoch(0)
 
     def batches(self, position: Position) -> Iterator[GlobalBatch]:
         """Batches from `position` on, without end. A batch never spans two epochs."""
@@ -55,9 +63,12 @@ class Order:
             position = end
 
     def _settle(self, position: Position) -> Position:
+        """The end of an epoch is the start of the next, and an epoch that hasn't begun takes the present seed."""
         if not self.steps_left_in_epoch(position.offset):
             return Position(position.epoch + 1, 0, self.seed)
-        return position if position.offset else Position(position.epoch, 0, self.seed)
+        if not position.offset:
+            return Position(position.epoch, 0, self.seed)
+        return position
 
     def _indices(self, start: Position, stop: int) -> list[int]:
         if not self.shuffle:
@@ -74,14 +85,16 @@ def _shuffled(size: int, key: int, window: int) -> list[int]:
     order doesn't depend on any library's generator. Results past `size` go through it again.
     """
     if size <= _WINDOW:  # a network over so few bits would be uneven
-        return np.argsort(_mix(np.arange(size, dtype=np.uint64), np.uint64(key)), kind="stable").tolist()
+        hashes = _mix(np.arange(size, dtype=np.uint64), np.uint64(key))
+        return np.argsort(hashes, kind="stable").tolist()
     half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive(key, turn)) for turn in range(_ROUNDS)]
     values = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, size), dtype=np.uint64)
     pending = np.arange(len(values))
     while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
+        left = values[pending] >> half
+        right = values[pending] & mask
         for turn_key in keys:
             left, right = right, left ^ (_mix(right, turn_key) & mask)
         values[pending] = (left << half) | right

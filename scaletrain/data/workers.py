@@ -1,11 +1,12 @@
 """torch's DataLoader, run so that a worker's death names its example and never interrupts a step."""
 
+import math
 import multiprocessing
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from multiprocessing.connection import wait
@@ -24,28 +25,38 @@ from scaletrain.launch.signals import held_back, obey_parent_only
 _DYING_SECONDS = 5.0  # a worker's connections close a moment before it counts as dead
 
 
-class Doing(IntEnum):
+class Activity(IntEnum):
+    """What a loader worker is doing."""
+
     NOTHING = 0
     READING = 1
     COLLATING = 2
 
 
-class Trail:
-    """What each worker is doing, and with which example, in memory that outlives it."""
+class ActivityLog:
+    """What each worker is doing, and with which example, in shared memory that outlives it."""
 
     def __init__(self, workers: int) -> None:
-        self._cells: Any = multiprocessing.RawArray("q", 2 * workers) if workers else [0, 0]
+        self._cells: Any = [0, 0]  # an activity and an index for each worker, or for the rank itself
+        if workers:
+            self._cells = multiprocessing.RawArray("q", 2 * workers)
 
-    def mark(self, doing: Doing, index: int = 0) -> None:
+    def mark(self, activity: Activity, index: int = 0) -> None:
+        """Note what the calling worker is about to do."""
         worker = torch.utils.data.get_worker_info()
-        first = 2 * worker.id if worker and len(self._cells) > 2 else 0
-        self._cells[first : first + 2] = doing, index
+        first = 0
+        if worker and len(self._cells) > 2:
+            first = 2 * worker.id
+        self._cells[first : first + 2] = activity, index
 
-    def last(self, worker: int = 0) -> tuple[Doing, int]:
-        return Doing(self._cells[2 * worker]), self._cells[2 * worker + 1]
+    def last(self, worker: int = 0) -> tuple[Activity, int]:
+        """The activity and the example's index that `worker` marked last."""
+        return Activity(self._cells[2 * worker]), self._cells[2 * worker + 1]
 
 
 class WorkerDied(Exception):
+    """A loader worker has exited or been killed. `how` says so in words."""
+
     def __init__(self, worker: int, exit_code: int) -> None:
         super().__init__(worker, exit_code)
         self.worker = worker
@@ -60,20 +71,26 @@ class Loader(Iterator[Any]):
     """The items of `dataset`. After a WorkerDied, those that were loaded ahead are lost."""
 
     def __init__(self, dataset: Any, world: World, workers: int, prefetch: int, **options: Any) -> None:
+        prefetch_factor = None
+        start_method = None
+        if workers:
+            prefetch_factor = max(2, math.ceil(prefetch / workers))
+            if sys.platform == "linux":
+                # Forked workers need no pickling, so datasets may hold lambdas or come from a task file.
+                start_method = "fork"
         loader = DataLoader(
             dataset,
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=workers,
-            prefetch_factor=max(2, -(-prefetch // workers)) if workers else None,
+            prefetch_factor=prefetch_factor,
             pin_memory=pins_memory(world.device),
-            # Forked workers need no pickling, so datasets may hold lambdas or come from a task file.
-            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            multiprocessing_context=start_method,
             generator=torch.Generator(),
             worker_init_fn=obey_parent_only,
             **options,
         )
-        with held_back(), left_out_of_forks(world.private_state() if workers else ()), _unwatched_by_torch():
+        with held_back(), left_out_of_forks(_kept_from_workers(world, workers)), _unwatched_by_torch():
             iterator: Any = iter(loader)
         iterator._worker_pids_set = False
         self._iterator = iterator
@@ -108,31 +125,39 @@ class Loader(Iterator[Any]):
                 queue._thread.join(0.1)
 
     def _check_workers(self, cleanly_too: bool = False) -> None:
-        """A stream's worker exits cleanly at its end."""
-        ended = [(number, worker.exitcode) for number, worker in enumerate(self._workers)]
-        for number, code in sorted(ended, key=lambda pair: not pair[1]):
-            if code or (code == 0 and cleanly_too):
+        """Raise WorkerDied for one that has failed. A stream's worker exits cleanly at its end."""
+        exit_codes = [worker.exitcode for worker in self._workers]
+        for number, code in enumerate(exit_codes):
+            if code:
                 raise WorkerDied(number, code) from None
+        if cleanly_too and 0 in exit_codes:
+            raise WorkerDied(exit_codes.index(0), 0) from None
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
         """torch looks for dead workers only every 5 s, and never while it reads a message that one left half sent."""
 
         def on_exit(number: int, frame: Any) -> None:
-            if callable(before):
-                before(number, frame)
-            if any(own.f_code.co_name == "_try_get_data" for own, _ in traceback.walk_stack(frame)):
+            if callable(previous_handler):
+                previous_handler(number, frame)
+            if any(caller.f_code.co_name == "_try_get_data" for caller, _ in traceback.walk_stack(frame)):
                 self._check_workers()
 
-        before = signal.getsignal(signal.SIGCHLD)
-        if before is None or threading.current_thread() is not threading.main_thread():
+        previous_handler = signal.getsignal(signal.SIGCHLD)
+        if previous_handler is None or threading.current_thread() is not threading.main_thread():
             yield
             return
         signal.signal(signal.SIGCHLD, on_exit)
         try:
             yield
         finally:
-            signal.signal(signal.SIGCHLD, before)
+            signal.signal(signal.SIGCHLD, previous_handler)
+
+
+def _kept_from_workers(world: World, workers: int) -> Iterable[torch.Tensor]:
+    if not workers:
+        return ()
+    return world.private_state()
 
 
 @contextmanager

@@ -25,13 +25,16 @@ Sample = dict[str, list[Signature | None]]  # by field, for each of the indices;
 
 _DRAWS = 24
 _LEAST_DRAWS = 8  # with fewer, a random flip could pass for a steady field
-_USUAL_SECONDS, _MOST_SECONDS = 2.0, 20.0
+_USUAL_SECONDS = 2.0
+_MOST_SECONDS = 20.0
 _START = Position(0, 0, 0)
 _SUBSET = "the index in the Subset's dataset"
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How two samples of a set differ."""
+
     fields: list[str]
     index: int  # of an example that differs
     other_examples: bool  # or else the same ones, changed in some fields
@@ -61,48 +64,73 @@ def compare(ours: Sample, theirs: Mapping[str, Any], size: int) -> Difference | 
     differing: dict[str, list[int]] = {}
     recognized = False
     for name in sorted(ours.keys() & theirs.keys()):
-        pairs = {i: pair for i, *pair in zip(indices, ours[name], theirs[name], strict=True) if None not in pair}
-        unlike = [index for index, pair in pairs.items() if not alike(*pair)]
-        by_chance = _unlike_by_chance([pair[0] for pair in pairs.values()])
-        if not pairs or by_chance < len(pairs) / 4:  # it hardly tells examples apart
+        compared = []
+        unlike = []
+        for index, our_value, their_value in zip(indices, ours[name], theirs[name], strict=True):
+            if our_value is None or their_value is None:
+                continue
+            compared.append(our_value)
+            if not alike(our_value, their_value):
+                unlike.append(index)
+        by_chance = _unlike_by_chance(compared)
+        if not compared or by_chance < len(compared) / 4:  # the field hardly tells examples apart
             continue
         if len(unlike) >= max(2, by_chance / 2):
             differing[name] = unlike
-        elif len(unlike) <= by_chance / 4 and not _repeats(ours[name], indices, ours.get(_SUBSET, indices)):
+        elif len(unlike) <= by_chance / 4 and not _repeats_index(ours[name], indices, ours.get(_SUBSET, indices)):
             recognized = True
     if not differing:
         return None
-    return Difference(list(differing), min(map(min, differing.values())), other_examples=not recognized)
+    first_index = min(min(unlike) for unlike in differing.values())
+    return Difference(list(differing), first_index, other_examples=not recognized)
 
 
 def _indices(size: int) -> list[int]:
-    return next(Order(size, _DRAWS, True, False, 0).batches(_START)).indices
+    """The examples to sample, which depend on nothing but the set's size."""
+    order = Order(size, _DRAWS, shuffle=True, drop_last=False, seed=0)
+    return next(order.batches(_START)).indices
 
 
 def _draws(dataset: Any, indices: list[int]) -> Iterator[list[dict[str, Signature]]]:
     """Two reads of each example. A small set is gone through again, to be as sure of what is steady."""
     started = time.monotonic()
     for turn in range(_DRAWS):
-        if time.monotonic() - started > (_USUAL_SECONDS if turn >= _LEAST_DRAWS else _MOST_SECONDS):
+        limit = _MOST_SECONDS
+        if turn >= _LEAST_DRAWS:
+            limit = _USUAL_SECONDS
+        if time.monotonic() - started > limit:
             return
+        index = indices[turn % len(indices)]
         try:
-            reads = [signatures(read_example(dataset, _START, indices[turn % len(indices)])) for _ in range(2)]
+            reads = [signatures(read_example(dataset, _START, index)) for _ in range(2)]
         except Exception:  # its own step reports that
             reads = [{}, {}]
         yield reads
 
 
 def _steady_fields(draws: list[list[dict[str, Signature]]], size: int) -> Sample:
-    names = dict.fromkeys(name for first, _ in draws for name in first)
-    steady = [name for name in names if all(alike(first.get(name), second.get(name)) for first, second in draws)]
-    firsts = [first for first, _ in draws[:size]]
-    firsts += [{}] * (size - len(firsts))
-    return {name: [first.get(name) for first in firsts] for name in steady}
+    """The fields on which both reads of every example agree, with their values in the first `size` draws."""
+    names: dict[str, None] = {}  # an ordered set
+    for first, _ in draws:
+        names |= dict.fromkeys(first)
+
+    first_reads = [first for first, _ in draws[:size]]
+    while len(first_reads) < size:  # the time ran out
+        first_reads.append({})
+
+    sample: Sample = {}
+    for name in names:
+        if all(alike(first.get(name), second.get(name)) for first, second in draws):
+            sample[name] = [read.get(name) for read in first_reads]
+    return sample
 
 
-def _repeats(values: list[Signature | None], *numberings: Sequence[Any]) -> bool:
+def _repeats_index(values: list[Signature | None], *numberings: Sequence[Any]) -> bool:
     """A field that only repeats the index is equal whatever the example."""
-    return any(all(v in (None, n) for v, n in zip(values, numbers, strict=True)) for numbers in numberings)
+    for numbers in numberings:
+        if all(value in (None, number) for value, number in zip(values, numbers, strict=True)):
+            return True
+    return False
 
 
 def _unlike_by_chance(values: list[Any]) -> float:

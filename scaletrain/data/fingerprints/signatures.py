@@ -21,6 +21,7 @@ _DEPTH = 4
 
 
 def signatures(example: Any) -> dict[str, Signature]:
+    """The signature of each of an example's first few fields, by a name such as "example['label']"."""
     return dict(islice(_fields(example, "example", _DEPTH), _MOST_FIELDS))
 
 
@@ -57,7 +58,9 @@ def _fields(value: Any, name: str, depth: int) -> Iterator[tuple[str, Signature]
 def _without_folder(text: str) -> str:
     """Each node may keep its files somewhere else."""
     is_path = os.path.isabs(text) or len(text.split()) == 1
-    return os.path.basename(text) if is_path and "\n" not in text else text
+    if is_path and "\n" not in text:
+        return os.path.basename(text)
+    return text
 
 
 def _is_numeric(value: Any) -> bool:
@@ -72,13 +75,21 @@ def _of_numbers(value: Any) -> Signature:
     if isinstance(value, torch.Tensor):
         value = value.detach().to_dense().flatten()
         value = value[:: 1 + len(value) // _MOST_ELEMENTS].cpu()
-        value = value.double() if value.is_floating_point() else value
+        if value.is_floating_point():
+            value = value.double()
     numbers = np.asarray(value).ravel()
     numbers = numbers[:: 1 + len(numbers) // _MOST_ELEMENTS]
     if not len(numbers):
         return 0
-    if numbers.dtype.kind != "f":
-        return int(numbers[0]) if len(numbers) == 1 else zlib.crc32(numbers.astype(np.int64).tobytes())
+    if numbers.dtype.kind == "f":
+        return _of_floats(numbers)
+    if len(numbers) == 1:
+        return int(numbers[0])
+    return zlib.crc32(numbers.astype(np.int64).tobytes())
+
+
+def _of_floats(numbers: np.ndarray) -> list[float]:
+    """The standard deviation, the mean and a projection. Unlike a checksum, they can be compared with a tolerance."""
     numbers = np.nan_to_num(numbers.astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
     mean = numbers.mean()
     pattern = np.cos(np.arange(len(numbers)) ** 2.0)  # tells apart the orders of the same values

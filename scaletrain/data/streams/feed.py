@@ -1,9 +1,10 @@
 """Streams as feeds. Either every rank reads the same stream and keeps its share, or each has a stream of its own."""
 
+import math
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -11,69 +12,110 @@ from itertools import islice
 from typing import Any
 
 from scaletrain.data.batches import LOST, LocalBatch, with_contents
-from scaletrain.data.collating import collate_the_sound
+from scaletrain.data.collating import collate_good_examples
 from scaletrain.data.copies import copied
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.feed import Batches, Feed, Loading
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.data.streams.reader import Chunk, Place, Reader, keeps_state
-from scaletrain.data.workers import Doing, Loader, Trail, WorkerDied
+from scaletrain.data.workers import Activity, ActivityLog, Loader, WorkerDied
 from scaletrain.errors import UsageError
 from scaletrain.task import Data
 
-_RANK_STRIDE = 2**48  # between the indices of two ranks' own streams
+_RANK_STRIDE = 2**48  # between the indices of two data-parallel ranks' own streams
+_WORKER_DEATHS = {
+    Activity.READING: "ended the loader worker that read it",
+    Activity.COLLATING: "begins the batch that ended the loader worker in collate",
+    Activity.NOTHING: "didn't arrive, because the loader worker died between two examples",
+}
 
 
 class StreamFeed(Feed):
+    """Batches from an iterable-style dataset. With `per_rank`, each data-parallel rank has a stream of its own."""
+
     size = None
 
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
         super().__init__(name, data, loading)
-        self._world = world = loading.world
-        self._first_state = deepcopy(data.dataset.state_dict()) if keeps_state(data.dataset) else None
-        self._salt = world.rank if data.per_rank else 0
-        self.per_rank = world.size > 1 and (self._first_examples_differ() if data.per_rank is None else data.per_rank)
-        if self.per_rank and name == "train" and loading.batch_size < world.size:
-            raise UsageError(
-                f"Each of {world.size} ranks has a stream of its own, so batch_size must be at least that."
-            )
+        self._world = loading.world
+        self._mesh = loading.world.mesh
+        self._first_state = None
+        if keeps_state(data.dataset):
+            self._first_state = deepcopy(data.dataset.state_dict())
+        self._salt = 0
+        if data.per_rank:
+            self._salt = self._mesh.data_rank
+
+        data_size = self._mesh.data_size
+        if data_size == 1:
+            self.per_rank = False
+        elif data.per_rank is None:
+            self.per_rank = self._first_examples_differ()
+        else:
+            self.per_rank = data.per_rank
+        if self.per_rank and name == "train" and loading.batch_size < data_size:
+            raise UsageError(f"Each of {data_size} ranks has a stream of its own, so batch_size must be at least that.")
 
     @property
     def first_place(self) -> Place:
         return Place(0, self._first_state)
 
     def describe(self) -> str:
-        kind = "a stream for each rank" if self.per_rank else "one stream"
-        resumed = "replay" if self._first_state is None else "its state_dict"
+        kind = "one stream"
+        if self.per_rank:
+            kind = "a stream for each rank"
+        resumed = "its state_dict"
+        if self._first_state is None:
+            resumed = "replay"
         return f"{kind}, resumed by {resumed}, {self.loading.stream_workers} loader worker per rank"
 
     def steps_until(self, epochs: int, position: Position) -> int | None:
-        return 0 if position.epoch >= epochs else None
+        if position.epoch >= epochs:
+            return 0
+        return None
 
     def unchecked_batches(self, position: Position, place: Place, steps: int) -> Batches:
-        own = self.loading
+        loading = self.loading
         while steps > 0:
-            position = position if position.offset else replace(position, seed=own.seed)
+            if not position.offset:
+                position = replace(position, seed=loading.seed)
             epoch = self._epoch(
-                position, place, own.batch_size, own.micro_batch_size, self.data.drop_last, None, own.stream_workers
+                position,
+                place,
+                loading.batch_size,
+                loading.micro_batch_size,
+                drop_last=self.data.drop_last,
+                most=None,
+                workers=loading.stream_workers,
             )
-            ended, empty = False, True
+            ended = False
+            empty = True
             with closing(epoch):
                 for batch in islice(epoch, steps):
-                    steps, position, place = steps - 1, batch.whole.end, batch.place
-                    ended, empty = not position.offset, False
+                    steps -= 1
+                    position = batch.whole.end
+                    place = batch.place
+                    ended = not position.offset
+                    empty = False
                     yield batch
             if empty and not position.offset:
                 raise self._empty(position.epoch)
             if not ended:  # a larger batch_size left too few examples for one more batch
-                position, place = Position(position.epoch + 1, 0, own.seed), self.first_place
+                position = Position(position.epoch + 1, 0, loading.seed)
+                place = self.first_place
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
-        start, size = Position(0, 0, self.loading.seed), micro_batch_size * self._world.size
-        # Training may be in the middle of this very object, whose state a worker leaves alone.
-        empty, workers = True, self.loading.stream_workers or int(self._first_state is not None)
-        with closing(self._epoch(start, self.first_place, size, micro_batch_size, False, most, workers)) as epoch:
+        start = Position(0, 0, self.loading.seed)
+        size = micro_batch_size * self._mesh.data_size
+        workers = self.loading.stream_workers
+        if not workers and self._first_state is not None:
+            workers = 1  # training may be in the middle of this very object, whose state a worker leaves alone
+        epoch = self._epoch(
+            start, self.first_place, size, micro_batch_size, drop_last=False, most=most, workers=workers
+        )
+        empty = True
+        with closing(epoch):
             for batch in epoch:
                 empty = False
                 yield batch
@@ -81,121 +123,202 @@ class StreamFeed(Feed):
             raise self._empty(0)
 
     def _epoch(
-        self, at: Position, place: Place, size: int, micro: int, drop_last: bool, most: int | None, workers: int
+        self,
+        position: Position,
+        place: Place,
+        size: int,
+        micro_batch_size: int,
+        drop_last: bool,
+        most: int | None,
+        workers: int,
     ) -> Batches:
-        world = self._world
+        """The rest of an epoch, in global batches of `size` examples, up to `most` examples in all."""
         if self.per_rank:
-            size, most = self._share(size), None if most is None else self._share(most)
-        cut, trail = partial(self._cut, at, micro), Trail(workers)
+            size = self._share(size)
+            if most is not None:
+                most = self._share(most)
+        activity_log = ActivityLog(workers)
         reader = Reader(
-            self.name, self.data, at, place, self._first_state, self._salt, size, drop_last, most, cut, trail
+            self.name,
+            self.data,
+            position,
+            place,
+            self._first_state,
+            salt=self._salt,
+            size=size,
+            drop_last=drop_last,
+            most=most,
+            cut=partial(self._cut, position, micro_batch_size),
+            activity_log=activity_log,
         )
-        replaying = bool(at.offset)
-        with closing(Loader(reader, world, workers, self.loading.prefetch_steps)) as chunks:
+        replaying = bool(position.offset)
+        with closing(Loader(reader, self._world, workers, self.loading.prefetch_steps)) as chunks:
             while True:
-                asked = time.perf_counter()
-                with self._replay(trail, place) if replaying else nullcontext():
-                    chunk, loaded = _next_chunk(chunks, place, trail)
-                replaying, place = False, chunk.after
-                batch = self._joined(at, micro, chunk, loaded, time.perf_counter() - asked)
+                asked_at = time.perf_counter()
+                if replaying:
+                    with self._replay(activity_log, place):
+                        chunk, loaded = _next_chunk(chunks, place, activity_log)
+                    replaying = False
+                else:
+                    chunk, loaded = _next_chunk(chunks, place, activity_log)
+                place = chunk.after
+                batch = self._joined(position, micro_batch_size, chunk, loaded, time.perf_counter() - asked_at)
                 if batch is None:
                     return
                 yield batch
-                at = batch.whole.end
-                if not at.offset:
+                position = batch.whole.end
+                if not position.offset:
                     return
 
     @contextmanager
-    def _replay(self, trail: Trail, place: Place) -> Iterator[None]:
+    def _replay(self, activity_log: ActivityLog, place: Place) -> Iterator[None]:
         """Reading up to `place` again may take longer than any limit. It is no hang for as long as it moves."""
         heartbeat = self._world.heartbeat
-        heartbeat.replayed = lambda: min(trail.last()[1], place.read)
+        heartbeat.replayed = lambda: min(activity_log.last()[1], place.read)
         try:
             yield
             self._world.wait_for_all()
         finally:
             heartbeat.replayed = None
 
-    def _joined(self, at: Position, micro: int, chunk: Chunk, loaded: list[Any], waited: float) -> LocalBatch | None:
+    def _joined(
+        self, start: Position, micro_batch_size: int, chunk: Chunk, loaded: list[Any], waited: float
+    ) -> LocalBatch | None:
         """This rank's part of the batch that all ranks' chunks make up. None if the epoch has no more."""
-        dealt = [MicroBatch(number, indices, at, filler) for number, indices, filler, _ in loaded]
-        own, faults = with_contents(dealt, [contents for *_, contents in loaded])
+        dealt = [MicroBatch(number, indices, start, filler) for number, indices, filler, _ in loaded]
+        micro_batches, faults = with_contents(dealt, [contents for *_, contents in loaded])
         faults += self._reading_faults(chunk)
-        troubled = bool(faults) or any(micro.content is LOST for micro in own)
+        troubled = bool(faults) or any(micro.content is LOST for micro in micro_batches)
+
         place = chunk.after
-        everyone = self._world.all_gather_integers(chunk.size, place.ended, place.fingerprint, place.read, troubled)
-        sizes, ended, _, reads, troubles = zip(*everyone, strict=True)
-        streams = range(self._world.size if self.per_rank else 1)
-        indices = [
-            index + rank * _RANK_STRIDE for rank in streams for index in range(reads[rank] - sizes[rank], reads[rank])
-        ]
-        end = Position(at.epoch, at.offset + len(indices), at.seed)
+        rows = self._world.all_gather_integers(
+            chunk.size, place.ended, place.fingerprint, place.read, troubled, self._mesh.data_rank
+        )
+        sizes, ended, fingerprints, reads, troubles, data_ranks = zip(*rows, strict=True)
+        indices = self._global_indices(sizes, reads, data_ranks)
+        end = Position(start.epoch, start.offset + len(indices), start.seed)
         if all(ended):
-            end, place = Position(at.epoch + 1, 0, self.loading.seed), Place(0, place.state)
-        batch = self._with_stand_ins(LocalBatch(GlobalBatch(indices, at, end), own, place, waited, faults=faults))
+            end = Position(start.epoch + 1, 0, self.loading.seed)
+            place = Place(0, place.state)
+
+        batch = LocalBatch(GlobalBatch(indices, start, end), micro_batches, place, waited, faults=faults)
+        batch = self._with_stand_ins(batch)
         if any(troubles):
             batch = self._without_faults(batch)
-        if not self.per_rank and len({theirs[:3] for theirs in everyone}) > 1:
+        if not self.per_rank and len(set(zip(sizes, ended, fingerprints, strict=True))) > 1:
             raise UsageError(
-                f"The stream {self.name!r} differs between ranks after {at.offset} examples. Seed it the same "
+                f"The stream {self.name!r} differs between ranks after {start.offset} examples. Seed it the same "
                 "everywhere or, if each rank has its own part, say st.Data(..., per_rank=True)."
             )
         if not indices:
             return None
         if self.per_rank:
-            return replace(batch, micro_batches=self._filled(batch.micro_batches, list(sizes), micro))
+            return replace(batch, micro_batches=self._filled(batch.micro_batches, sizes, micro_batch_size))
         return batch
+
+    def _global_indices(self, sizes: Sequence[int], reads: Sequence[int], data_ranks: Sequence[int]) -> list[int]:
+        """The examples of the global batch, stream by stream. The arguments have an entry for each process."""
+        if not self.per_rank:
+            return list(range(reads[0] - sizes[0], reads[0]))
+        reader_of = {data_rank: rank for rank, data_rank in enumerate(data_ranks)}
+        indices: list[int] = []
+        for data_rank in range(self._mesh.data_size):
+            rank = reader_of[data_rank]
+            stop = data_rank * _RANK_STRIDE + reads[rank]
+            indices.extend(range(stop - sizes[rank], stop))
+        return indices
 
     def _reading_faults(self, chunk: Chunk) -> list[Fault]:
         if chunk.fault is None:
             return []
-        return [replace(chunk.fault, indices=[self._own_first_index() + index for index in chunk.fault.indices])]
+        indices = [self._first_index() + index for index in chunk.fault.indices]
+        return [replace(chunk.fault, indices=indices)]
 
-    def _own_first_index(self) -> int:
-        return self._world.rank * _RANK_STRIDE if self.per_rank else 0
+    def _first_index(self) -> int:
+        """The index that the first example of this rank's stream has among all ranks' examples."""
+        if self.per_rank:
+            return self._mesh.data_rank * _RANK_STRIDE
+        return 0
 
     def _label(self, index: int) -> str:
-        rank, own = divmod(index, _RANK_STRIDE)
-        return f"{own} (in the stream of rank {rank})" if self.per_rank else str(own)
+        data_rank, index_in_stream = divmod(index, _RANK_STRIDE)
+        if self.per_rank:
+            return f"{index_in_stream} (in the stream of rank {data_rank})"
+        return str(index_in_stream)
 
-    def _cut(self, start: Position, micro: int, examples: list[Any], read: int) -> list[tuple[Any, ...]]:
-        """Plain tuples, whose tensors the loader can pin."""
-        rank, ranks = self._world.rank, self._world.size
-        by_index = dict(enumerate(examples, self._own_first_index() + read))
+    def _cut(self, start: Position, micro_batch_size: int, examples: list[Any], read: int) -> list[tuple[Any, ...]]:
+        """This rank's collated micro-batches of a chunk, as plain tuples, whose tensors the loader can pin."""
+        mesh = self._mesh
+        by_index = dict(enumerate(examples, self._first_index() + read))
         batch = GlobalBatch(list(by_index), start, start)
-        dealt = deal(batch, self.data, micro, *((0, 1) if self.per_rank else (rank, ranks)))
+        if self.per_rank:  # the whole chunk is this rank's
+            dealt = deal(batch, self.data, micro_batch_size, rank=0, ranks=1)
+        else:
+            dealt = deal(batch, self.data, micro_batch_size, mesh.data_rank, mesh.data_size)
+
         skipping = self.loading.skip_limit > 0
         cuts = []
-        for own in dealt:
-            chosen = {index: by_index[index] for index in own.indices}
-            # An example can't be read again, so under a limit on skips, collate gets copies to change.
-            again = partial(_copy_of, chosen)
-            given = {index: again(index) for index in chosen} if skipping else chosen
-            number = own.number * ranks + rank if self.per_rank else own.number
-            cuts.append((number, own.indices, own.filler, collate_the_sound(self.data, given, start, again, skipping)))
+        for micro in dealt:
+            chosen = {index: by_index[index] for index in micro.indices}
+            reread = partial(_copy_of, chosen)
+            given = chosen
+            if skipping:  # an example can't be read again, so collate gets copies to change
+                given = {index: reread(index) for index in chosen}
+            number = micro.number
+            if self.per_rank:
+                number = micro.number * mesh.data_size + mesh.data_rank
+            loaded = collate_good_examples(self.data, given, start, reread, skipping)
+            cuts.append((number, micro.indices, micro.filler, loaded))
         return cuts
 
-    def _filled(self, own: list[MicroBatch], sizes: list[int], micro: int) -> list[MicroBatch]:
-        """A rank whose stream has ended borrows a micro-batch, to stay in the collectives."""
-        spare = own
+    def _filled(self, micro_batches: list[MicroBatch], sizes: Sequence[int], micro_batch_size: int) -> list[MicroBatch]:
+        """With fillers up to the longest rank's count, to stay in the collectives.
+
+        A rank whose stream has ended borrows its filler from the process with the largest chunk.
+        """
+        spare = micro_batches
         if not all(sizes):
             lender = sizes.index(max(sizes))
-            spare = self._world.all_gather(own[:1] if self._world.rank == lender else [])[lender]
-        return own + [replace(spare[0], filler=True)] * (-(-max(sizes) // micro) - len(own))
+            offer = []
+            if self._world.rank == lender:
+                offer = micro_batches[:1]
+            spare = self._world.all_gather(offer)[lender]
+        filler = replace(spare[0], filler=True)
+        rounds = math.ceil(max(sizes) / micro_batch_size)
+        return micro_batches + [filler] * (rounds - len(micro_batches))
 
     def _share(self, total: int) -> int:
-        return total // self._world.size + (self._world.rank < total % self._world.size)
+        """This rank's part of `total` examples. The first ranks take one more each, if it doesn't divide."""
+        share, rest = divmod(total, self._mesh.data_size)
+        if self._mesh.data_rank < rest:
+            return share + 1
+        return share
 
     def _first_examples_differ(self) -> bool:
-        start, place = Position(0, 0, self.loading.seed), self.first_place
-        workers = int(sys.platform == "linux")  # in a forked worker, so that the stream itself stays untouched
-        trail = Trail(workers)
-        reader = Reader(self.name, self.data, start, place, self._first_state, 0, 1, False, 1, _nothing, trail)
+        start = Position(0, 0, self.loading.seed)
+        place = self.first_place
+        workers = 0
+        if sys.platform == "linux":
+            workers = 1  # in a forked worker, so that the stream itself stays untouched
+        activity_log = ActivityLog(workers)
+        reader = Reader(
+            self.name,
+            self.data,
+            start,
+            place,
+            self._first_state,
+            salt=0,
+            size=1,
+            drop_last=False,
+            most=1,
+            cut=_nothing,
+            activity_log=activity_log,
+        )
         with closing(Loader(reader, self._world, workers, 1)) as chunks:
-            chunk, _ = _next_chunk(chunks, place, trail)
+            chunk, _ = _next_chunk(chunks, place, activity_log)
         self.skips.judge(self._reading_faults(chunk))
-        everyone = self._world.all_gather((chunk.size, chunk.after.fingerprint, chunk.legible))
-        if not all(legible for _, _, legible in everyone):
+        everyone = self._world.all_gather((chunk.size, chunk.after.fingerprint, chunk.comparable))
+        if not all(comparable for _, _, comparable in everyone):
             raise UsageError(
                 f"The examples of the stream {self.name!r} can't be compared between ranks. Say whether each rank has "
                 "its own part: st.Data(..., per_rank=True), or per_rank=False."
@@ -203,21 +326,21 @@ class StreamFeed(Feed):
         return len(set(everyone)) > 1
 
     def _empty(self, epoch: int) -> UsageError:
-        fix = "Its __iter__ must start afresh each time." if epoch else "Check its path and filters."
+        fix = "Check its path and filters."
+        if epoch:
+            fix = "Its __iter__ must start afresh each time."
         return UsageError(f"The stream {self.name!r} gives no batch in epoch {epoch + 1}. {fix}")
 
 
-def _next_chunk(chunks: Iterator[Any], place: Place, trail: Trail) -> tuple[Chunk, list[Any]]:
+def _next_chunk(chunks: Iterator[Any], place: Place, activity_log: ActivityLog) -> tuple[Chunk, list[Any]]:
+    """The next chunk with its micro-batches. It is empty after the stream's end, and after the worker's death."""
+    past_the_end = Chunk(0, replace(place, ended=True), comparable=True)
     try:
-        found: Any = next(chunks, (Chunk(0, replace(place, ended=True), True), []))
+        found: Any = next(chunks, (past_the_end, []))
     except WorkerDied as death:
-        doing, index = trail.last()
-        what = {
-            Doing.READING: "ended the loader worker that read it",
-            Doing.COLLATING: "begins the batch that ended the loader worker in collate",
-            Doing.NOTHING: "didn't arrive, because the loader worker died between two examples",
-        }[doing]
-        return Chunk(0, place, True, Fault([index], f"{what} ({death.how})", skippable=False)), []
+        activity, index = activity_log.last()
+        fault = Fault([index], f"{_WORKER_DEATHS[activity]} ({death.how})", skippable=False)
+        return Chunk(0, place, comparable=True, fault=fault), []
     if isinstance(found, UsageError):
         raise found
     return found

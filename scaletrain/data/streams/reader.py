@@ -2,8 +2,7 @@
 
 import logging
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import count, islice
@@ -16,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from scaletrain.data.faults import Fault, unskippable
 from scaletrain.data.order import Position
-from scaletrain.data.workers import Doing, Trail
+from scaletrain.data.workers import Activity, ActivityLog
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
@@ -42,29 +41,36 @@ class Chunk:
 
     size: int
     after: Place
-    legible: bool  # whether its fingerprint says anything
+    comparable: bool  # whether its fingerprint says anything
     fault: Fault | None = None  # in reading it, after which the stream can't go on
 
 
 class _Broken(Exception):
+    """The stream has raised, and can't be read any further."""
+
     def __init__(self, fault: Fault) -> None:
         self.fault = fault
 
 
 def keeps_state(stream: Any) -> bool:
+    """Whether a stream can be resumed from its state_dict. Any other is resumed by replay: by reading it again."""
     if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
         return False
     # Hugging Face's state leaves out a shuffle buffer, whose examples a resume would lose.
     pending = [getattr(stream, "_ex_iterable", None)]
     while pending:
-        if "BufferShuffled" in type(inner := pending.pop()).__name__:
+        iterable = pending.pop()
+        if "BufferShuffled" in type(iterable).__name__:
             return False
-        pending += [*getattr(inner, "ex_iterables", ()), *filter(None, [getattr(inner, "ex_iterable", None)])]
+        pending.extend(getattr(iterable, "ex_iterables", ()))
+        wrapped = getattr(iterable, "ex_iterable", None)
+        if wrapped:
+            pending.append(wrapped)
     return True
 
 
 def fingerprint(example: Any) -> int | None:
-    """None if nothing in the example can be read."""
+    """A checksum of an example. None if nothing in it can be read."""
     total = None
     for raw in _contents(example, depth=6):
         total = zlib.crc32(raw, total or 0)
@@ -73,22 +79,32 @@ def fingerprint(example: Any) -> int | None:
 
 def _contents(value: Any, depth: int) -> Iterator[bytes]:
     if isinstance(value, torch.Tensor):
-        value = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        flat = value.detach().to_dense().cpu().flatten()
+        value = flat.contiguous().view(torch.uint8).numpy()
     if isinstance(value, str | bytes | int | float | np.generic | PurePath):
         yield ascii(value).encode()
     elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):  # arrays and images
         yield value.tobytes()
     elif depth:
-        if is_dataclass(value):
-            value = [getattr(value, field.name) for field in fields(value)]
-        elif not isinstance(value, Mapping | list | tuple | np.ndarray):
-            value = {name: item for name, item in getattr(value, "__dict__", {}).items() if not callable(item)}
-        for item in value.values() if isinstance(value, Mapping) else value:
+        for item in _items(value):
             yield from _contents(item, depth - 1)
+
+
+def _items(value: Any) -> Iterable[Any]:
+    """What a container or an object holds."""
+    if is_dataclass(value):
+        return [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | np.ndarray):
+        return value
+    return [item for item in getattr(value, "__dict__", {}).values() if not callable(item)]
 
 
 @dataclass
 class Reader(IterableDataset[Any]):
+    """Yields each chunk of a stream, from `place` to the end of the epoch, with the micro-batches cut from it."""
+
     name: str
     data: Data
     start: Position
@@ -99,7 +115,7 @@ class Reader(IterableDataset[Any]):
     drop_last: bool
     most: int | None
     cut: Callable[[list[Any], int], Any]  # from a chunk's examples, and how many came before, to micro-batches
-    trail: Trail
+    activity_log: ActivityLog
 
     def __iter__(self) -> Iterator[Any]:
         # Streams split and reseed themselves by worker. This one reads all, and must read as the rank itself would.
@@ -109,84 +125,109 @@ class Reader(IterableDataset[Any]):
         except UsageError as error:
             yield error  # raised in a worker, it would get a traceback pasted into its message
         except _Broken as broken:
-            yield Chunk(0, self.place, True, broken.fault), []
+            yield Chunk(0, self.place, comparable=True, fault=broken.fault), []
 
     def _chunks(self) -> Iterator[tuple[Chunk, Any]]:
         if self.place.ended:
             return
-        examples, read = islice(self._examples(), self.most), self.place.read
+        examples = islice(self._examples(), self.most)
+        read = self.place.read
         chunk = list(islice(examples, self.size))
-        while self._counts(chunk):
+        while self._is_a_batch(chunk):
+            read += len(chunk)
             # The state is taken before the look ahead, which shows whether this chunk ends the epoch.
-            state, seen = self._state(), fingerprint(chunk[-1])
+            state = self._state()
+            checksum = fingerprint(chunk[-1])
             try:
                 following = list(islice(examples, self.size))
             except _Broken:  # that is the next step's fault
-                yield self._packed(chunk, Place(read + len(chunk), state, seen or 0), seen)
+                yield self._collated(chunk, Place(read, state, checksum or 0), checksum)
                 raise
-            last = not self._counts(following)
-            after = Place(read + len(chunk), self._state() if last else state, seen or 0, last)
-            yield self._packed(chunk, after, seen)
-            chunk, read = following, after.read
+            ended = not self._is_a_batch(following)
+            if ended:
+                state = self._state()
+            yield self._collated(chunk, Place(read, state, checksum or 0, ended), checksum)
+            chunk = following
 
-    def _packed(self, chunk: list[Any], after: Place, seen: int | None) -> tuple[Chunk, Any]:
+    def _collated(self, chunk: list[Any], after: Place, checksum: int | None) -> tuple[Chunk, Any]:
         first = after.read - len(chunk)
-        self.trail.mark(Doing.COLLATING, first)
+        self.activity_log.mark(Activity.COLLATING, first)
         micro_batches = self.cut(chunk, first)
-        self.trail.mark(Doing.NOTHING, after.read)
-        return Chunk(len(chunk), after, seen is not None or chunk[-1] is None), micro_batches
+        self.activity_log.mark(Activity.NOTHING, after.read)
+        comparable = checksum is not None or chunk[-1] is None
+        return Chunk(len(chunk), after, comparable), micro_batches
 
-    def _counts(self, chunk: list[Any]) -> bool:
-        return len(chunk) >= (self.size if self.drop_last else 1)
+    def _is_a_batch(self, chunk: list[Any]) -> bool:
+        if self.drop_last:
+            return len(chunk) >= self.size
+        return len(chunk) > 0
 
     def _examples(self) -> Iterator[Any]:
+        """The rest of the epoch, from `place` on."""
         if self.first_state is None or self.place.state is None:
-            examples = self._from(self.first_state, 0)
-            replayed, last = max(deque(enumerate(islice(examples, self.place.read), 1), 1), default=(0, None))
-            if replayed < self.place.read:
-                raise UsageError(
-                    f"The stream {self.name!r} ends after {replayed} examples, but the checkpoint was saved after "
-                    f"{self.place.read}. Restore the data, or start a new run with `weights` pointing at this one."
-                )
-            if replayed and (fingerprint(last) or 0) != self.place.fingerprint:
-                log.warning(
-                    "The stream %r gives other examples than before the save, so this resume is not exact. "
-                    "Seed it, or give it state_dict and load_state_dict.",
-                    self.name,
-                )
+            examples = self._read_from(self.first_state, 0)
+            self._replay(examples)
             yield from examples
             return
         empty = True
-        for example in self._from(self.place.state, self.place.read):
+        for example in self._read_from(self.place.state, self.place.read):
             empty = False
             yield example
         if empty and not self.place.read:  # a stream that doesn't rewind by itself at the end of an epoch
-            yield from self._from(self.first_state, 0)
+            yield from self._read_from(self.first_state, 0)
 
-    def _from(self, state: Any, read: int) -> Iterator[Any]:
-        stream, start = self.data.dataset, self.start
-        calls = [lambda: stream.load_state_dict(deepcopy(state))] * (state is not None)
-        calls += [lambda: stream.set_epoch(start.epoch)] * hasattr(stream, "set_epoch")
+    def _replay(self, examples: Iterator[Any]) -> None:
+        """Pass over the examples before `place`, and check that they end as they did when it was saved."""
+        replayed = 0
+        last = None
+        for example in islice(examples, self.place.read):
+            replayed += 1
+            last = example
+        if replayed < self.place.read:
+            raise UsageError(
+                f"The stream {self.name!r} ends after {replayed} examples, but the checkpoint was saved after "
+                f"{self.place.read}. Restore the data, or start a new run with `weights` pointing at this one."
+            )
+        if replayed and (fingerprint(last) or 0) != self.place.fingerprint:
+            log.warning(
+                "The stream %r gives other examples than before the save, so this resume is not exact. "
+                "Seed it, or give it state_dict and load_state_dict.",
+                self.name,
+            )
+
+    def _read_from(self, state: Any, read: int) -> Iterator[Any]:
+        """The stream's examples from `state` on, each under a seed of its own. `read` came before them."""
+        stream = self.data.dataset
+        start = self.start
+        calls = []
+        if state is not None:
+            calls.append(lambda: stream.load_state_dict(deepcopy(state)))
+        if hasattr(stream, "set_epoch"):
+            calls.append(lambda: stream.set_epoch(start.epoch))
         if read:  # set_epoch may rewind, which is right only at an epoch's start
             calls.reverse()
-        self.trail.mark(Doing.READING, read)
+        self.activity_log.mark(Activity.READING, read)
         try:
             for call in calls:
                 call()
             seed_all(derive(start.seed, "stream", start.epoch, self.salt))
             iterator = iter(stream)
         except Exception as error:
-            raise _Broken(Fault.of(error, [read], "can't be read, since the stream doesn't start", False)) from None
+            fault = Fault.of(error, [read], "can't be read, since the stream doesn't start", skippable=False)
+            raise _Broken(fault) from None
         for index in count(read):
             seed_all(derive(start.seed, "example", start.epoch, index, self.salt))
-            self.trail.mark(Doing.READING, index)
+            self.activity_log.mark(Activity.READING, index)
             try:
                 example = next(iterator)
             except StopIteration:
                 return
             except Exception as error:
-                raise _Broken(unskippable(Fault.of(error, [index], "can't be read"), _CANT_GO_ON)) from None
+                fault = Fault.of(error, [index], "can't be read")
+                raise _Broken(unskippable(fault, _CANT_GO_ON)) from None
             yield example
 
     def _state(self) -> Any:
-        return None if self.first_state is None else deepcopy(self.data.dataset.state_dict())
+        if self.first_state is None:
+            return None
+        return deepcopy(self.data.dataset.state_dict())
