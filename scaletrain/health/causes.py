@@ -13,8 +13,10 @@ def lineage(error: BaseException) -> list[str]:
     """The names of an exception's class and its bases. Unlike the exception, they can always be sent."""
     if isinstance(error, StopIteration):  # some loop would take it for its end
         return []
-    own = error.kinds[1] if isinstance(error, _Both) else type(error)
-    return [_name(kind) for kind in own.__mro__ if issubclass(kind, Exception) and kind is not Exception]
+    original: type = type(error)
+    if isinstance(error, _Both):
+        _, original = error.kinds
+    return [_name(kind) for kind in original.__mro__ if issubclass(kind, Exception) and kind is not Exception]
 
 
 def standing_for(
@@ -24,16 +26,21 @@ def standing_for(
     known: dict[str, Any] = {_name(kind): kind for kind in _descendants(Exception)}
     if cause is not None:  # classes that are defined again share a name
         known |= {_name(kind): kind for kind in type(cause).__mro__ if not issubclass(kind, _Both)}
-    for kind in (known[name] for name in names if name in known):
+    for name in names:
+        if name not in known:
+            continue
         with suppress(Exception):  # some classes can't be derived from, or made without their own arguments
-            error = _made(base, kind, message)
+            error = _made(base, known[name], message)
             _copy_fields(cause, error)
             return error
     return base(message)
 
 
 class _Both:
-    """Gives the message as it is, whatever the other class would make of it."""
+    """A mixin for errors that are of one of our classes and of one of the user's.
+
+    It gives the message as it is, whatever the other class would make of it.
+    """
 
     args: tuple[Any, ...]
     kinds: tuple[type[ScaletrainError], type[Exception]]
@@ -47,11 +54,14 @@ class _Both:
 
 
 def _made(base: type[ScaletrainError], kind: type[Exception], message: str) -> Any:
+    """An error that is both a `base` and a `kind`, of a new class if neither will do."""
     if issubclass(base, kind):
         return base(message)
     if issubclass(kind, base) and kind.__module__ == base.__module__:
         return kind(message)
-    bases = (_Both, kind) if issubclass(kind, base) else (_Both, base, kind)
+    bases: tuple[type, ...] = (_Both, base, kind)
+    if issubclass(kind, base):
+        bases = (_Both, kind)
     both: Any = type(base.__name__, bases, {"__module__": base.__module__, "kinds": (base, kind)})
     error = both.__new__(both)
     error.args = (message,)

@@ -20,19 +20,24 @@ def sever() -> None:
     """Make every collective of this rank fail, those that are being waited for too. Any thread may call this."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     for group in groups:
-        # gloo can't abort, but a receive that times out closes all of its group's connections.
-        for peer in range(group.size()):
-            if peer != group.rank():
-                with suppress(RuntimeError):  # which is also what a group without gloo raises
-                    nothing = torch.zeros(1, device="cpu")
-                    group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        _close_gloo_connections(group)
     if torch.cuda.is_initialized():
         for group in sorted(groups, key=lambda group: group.group_name, reverse=True):
             with suppress(RuntimeError):
                 group.abort()
 
 
-def regroup(world: World, board: RankStatus, shared_error: str | None) -> None:
+def _close_gloo_connections(group: Any) -> None:
+    """gloo can't abort, but a receive that times out closes all of its group's connections."""
+    for peer in range(group.size()):
+        if peer == group.rank():
+            continue
+        with suppress(RuntimeError):  # which is also what a group without gloo raises
+            buffer = torch.zeros(1, device="cpu")
+            group.recv([buffer], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def regroup(world: World, status: RankStatus, shared_error: str | None) -> None:
     """Every rank calls this on its way out of a failed run.
 
     If all give the same `shared_error`, they left together and their groups are in step. Otherwise the groups are
@@ -40,23 +45,26 @@ def regroup(world: World, board: RankStatus, shared_error: str | None) -> None:
     """
     key = "alike/" + hashlib.sha256(ascii(shared_error).encode()).hexdigest()
     try:
-        board.add(key, int(shared_error is not None))
-        complete = _all_came(board, world.size)
-        in_step = complete and board.add(key, 0) == world.size
+        status.add(key, int(shared_error is not None))
+        complete = _all_came(status, world.size)
+        in_step = complete and status.add(key, 0) == world.size
     except Unreachable:
-        complete = in_step = False
+        complete = False
+        in_step = False
     if not in_step:
-        backend, store = dist.get_backend(), world.store("regrouped")
+        backend: str | None = dist.get_backend()
+        if backend == dist.Backend.UNDEFINED:
+            backend = None
+        store = world.store("regrouped")
         disband()
         if complete:
             with suppress(RuntimeError):  # a rank has died meanwhile, and the first failure is the one to raise
-                chosen = None if backend == dist.Backend.UNDEFINED else backend
-                dist.init_process_group(chosen, store=store, rank=world.rank, world_size=world.size)
+                dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
     if complete:
         with suppress(Unreachable):
-            board.add("regrouped")
+            status.add("regrouped")
         if world.is_main:  # the store may end with this process
-            wait_until(lambda: board.add("regrouped", 0) == world.size, _GATHERING_SECONDS)
+            wait_until(lambda: status.add("regrouped", 0) == world.size, _GATHERING_SECONDS)
 
 
 def disband() -> None:
@@ -66,11 +74,18 @@ def disband() -> None:
         dist.destroy_process_group()
 
 
-def _all_came(board: RankStatus, size: int) -> bool:
-    """One rank decides, so that none comes just too late for some of the others."""
-    board.add("out")
-    wait_until(lambda: board.add("out", 0) == size or board.read("all came") is not None, _GATHERING_SECONDS)
-    if board.add("deciders") == 1:
-        board.post("all came", board.add("out", 0) == size)
-    wait_until(lambda: board.read("all came") is not None, _GATHERING_SECONDS)
-    return bool(board.read("all came"))
+def _all_came(status: RankStatus, size: int) -> bool:
+    """Whether all ranks have come out of the run. One decides, so that none comes just too late for some others."""
+
+    def all_are_out() -> bool:
+        return status.add("out", 0) == size
+
+    def decided() -> bool:
+        return status.read("all came") is not None
+
+    status.add("out")
+    wait_until(lambda: all_are_out() or decided(), _GATHERING_SECONDS)
+    if status.add("deciders") == 1:
+        status.post("all came", all_are_out())
+    wait_until(decided, _GATHERING_SECONDS)
+    return bool(status.read("all came"))

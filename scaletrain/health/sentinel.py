@@ -12,20 +12,29 @@ import time
 
 
 def main(parent: int, name: str, dump_signal: int) -> None:
+    """Count down from the last number on stdin, until the rank exits or its time runs out."""
     seconds_left = float("inf")
     while os.getppid() == parent:
-        if select.select([0], [], [], 1.0)[0]:
-            if not (words := os.read(0, 65536).split()):
+        readable, _, _ = select.select([0], [], [], 1.0)
+        if readable:
+            words = os.read(0, 65536).split()
+            if not words:
                 return
             seconds_left = float(words[-1])
+            continue
         # Counted in turns, not by the clock, so that a job which was suspended as a whole goes on.
-        elif (seconds_left := seconds_left - 1) < 0:
-            os.write(2, f"error: {name} is frozen (stopped, or stuck in native code), so it is killed.\n".encode())
-            os.kill(parent, dump_signal)
-            time.sleep(0.5)
-            if os.getppid() == parent:
-                os.kill(parent, signal.SIGKILL)
+        seconds_left -= 1
+        if seconds_left < 0:
+            _kill(parent, name, dump_signal)
             return
+
+
+def _kill(parent: int, name: str, dump_signal: int) -> None:
+    os.write(2, f"error: {name} is frozen (stopped, or stuck in native code), so it is killed.\n".encode())
+    os.kill(parent, dump_signal)  # faulthandler then prints the rank's stacks
+    time.sleep(0.5)
+    if os.getppid() == parent:
+        os.kill(parent, signal.SIGKILL)
 
 
 if __name__ == "__main__":

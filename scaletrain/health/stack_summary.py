@@ -26,7 +26,9 @@ _COLLECTIVES = re.compile(r"torch/distributed/|deepspeed/comm/")
 
 @dataclass(frozen=True)
 class StackSummary:
-    call: int  # the roll call that this answers
+    """What one rank's training thread is doing, in words and as a stack trace."""
+
+    call: int  # the number of the request for stacks that this answers
     doing: str
     waits: bool  # in a collective
     compiling: bool
@@ -34,14 +36,17 @@ class StackSummary:
 
 
 def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
-    """Under NCCL a collective returns at once, and the rank waits wherever it next needs its busy GPU."""
+    """Summarize the stack of `thread`.
+
+    Under NCCL a collective returns at once, and the rank waits wherever it next needs its busy GPU.
+    """
     innermost = sys._current_frames()
     frames = traceback.extract_stack(innermost[thread])
     inner = frames[-1]
-    own = _users_frames(frames)
+    user_frames = _users_frames(frames)
     where = ""
-    if own:
-        where = f" at {own[-1].filename}, line {own[-1].lineno}"
+    if user_frames:
+        where = f" at {user_frames[-1].filename}, line {user_frames[-1].lineno}"
     waits = bool(_COLLECTIVES.search(inner.filename)) or _activity(innermost[thread]) == "waiting"
     if waits:
         public = next(frame for frame in reversed(frames) if not frame.name.startswith("_"))
@@ -53,10 +58,12 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
         doing = "is in a backward, where ranks wait for each other's gradients"
     elif any(_activity(frame) == "loading data" for frame in _outwards(innermost[thread])):
         doing = f"is stuck loading data{where}"
+    elif user_frames:
+        doing = f"is stuck in {user_frames[-1].name}(){where}"
     else:
-        doing = f"is stuck in {(own or frames)[-1].name}(){where}"
+        doing = f"is stuck in {inner.name}()"
     # A backward is compiled in autograd's own thread on a GPU.
-    compiling = any(_compiles(frame) for start in innermost.values() for frame in _outwards(start))
+    compiling = any(_thread_compiles(frame) for frame in innermost.values())
     return StackSummary(call, doing, waits, compiling, "".join(frames.format()))
 
 
@@ -84,6 +91,10 @@ def _activity(frame: FrameType) -> str | None:
     return None
 
 
+def _thread_compiles(innermost: FrameType) -> bool:
+    return any(_compiles(frame) for frame in _outwards(innermost))
+
+
 def _compiles(frame: FrameType) -> bool:
     if _COMPILERS.search(frame.f_code.co_filename):
         return True
@@ -91,25 +102,48 @@ def _compiles(frame: FrameType) -> bool:
 
 
 def name_ranks(ranks: Iterable[int], members: Sequence[Member]) -> str:
+    """Such as "ranks 0, 1 on node1, rank 2 on node2"."""
     by_host: dict[str, list[str]] = defaultdict(list)
     for rank in sorted(ranks):
         by_host[members[rank].host].append(str(rank))
-    return abridge([f"rank{'s' * (len(own) > 1)} {', '.join(own)} on {host}" for host, own in by_host.items()], 8)
+    phrases = []
+    for host, numbers in by_host.items():
+        if len(numbers) == 1:
+            phrases.append(f"rank {numbers[0]} on {host}")
+        else:
+            phrases.append(f"ranks {', '.join(numbers)} on {host}")
+    return abridge(phrases, 8)
 
 
 def explain_hang(answers: Mapping[int, StackSummary], members: Sequence[Member]) -> tuple[list[str], str]:
     """A line for each group of ranks, the likely culprits first, and the groups' stacks."""
-    everyone, lines = set(range(len(members))), []
-    if silent := everyone - answers.keys():
+    everyone = set(range(len(members)))
+    lines = []
+    silent = everyone - answers.keys()
+    if silent:
         lines.append(f"{name_ranks(silent, members)}: no answer, so killed (out of memory?), stopped or cut off")
+
+    stacks = []
+    for ranks in _groups_by_suspicion(answers):
+        answer = answers[ranks[0]]
+        names = name_ranks(ranks, members)
+        line = f"{names}: {answer.doing}"
+        absent = everyone - set(ranks)
+        if answer.waits and absent:
+            line += f"; missing there: {name_ranks(absent, members)}"
+        lines.append(line)
+        stacks.append(f"\nStack of {names}:\n{answer.stack}")
+    return lines, "".join(stacks)
+
+
+def _groups_by_suspicion(answers: Mapping[int, StackSummary]) -> list[list[int]]:
+    """Groups of ranks that do the same. Stuck ones come before waiting ones, and small ones before large ones."""
     groups: dict[str, list[int]] = defaultdict(list)
     for rank, answer in sorted(answers.items()):
         groups[answer.doing].append(rank)
-    ordered = sorted(
-        groups.values(), key=lambda ranks: (not answers[ranks[0]].doing.startswith("is stuck"), len(ranks))
-    )
-    for ranks in ordered:
-        answer, absent = answers[ranks[0]], everyone - set(ranks)
-        missing = f"; missing there: {name_ranks(absent, members)}" if answer.waits and absent else ""
-        lines.append(f"{name_ranks(ranks, members)}: {answer.doing}{missing}")
-    return lines, "".join(f"\nStack of {name_ranks(ranks, members)}:\n{answers[ranks[0]].stack}" for ranks in ordered)
+
+    def order(ranks: list[int]) -> tuple[bool, int]:
+        stuck = answers[ranks[0]].doing.startswith("is stuck")
+        return not stuck, len(ranks)
+
+    return sorted(groups.values(), key=order)
