@@ -5,7 +5,8 @@ import secrets
 import socket
 
 # Below the range that the kernel hands out, so that no outgoing connection takes the port before the ranks do.
-_FIRST, _COUNT = 15000, 15000
+_FIRST = 15000
+_COUNT = 15000
 
 
 def free_port(job: int) -> int:
@@ -22,8 +23,10 @@ def free_port(job: int) -> int:
 
 
 def free_local_port() -> int:
+    """A free port for ranks that are started outside a SLURM job."""
     return free_port(secrets.randbelow(_COUNT))
 
 
 if __name__ == "__main__":
-    print(free_port(int(os.environ.get("SLURM_JOB_ID", os.getpid()))))
+    job_id = int(os.environ.get("SLURM_JOB_ID", os.getpid()))
+    print(free_port(job_id))

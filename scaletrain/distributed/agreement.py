@@ -17,22 +17,31 @@ _SAMPLE = 2**16  # elements of each tensor
 
 
 def require_same(facts: Mapping[str, Any], world: World, fix: str) -> None:
-    if difference := _first_difference(facts, world):
+    """Every rank calls this. If their `facts` differ, all raise a UsageError that names the first and ends in `fix`."""
+    difference = _first_difference(facts, world)
+    if difference:
         name, rank, first, other = difference
         raise UsageError(f"The ranks disagree on {name}: {first} on rank 0, but {other} on rank {rank}. {fix}")
 
 
 def require_same_setup(config: Config, world: World) -> None:
-    """Nodes may mount the run's folder at different paths, so that is checked by looking into it."""
+    """Check that all ranks have the same library versions and the same config.
+
+    Nodes may mount the run's folder at different paths, so that is checked by looking into it.
+    """
     facts = {f"the version of {name}": version for name, version in libraries().items()}
     require_same(facts, world, "Install the same releases on every node.")
-    facts = dict(_flat(to_json(config) | {"output_dir": None}, "the config's "))
+    settings = to_json(config) | {"output_dir": None}
+    facts = dict(_flat(settings, "the config's "))
     require_same(facts, world, "Give every rank the same config files and options.")
 
 
 def _flat(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in sorted(section.items()):
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
@@ -40,7 +49,8 @@ def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
     if world.size == 1:
         return
     sums = {piece.name: _sample_sum(piece.view) for piece in pieces if piece.replicas == world.size}
-    if difference := _first_difference(sums, world):
+    difference = _first_difference(sums, world)
+    if difference:
         raise UsageError(
             f"{difference[0]} is no longer the same on every rank, so the task writes to it. Make it a buffer if the "
             "forward updates it, or change it in step.constrain."
@@ -48,17 +58,29 @@ def require_same_weights(pieces: Iterable[Piece], world: World) -> None:
 
 
 def _sample_sum(tensor: torch.Tensor) -> int:
+    """A checksum of the bits of evenly spaced elements."""
     flat = tensor.detach().reshape(-1)
     sample = flat[:: 1 + len(flat) // _SAMPLE].clone(memory_format=torch.contiguous_format)
-    return int(sample.view(torch.uint8 if sample.itemsize % 4 else torch.int32).sum())
+    if sample.itemsize % 4:
+        return int(sample.view(torch.uint8).sum())
+    return int(sample.view(torch.int32).sum())
 
 
 def _first_difference(facts: Mapping[str, Any], world: World) -> tuple[str, int, Any, Any] | None:
+    """A fact's name, the first rank that differs from rank 0, and the fact's values on rank 0 and on that rank."""
     digests = world.all_gather(hashlib.sha256(repr(facts).encode()).digest())
-    rank = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if rank is None:
+    differing = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
+    if not differing:
         return None
-    both = world.all_gather(facts if world.rank in (0, rank) else {})
-    first, other = both[0], both[rank]
-    name = next((name for name in {**first, **other} if first.get(name) != other.get(name)), None)
-    return (name, rank, first.get(name), other.get(name)) if name else ("their order", rank, [*first], [*other])
+    rank = differing[0]
+
+    sent: Mapping[str, Any] = {}
+    if world.rank in (0, rank):
+        sent = facts
+    gathered = world.all_gather(sent)
+    first = gathered[0]
+    other = gathered[rank]
+    for name in {**first, **other}:
+        if first.get(name) != other.get(name):
+            return name, rank, first.get(name), other.get(name)
+    return "their order", rank, list(first), list(other)

@@ -1,4 +1,4 @@
-"""What differs between a GPU and a CPU."""
+"""What differs between a GPU and a CPU: mixed precision, kernel settings, copies, cores and memory."""
 
 import ctypes
 import gc
@@ -21,21 +21,31 @@ from scaletrain.errors import UsageError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "G?H[12]00": 989, "A100": 312, "V100-SXM2": 125, "T4": 65}
+_M_TRIM_THRESHOLD = -1  # parameters of glibc's mallopt
+_M_MMAP_THRESHOLD = -3
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
+    """The key of DTYPES that the config's `precision` means on `device`."""
     if precision == "auto":
-        return "bf16" if _native_bf16(device) else "fp16" if device.type == "cuda" else "fp32"
+        if _native_bf16(device):
+            return "bf16"
+        if device.type == "cuda":
+            return "fp16"
+        return "fp32"
     if precision == "bf16" and device.type == "cuda" and not _native_bf16(device):
         raise UsageError(f'precision: {device_name(device)} has no bf16. Use "fp16" or "auto".')
     return precision
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    # The cache would keep a whole copy of each sharded weight, and reuse a cast made under no_grad.
-    if dtype == torch.float32:
-        return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
-    return torch.autocast(device.type, dtype, cache_enabled=False)
+    """Mixed precision in `dtype`. For fp32, it switches off an autocast that the caller is in."""
+    if dtype != torch.float32:
+        # The cache would keep a whole copy of each sharded weight, and reuse a cast made under no_grad.
+        return torch.autocast(device.type, dtype, cache_enabled=False)
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 @contextmanager
@@ -72,17 +82,21 @@ def kernel_settings(tf32: bool | None, cudnn_benchmark: bool | None, determinist
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "CPU"
 
 
 def identity(device: torch.device) -> str:
     """Equal for two ranks that NCCL would find on the same GPU. Empty for a CPU."""
     if device.type != "cuda":
         return ""
-    return f"{os.environ.get('NCCL_HOSTID', socket.gethostname())} {torch.cuda.get_device_properties(device).uuid}"
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+    return f"{host} {torch.cuda.get_device_properties(device).uuid}"
 
 
 def pins_memory(device: torch.device) -> bool:
+    """Whether copies to and from `device` gain from pinned host memory."""
     return device.type == "cuda"
 
 
@@ -91,7 +105,8 @@ def copy_aside(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], device: torch
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.cuda.stream(stream := torch.cuda.Stream(device)))
+            stream = torch.cuda.Stream(device)
+            stack.enter_context(torch.cuda.stream(stream))
             stack.callback(stream.synchronize)
         for target, source in pairs:
             target.copy_(source, non_blocking=True)
@@ -101,10 +116,12 @@ def upload(tensor: torch.Tensor, device: torch.device, layout: torch.memory_form
     """A copy on `device`. On a GPU it has a stream of its own, and so runs beside the last micro-batch's backward."""
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device, copy=True, memory_format=layout)
-    with torch.cuda.stream(side := _upload_stream(device)):
+    side_stream = _upload_stream(device)
+    with torch.cuda.stream(side_stream):
         copy = tensor.to(device, non_blocking=True)
-    (main := torch.cuda.current_stream(device)).wait_stream(side)
-    copy.record_stream(main)
+    main_stream = torch.cuda.current_stream(device)
+    main_stream.wait_stream(side_stream)
+    copy.record_stream(main_stream)
     return copy.to(memory_format=layout)
 
 
@@ -145,33 +162,44 @@ def release_memory() -> None:
 
 
 def affinity() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
+    """How many cores this process can keep busy, by its affinity and its cgroup's quota."""
     return int(max(1, min(len(affinity()), core_quota())))
 
 
 def core_quota(cgroups: Path = Path("/sys/fs/cgroup")) -> float:
-    """A container sees all of its machine's cores, whatever its limit."""
+    """The cgroup's CPU limit, in cores. A container sees all of its machine's cores, whatever its limit."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
-            return quota / period if quota > 0 else math.inf
+            text = " ".join((cgroups / name).read_text() for name in files)
+            quota, period = map(int, text.split())
+            if quota <= 0:
+                return math.inf
+            return quota / period
     return math.inf
 
 
 def default_workers(device: torch.device, cores: float) -> int:
     """Loader processes for a rank with so many `cores`: up to four, from those that training itself leaves free."""
-    busy = 1 if device.type == "cuda" else torch.get_num_threads()
+    busy = 1
+    if device.type != "cuda":
+        busy = torch.get_num_threads()
     return max(0, min(4, int(cores) - busy))
 
 
 def free_memory(device: torch.device, ranks_here: int) -> int:
+    """The bytes that this rank can still allocate. The `ranks_here` ranks on a host share its RAM."""
     if device.type != "cuda":
         return psutil.virtual_memory().available // ranks_here
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + cached
 
 
 def capacity(device: torch.device, ranks_here: int) -> int:
@@ -188,9 +216,9 @@ def capacity(device: torch.device, ranks_here: int) -> int:
 def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB, and gathered weights leave its heap full of holes."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        libc.mallopt(mmap_threshold, 2**20)
-        libc.mallopt(trim_threshold, 2**24)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**24)
         libc.malloc_trim(0)
 
 
@@ -200,7 +228,10 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+    """The most bytes allocated on a GPU since the last reset. None for a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return None
 
 
 def _native_bf16(device: torch.device) -> bool:

@@ -11,6 +11,8 @@ Phase = Literal["starting", "warming up", "training", "evaluating", "saving", "c
 
 
 class Heartbeat:
+    """The training thread's progress and phase. The watchdog reads them to tell a hang from a long wait."""
+
     def __init__(self) -> None:
         self.beats = 0
         self.step = 0
@@ -28,6 +30,7 @@ class Heartbeat:
             raise ConnectionAbortedError("Connection closed, because another rank has failed.")
 
     def enter(self, phase: Phase) -> None:
+        """Beat, and go over to `phase`, which decides how long the watchdog waits for the next beat."""
         self.beat()
         if phase != self.phase:
             self.phase = phase
@@ -35,6 +38,7 @@ class Heartbeat:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
+        """Be in `phase` for a block. After an exception, the phase stays the one in which that was raised."""
         before = self.phase
         self.enter(phase)
         yield
@@ -52,6 +56,7 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Time a block, if the stopwatch is enabled. `pause` and `resume` leave out the collectives in it."""
         self._inside = self.enabled
         self.resume()
         try:
@@ -70,15 +75,19 @@ class Stopwatch:
 
     def read(self) -> float:
         """The seconds since the last reading."""
-        marks, self._marks = self._marks, []
+        marks = self._marks
+        self._marks = []
         if self._cuda and marks:
             marks[-1].synchronize()
         spans = zip(marks[::2], marks[1::2], strict=True)
-        return sum(start.elapsed_time(stop) / 1000 if self._cuda else stop - start for start, stop in spans)
+        if self._cuda:
+            return sum(start.elapsed_time(stop) / 1000 for start, stop in spans)
+        return sum(stop - start for start, stop in spans)
 
     def _mark(self) -> None:
         if self._cuda:
-            self._marks.append(event := torch.cuda.Event(enable_timing=True))
+            event = torch.cuda.Event(enable_timing=True)
+            self._marks.append(event)
             event.record()
         else:
             self._marks.append(time.perf_counter())

@@ -22,16 +22,19 @@ class MemoryKills:
     """Whether the kernel has lately killed a process for memory. SIGKILL itself doesn't say who sent it."""
 
     def __init__(self) -> None:
-        self._older = self._newer = oom_kills()
+        self._newer = oom_kills()
+        self._older = self._newer
         self._noted_at = time.monotonic()
 
     def note(self) -> None:
         """Call this now and then. A large process takes a while to die, but old kills must not count for ever."""
         if time.monotonic() - self._noted_at > _DYING_SECONDS:
-            self._older, self._newer = self._newer, oom_kills()
+            self._older = self._newer
+            self._newer = oom_kills()
             self._noted_at = time.monotonic()
 
     def possible(self) -> bool:
+        """Whether the OOM killer has struck lately, or the system doesn't say."""
         return self._older is None or oom_kills() != self._older
 
 
@@ -47,7 +50,9 @@ def oom_kills() -> int | None:
 def raise_open_file_limit() -> None:
     """Each gloo group takes a socket for every other rank, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    wanted = _OPEN_FILES
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
         with suppress(ValueError):  # macOS allows less than its hard limit says
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -80,7 +85,8 @@ def host_memory(size: int, device: torch.device) -> torch.Tensor:
         # torch's own pinned memory comes in powers of two, and is never given back.
         with torch.cuda.device(device):  # a new thread would otherwise start CUDA on the first GPU
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), size, 0))
-        weakref.finalize(buffer, _unpin, pages, memory.data_ptr(), device).atexit = False
+        finalizer = weakref.finalize(buffer, _unpin, pages, memory.data_ptr(), device)
+        finalizer.atexit = False
     return memory
 
 
@@ -120,7 +126,9 @@ def _whole_pages(tensor: torch.Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
     end = start + storage.nbytes()
-    return start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    bytes_to_next_page = -start % mmap.PAGESIZE
+    bytes_in_last_page = end % mmap.PAGESIZE
+    return start + bytes_to_next_page, end - bytes_in_last_page
 
 
 def _advise(spans: Iterable[tuple[int, int]], advice: int) -> None:

@@ -1,4 +1,4 @@
-"""Brings freshly started ranks together in one process group."""
+"""The rendezvous: brings freshly started ranks together in one process group."""
 
 import ipaddress
 import os
@@ -25,7 +25,7 @@ def meet(seconds: float) -> tuple[Any, int, int]:
     """A store with no earlier keys, this rank, and the number of ranks. It touches no device."""
     try:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
-        attempt = _welcome(store, size, seconds) if rank == 0 else _sign_in(store, rank)
+        attempt = _attempt_store(store, rank, size, seconds)
         address = attempt.get("address").decode()
     except dist.DistError as error:
         raise ScaletrainError(
@@ -33,10 +33,19 @@ def meet(seconds: float) -> tuple[Any, int, int]:
             f"{str(error).splitlines()[0]} Check that every node has started and reaches that address, and that the "
             "port is free."
         ) from error
-    if address and (interface := _interface_towards(address)):
-        with lasting():  # later runs make groups too
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if address:
+        interface = _interface_towards(address)
+        if interface:
+            with lasting():  # later runs make groups too
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return attempt, rank, size
+
+
+def _attempt_store(store: Any, rank: int, size: int, seconds: float) -> Any:
+    """The part of `store` that belongs to this start of the ranks alone."""
+    if rank == 0:
+        return _welcome(store, size, seconds)
+    return _sign_in(store, rank)
 
 
 def _sign_in(store: Any, rank: int) -> Any:
@@ -44,26 +53,37 @@ def _sign_in(store: Any, rank: int) -> Any:
 
     Restart counts differ between nodes. Instead each rank posts a random word, and rank 0 answers that very word.
     """
-    store.set(f"scaletrain/word/{rank}", word := secrets.token_hex(8))
-    attempt = dist.PrefixStore(store.get(f"scaletrain/answer/{word}").decode(), store)
+    word = secrets.token_hex(8)
+    store.set(f"scaletrain/word/{rank}", word)
+    prefix = store.get(f"scaletrain/answer/{word}").decode()
+    attempt = dist.PrefixStore(prefix, store)
     attempt.set(f"here/{rank}", _outside_address(os.environ["MASTER_ADDR"]))
     return attempt
 
 
 def _welcome(store: Any, size: int, seconds: float) -> Any:
-    attempt = dist.PrefixStore(prefix := f"scaletrain/{secrets.token_hex(8)}", store)
-    missing, deadline = list(range(1, size)), time.monotonic() + seconds
-    while missing := [rank for rank in missing if not attempt.check([f"here/{rank}"])]:
+    """Rank 0's side of `_sign_in`: answer each rank's word with this attempt's prefix, until all are here."""
+    prefix = f"scaletrain/{secrets.token_hex(8)}"
+    attempt = dist.PrefixStore(prefix, store)
+    missing = list(range(1, size))
+    deadline = time.monotonic() + seconds
+    while True:
+        missing = [rank for rank in missing if not attempt.check([f"here/{rank}"])]
+        if not missing:
+            break
         if time.monotonic() > deadline:
             raise ScaletrainError(
                 f"Rank(s) {abridge([str(rank) for rank in missing], 16)} didn't start within {seconds:g} s. "
                 "Look at their nodes' output, or raise watchdog.startup_seconds."
             )
-        for key in (f"scaletrain/word/{rank}" for rank in missing):
+        for rank in missing:
+            key = f"scaletrain/word/{rank}"
             if store.check([key]):
-                store.set(f"scaletrain/answer/{store.get(key).decode()}", prefix)
+                word = store.get(key).decode()
+                store.set(f"scaletrain/answer/{word}", prefix)
         time.sleep(0.02)
-    attempt.set("address", max((attempt.get(f"here/{rank}").decode() for rank in range(1, size)), default=""))
+    addresses = [attempt.get(f"here/{rank}").decode() for rank in range(1, size)]
+    attempt.set("address", max(addresses, default=""))  # any that isn't empty
     return attempt
 
 
@@ -73,12 +93,17 @@ def _outside_address(host: str) -> str:
         address = socket.gethostbyname(host)
     except OSError:
         return ""
-    return "" if ipaddress.ip_address(address).is_loopback else address
+    if ipaddress.ip_address(address).is_loopback:
+        return ""
+    return address
 
 
 def _interface_towards(address: str) -> str | None:
     """gloo listens on the address of the host's name, which many systems map to loopback. None if that will do."""
-    interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
+    interfaces = {}  # by address
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            interfaces[entry.address] = name
     if _outside_address(socket.gethostname()) in interfaces:
         return None
     with socket.socket(type=socket.SOCK_DGRAM) as probe:

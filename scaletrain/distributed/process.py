@@ -14,7 +14,8 @@ _found: list[dict[str, str]] = []  # the environment to go back to, for each `le
 @contextmanager
 def left_as_found() -> Iterator[None]:
     """Puts back the environment, the warnings filters, sys.excepthook and the gradient mode."""
-    hook, environment = sys.excepthook, dict(os.environ)
+    hook = sys.excepthook
+    environment = dict(os.environ)
     _found.append(environment)
     try:
         with warnings.catch_warnings(), torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -24,7 +25,9 @@ def left_as_found() -> Iterator[None]:
         sys.excepthook = hook
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
-        os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})
+        for name, value in environment.items():
+            if os.environ.get(name) != value:
+                os.environ[name] = value
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import socket
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -34,71 +33,91 @@ STACK_ACTIVITY = "waiting"  # for hang reports
 T = TypeVar("T")
 
 _BROADCAST_BYTES = 2**24
+_DAY_SECONDS = 86400
 # Groups can't be freed cheaply, so runs in one process share them for as long as the default group lives.
 _shared: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 class Member(NamedTuple):
+    """What every rank knows of one rank's process."""
+
     host: str
     pid: int
     started: float
-    device: str
+    device: str  # identifies its GPU; empty on a CPU
     cores: frozenset[int]
 
 
 class World:
+    """This process's rank and device, and collectives for small Python values. Making one joins the process group.
+
+    `rank` and `size` count processes. Which share of the data this one gets is for `mesh` to say.
+    """
+
     def __init__(self, limits: WatchdogConfig | None = None) -> None:
-        # Under srun or mpirun, nothing else describes the process group, which outlives a run.
-        with nullcontext() if "WORLD_SIZE" in os.environ else lasting():
-            os.environ.update(rank_variables())
+        _export_rank_variables()
         raise_open_file_limit()
         cuda = torch.cuda.is_available() and not launcher_flag("ACCELERATE_USE_CPU")
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", launched))
         if cuda and "LOCAL_RANK" in os.environ:  # SLURM may show each task its own GPU alone
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
         joined = dist.is_initialized()
         if launched > 1 and not joined:
             limits = limits or WatchdogConfig()
-            join("nccl" if cuda else "gloo", limits.startup_seconds, _outlast(limits))
+            join(_group_backend(cuda), limits.startup_seconds, _raise_torch_timeouts(limits))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
             state = PartialState(cpu=not cuda)  # without cpu=True, each CPU rank believes that it is alone
         self.rank: int = state.process_index
         self.size: int = state.num_processes
-        if self.size != max(launched, dist.get_world_size() if dist.is_initialized() else 1):
+        self._check_size(launched)
+        self.mesh = Mesh(self.rank, self.size)
+        if cuda:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        else:
+            self.device = torch.device("cpu")
+        if dist.is_initialized() and not joined:
+            atexit.register(_destroy_groups)
+
+        # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
+        self._control = self.side_group("control")
+        self._channel = Channel(self._control, self.rank, self.size, tag=0)
+        self.host = socket.gethostname()
+        member = Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device), affinity())
+        self.members = self.all_gather(member)
+        self._check_devices()
+        self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
+        self._barriers = 0
+        self.heartbeat = Heartbeat()
+        self.stopwatch = Stopwatch(self.device)
+        self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
+
+    def _check_size(self, launched: int) -> None:
+        group_size = 1
+        if dist.is_initialized():
+            group_size = dist.get_world_size()
+        if self.size != max(launched, group_size):
             raise UsageError(
                 f"Several ranks were started, but Accelerate sees {self.size}, so they would train apart. "
                 "Create no Accelerator before st.train, and start the ranks with: "
                 "accelerate launch --multi_gpu --num_processes N"
             )
-        self.mesh = Mesh(self.rank, self.size)
-        self.device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-        if dist.is_initialized() and not joined:
-            atexit.register(_leave)
-        # Control traffic has a gloo group of its own: NCCL takes no CPU tensors, and would make the host wait.
-        self._control = self.side_group("control")
-        self._channel = Channel(self._control, self.rank, self.size, tag=0)
-        self.host = socket.gethostname()
-        self.members = self.all_gather(
-            Member(self.host, os.getpid(), psutil.Process().create_time(), identity(self.device), affinity())
-        )
-        self._check_devices()
-        self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
-        self._barriers = 0
-        self.heartbeat, self.stopwatch = Heartbeat(), Stopwatch(self.device)
-        self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
 
     def _check_devices(self) -> None:
-        first: dict[str, int] = {}
+        first_rank_on: dict[str, int] = {}
         for rank, member in enumerate(self.members):
             if bool(member.device) != bool(self.members[0].device):
                 raise UsageError(f"Only one of rank 0 and rank {rank} on {member.host} has a GPU. Check that node.")
-            if member.device and first.setdefault(member.device, rank) != rank:
+            if not member.device:
+                continue
+            if member.device in first_rank_on:
                 raise UsageError(
-                    f"Ranks {first[member.device]} and {rank} on {member.host} would share a GPU. Start one rank for "
-                    "each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+                    f"Ranks {first_rank_on[member.device]} and {rank} on {member.host} would share a GPU. Start one "
+                    "rank for each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
                 )
+            first_rank_on[member.device] = rank
 
     @property
     def is_main(self) -> bool:
@@ -106,17 +125,22 @@ class World:
 
     @cached_property
     def cores(self) -> float:
-        """This rank's share of them. SLURM may bind each rank to cores of its own, or leave all to share."""
-        here = [member.cores for member in self.members if member.host == self.host]
-        own = self.members[self.rank].cores
-        return min(sum(1 / sum(core in cores for cores in here) for core in own) + 1e-6, core_quota() / len(here))
+        """This rank's share of the host's cores. SLURM may bind each rank to its own, or leave all to share."""
+        affinities = [member.cores for member in self.members if member.host == self.host]
+
+        def ranks_on(core: int) -> int:
+            return sum(core in cores for cores in affinities)
+
+        share = sum(1 / ranks_on(core) for core in self.members[self.rank].cores)
+        share += 1e-6  # or fractions that make a whole number could add up to just below it
+        return min(share, core_quota() / len(affinities))
 
     def require_process_group(self) -> None:
         """FSDP and DeepSpeed need a group even in a plain single process. This one opens no port."""
         if not dist.is_initialized():
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            backend = _group_backend(cuda=self.device.type == "cuda")
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-            atexit.register(_leave)
+            atexit.register(_destroy_groups)
 
     def shared(self, key: Hashable, create: Callable[[], T]) -> T:
         """A group or mesh that is created once per process. Every rank must ask in the same order."""
@@ -126,22 +150,26 @@ class World:
         return made[key]
 
     def side_group(self, purpose: str) -> Any:
-        return self.shared(purpose, lambda: dist.new_group(backend="gloo")) if self.size > 1 else None
+        """A gloo group of all ranks, whose collectives don't mix with training's. None for a single rank."""
+        if self.size == 1:
+            return None
+        return self.shared(purpose, lambda: dist.new_group(backend="gloo"))
 
     def store(self, purpose: str, own_connection: bool = False) -> Any:
         """Keys that this start's ranks share. A connection serves one call at a time, so a watcher needs its own."""
         if self.size == 1:
             return None
         store: Any = dist.distributed_c10d._get_default_store()
-        return dist.PrefixStore(
-            f"{purpose}/{self.token}", self.shared("store", store.clone) if own_connection else store
-        )
+        if own_connection:
+            store = self.shared("store", store.clone)
+        return dist.PrefixStore(f"{purpose}/{self.token}", store)
 
     def channel(self) -> Channel:
         """For a background thread. Its tag is this start's own, so that it never meets a failed run's messages."""
         return Channel(self._control, self.rank, self.size, tag=1 + int(self.token[:7], 16))
 
     def start_sum(self, values: Sequence[float]) -> Message:
+        """Start an all-reduce of `values`, without waiting for it."""
         if self.size == 1:
             return Message(values)
         return Message(values, partial(dist.all_reduce, group=self._control, async_op=True))
@@ -153,13 +181,16 @@ class World:
         return Message(values, partial(dist.broadcast, src=0, group=self._control, async_op=True))
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """The sums of `values` over all ranks."""
         return self.start_sum(values).result()
 
     def wait_for_all(self) -> None:
         """A barrier that only the watchdog ends. A collective would give up at torch's own timeout."""
         store = self.store("barrier")
         self._barriers += 1
-        arrived = store.add("arrived", 1) if store else self._barriers
+        if not store:  # a single rank
+            return
+        arrived = store.add("arrived", 1)
         while arrived < self._barriers * self.size:
             self.heartbeat.check()
             time.sleep(0.05)
@@ -190,7 +221,9 @@ class World:
         """Run `action` on rank 0. Every rank gets its result, or raises its error."""
         if self.size == 1:
             return action()
-        message = [attempt(action) if self.is_main else []]
+        message: list[Any] = [[]]
+        if self.is_main:
+            message = [attempt(action)]
         dist.broadcast_object_list(message, src=0, group=self._control)
         return unpack(message[0])
 
@@ -203,8 +236,25 @@ class World:
             dist.broadcast(flat, src=0)
             if not self.is_main:
                 parts = flat.split([tensor.nbytes for tensor in bundle])
-                values = [part.view(own.dtype).view(own.shape) for part, own in zip(parts, bundle, strict=True)]
+                values = []
+                for part, tensor in zip(parts, bundle, strict=True):
+                    values.append(part.view(tensor.dtype).view(tensor.shape))
                 torch._foreach_copy_(bundle, values)
+
+
+def _export_rank_variables() -> None:
+    if "WORLD_SIZE" in os.environ:
+        os.environ.update(rank_variables())
+        return
+    # Under srun or mpirun, nothing else describes the process group, which outlives a run.
+    with lasting():
+        os.environ.update(rank_variables())
+
+
+def _group_backend(cuda: bool) -> str:
+    if cuda:
+        return "nccl"
+    return "gloo"
 
 
 def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -226,15 +276,16 @@ def _bundles(tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
     return bundles
 
 
-def _outlast(limits: WatchdogConfig) -> timedelta:
+def _raise_torch_timeouts(limits: WatchdogConfig) -> timedelta:
     """torch's own timeouts name no rank, so they must come after the watchdog's, in groups that engines make too."""
-    longest = max(limits.startup_seconds, limits.save_seconds or 0, 3 * (limits.seconds or 7 * 86400))
-    timeout = timedelta(seconds=min(longest, 20 * 86400) + 600)
+    step_seconds = limits.seconds or 7 * _DAY_SECONDS
+    longest = max(limits.startup_seconds, limits.save_seconds or 0, 3 * step_seconds)
+    timeout = timedelta(seconds=min(longest, 20 * _DAY_SECONDS) + 600)
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     return timeout
 
 
-def _leave() -> None:
+def _destroy_groups() -> None:
     _shared.clear()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -19,26 +19,27 @@ def in_isolation(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
 
     A child that is busy is left to finish, since it may be writing a cache that a kill would leave torn.
     """
-    ours, theirs = Pipe(duplex=False)
+    receiver, sender = Pipe(duplex=False)
     child = os.fork()
     if not child:
         try:
             torch.set_num_threads(1)  # OpenMP's threads didn't come along
-            _detach_files(keep=theirs.fileno())
+            _detach_files(keep=sender.fileno())
             for item in work():
-                theirs.send(item)
+                sender.send(item)
         finally:
             os._exit(0)
-    theirs.close()
+    sender.close()
     items = []
     effort: list[object] = []
     try:
-        with ours, suppress(EOFError, OSError, psutil.Error):
+        with receiver, suppress(EOFError, OSError, psutil.Error):
             while True:
-                if ours.poll(seconds):
-                    items.append(ours.recv())
+                if receiver.poll(seconds):
+                    items.append(receiver.recv())
                     continue
-                earlier, effort = effort, _effort(child)
+                earlier = effort
+                effort = _effort(child)
                 if effort == earlier:
                     break
     finally:
@@ -50,23 +51,24 @@ def in_isolation(work: Callable[[], Iterable[T]], seconds: float) -> list[T]:
 
 def _effort(child: int) -> list[object]:
     """It changes while the child, or a program that it has started, computes, reads or writes."""
-    process = psutil.Process(child)
-    return [(own.cpu_times(), own.io_counters()) for own in (process, *process.children(recursive=True))]
+    root = psutil.Process(child)
+    processes = [root, *root.children(recursive=True)]
+    return [(process.cpu_times(), process.io_counters()) for process in processes]
 
 
 def _detach_files(keep: int) -> None:
     """A child shares each open file's position with its parent, and its connections, and must move neither."""
-    nothing = os.open(os.devnull, os.O_RDWR)
+    devnull = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor in (keep, nothing):
+        if descriptor in (keep, devnull):
             continue
         with suppress(OSError):
             mode = os.fstat(descriptor).st_mode
             if descriptor <= 2 or stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
-                os.dup2(nothing, descriptor)
+                os.dup2(devnull, descriptor)
             elif stat.S_ISREG(mode):
                 position = os.lseek(descriptor, 0, os.SEEK_CUR)
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-                os.lseek(own, position, os.SEEK_SET)
-                os.dup2(own, descriptor)
-                os.close(own)
+                reopened = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+                os.lseek(reopened, position, os.SEEK_SET)
+                os.dup2(reopened, descriptor)
+                os.close(reopened)

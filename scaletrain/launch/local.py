@@ -32,8 +32,10 @@ def launch(ranks: int, command: list[str], restarts: int, environment: dict[str,
         settings = Path(scratch, "accelerate.json")
         settings.write_text(json.dumps({"compute_environment": "LOCAL_MACHINE", "distributed_type": "MULTI_GPU"}))
         # --multi_gpu is what starts several ranks, on CPUs too.
-        flags = ["--config_file", str(settings), "--multi_gpu", "--num_processes", str(ranks), "--num_machines", "1"]
-        flags += ["--main_process_port", str(free_local_port()), "--log_dir", scratch, "--max_restarts", str(restarts)]
+        flags = ["--config_file", str(settings), "--multi_gpu"]
+        flags += ["--num_processes", str(ranks), "--num_machines", "1"]
+        flags += ["--main_process_port", str(free_local_port())]
+        flags += ["--log_dir", scratch, "--max_restarts", str(restarts)]
         flags += ["--module", "scaletrain"]
         try:
             launch_command(launch_command_parser().parse_args([*flags, *command]))
@@ -42,17 +44,24 @@ def launch(ranks: int, command: list[str], restarts: int, environment: dict[str,
         except SignalException as error:
             return 128 + error.sigval
         finally:
-            for rank in psutil.Process().children():  # after a third Ctrl-C, say
-                with suppress(psutil.Error):
-                    if "LOCAL_RANK" in rank.environ():
-                        rank.kill()
+            _kill_remaining_ranks()
     return 0
+
+
+def _kill_remaining_ranks() -> None:
+    """The launcher leaves them behind after a third Ctrl-C, say."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if "LOCAL_RANK" in child.environ():
+                child.kill()
 
 
 def _exit_code(error: ChildFailedError) -> int:
     codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
     for rank, code in codes.items():
         if code < 0 and code != -signal.SIGTERM:  # SIGTERM is the launcher ending the others
-            hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
-            print(f"error: rank {rank} was ended by {signal.Signals(-code).name}.{hint}", file=sys.stderr)
+            message = f"error: rank {rank} was ended by {signal.Signals(-code).name}."
+            if code == -signal.SIGKILL:
+                message += " It may have run out of memory."
+            print(message, file=sys.stderr)
     return max(1, *codes.values())

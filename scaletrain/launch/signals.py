@@ -14,13 +14,17 @@ _active: list["Signals"] = []
 
 
 class Signals:
-    """Python's handlers wait for the main thread, which may sit in a collective, so a thread reads the signals too."""
+    """Catches the stop signals for the length of a `with` block, and notes the first in `received`.
+
+    Python's handlers wait for the main thread, which may sit in a collective, so a thread reads the signals too.
+    """
 
     def __init__(self, speaks: bool) -> None:
         self.received: signal.Signals | None = None
         self.terminated = False  # known even while the main thread is stuck
         self.on_receipt: Callable[[], None] = lambda: None
-        self._speaks, self._impatient = speaks, False
+        self._speaks = speaks
+        self._impatient = False
         self._handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -41,10 +45,13 @@ class Signals:
             self._thread.join(1.0)
 
     def give_back(self) -> None:
+        """Put back the handlers that the process had before."""
         signal.set_wakeup_fd(self._wakeup)
         os.close(self._writer)
         for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if handler is None:  # one that wasn't set from Python
+                handler = signal.SIG_DFL
+            signal.signal(number, handler)
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
@@ -62,14 +69,21 @@ class Signals:
         self.on_receipt()
 
     def _listen(self, reader: int) -> None:
-        # torch's launcher answers a second Ctrl-C with SIGTERM.
-        again = (signal.SIGINT, signal.SIGTERM)[: 1 + ("TORCHELASTIC_RUN_ID" in os.environ)]
+        """Notes SIGTERM, and quits on a second Ctrl-C. Python writes each signal's number to the pipe as one byte."""
+        second_interrupt = [signal.SIGINT]
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # torch's launcher answers a second Ctrl-C with SIGTERM
+            second_interrupt.append(signal.SIGTERM)
         interrupted_at = None
-        while byte := os.read(reader, 1):
-            self.terminated = self.terminated or byte[0] == signal.SIGTERM
-            if interrupted_at and byte[0] in again and time.monotonic() - interrupted_at > _ECHO_SECONDS:
+        while True:
+            byte = os.read(reader, 1)
+            if not byte:
+                break
+            number = byte[0]
+            if number == signal.SIGTERM:
+                self.terminated = True
+            if interrupted_at and number in second_interrupt and time.monotonic() - interrupted_at > _ECHO_SECONDS:
                 os._exit(128 + signal.SIGINT)
-            if byte[0] == signal.SIGINT and not interrupted_at:
+            if number == signal.SIGINT and not interrupted_at:
                 interrupted_at = time.monotonic()
                 if self._speaks and not self._impatient:
                     os.write(2, b"\nStopping after this step, with a save. Press Ctrl-C again to quit at once.\n")
@@ -84,7 +98,10 @@ def terminated() -> bool:
 @contextmanager
 def held_back() -> Iterator[None]:
     """Workers that are started meanwhile never see these signals, which launchers send to the whole process group."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if hasattr(signal, "sigwaitinfo") else ())
+    blocked: tuple[signal.Signals, ...] = ()
+    if hasattr(signal, "sigwaitinfo"):  # which `obey_parent_only` needs to see a blocked signal
+        blocked = STOP_SIGNALS
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         yield
     finally:
@@ -92,7 +109,7 @@ def held_back() -> Iterator[None]:
 
 
 def obey_parent_only(worker: int) -> None:
-    """In such a worker: its own rank must still be able to end it."""
+    """Call this in a worker that was started under `held_back`, so that its own rank can still end it."""
 
     def wait() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():

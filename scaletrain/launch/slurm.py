@@ -53,6 +53,8 @@ ACCELERATE_SETTINGS = "distributed_type: MULTI_GPU\nrdzv_backend: static\nsame_n
 
 @dataclass(frozen=True)
 class Job:
+    """A SLURM job: everything that its sbatch script is written from."""
+
     options: Sequence[str]  # of sbatch, such as "--nodes=2"
     setup: Sequence[str]  # shell commands
     python: str
@@ -63,19 +65,33 @@ class Job:
     through_accelerate: bool
 
     def script(self) -> str:
-        values = {"python": self.python, "folder": self.folder, "config": self.folder / "config.json"}
-        counts = {"ranks_per_node": self.ranks_per_node} if self.through_accelerate else {}
-        lines = ["#!/usr/bin/env bash", *map(_directive, self.options), ""]
-        lines += [f"cd {_quoted(str(self.working_folder))} || exit", *self.setup]
-        variables = values | counts | {"max_restarts": self.max_restarts}
+        """The text of the sbatch script."""
+        variables: dict[str, object] = {
+            "python": self.python,
+            "folder": self.folder,
+            "config": self.folder / "config.json",
+        }
+        if self.through_accelerate:
+            variables["ranks_per_node"] = self.ranks_per_node
+            start_ranks = _ACCELERATE
+        else:
+            start_ranks = _SRUN
+        variables["max_restarts"] = self.max_restarts
+
+        lines = ["#!/usr/bin/env bash"]
+        lines += [_directive(option) for option in self.options]
+        lines += ["", f"cd {_quoted(str(self.working_folder))} || exit"]
+        lines += self.setup
         lines += [f"{name}={_quoted(str(value))}" for name, value in variables.items()]
-        return "\n".join([*lines, ""]) + _PROLOGUE + (_ACCELERATE if self.through_accelerate else _SRUN) + _EPILOGUE
+        return "\n".join(lines) + "\n" + _PROLOGUE + start_ranks + _EPILOGUE
 
 
 def log_pattern(folder: Path) -> str:
+    """The value of sbatch's --output that puts each job's log into `folder`."""
     if "\\" in str(folder):
         raise UsageError("SLURM can't write a log under a path with a backslash. Choose another output_dir.")
-    return f"{str(folder).replace('%', '%%')}/%j.log"
+    escaped = str(folder).replace("%", "%%")
+    return f"{escaped}/%j.log"
 
 
 def fits_a_directive(option: str) -> bool:
@@ -97,4 +113,11 @@ def _quoted(text: str) -> str:
     if text.isprintable():
         return shlex.quote(text)
     raw = text.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in raw) + "'"
+    return "$'" + "".join(_escaped(byte) for byte in raw) + "'"
+
+
+def _escaped(byte: int) -> str:
+    """As it is written within bash's $'...'."""
+    if 32 <= byte < 127 and chr(byte) not in "'\\":
+        return chr(byte)
+    return f"\\x{byte:02x}"

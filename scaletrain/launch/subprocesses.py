@@ -32,24 +32,31 @@ from scaletrain.distributed.process import left_as_found
 from scaletrain.errors import OutOfMemory, ScaletrainError, UsageError, is_out_of_memory
 from scaletrain.launch.signals import STOP_SIGNALS
 
-Note = Callable[[Any], None]
+Note = Callable[[Any], None]  # sends the parent something that should reach it even if the work then fails
+_Fault = tuple[str, str]  # a key of _FAULTS, and the message
+_Environment = dict[str, str | None]  # None removes a variable
+
 _MEETING_SECONDS = 3600.0
+# The most telling kind comes first.
 _FAULTS = {"interrupt": KeyboardInterrupt, "memory": OutOfMemory, "usage": UsageError, "error": ScaletrainError}
 _FORKED = 'The tools and the settings "auto" work in forked processes, which can\'t use CUDA if their parent has.'
-_kept: list[
-    Any
-] = []  # rank 0's store serves the forked ranks too, and a parent's groups must not be torn down in a child
+# Rank 0's store serves the forked ranks too, and a parent's groups must not be torn down in a child.
+_kept: list[Any] = []
 
 
 @dataclass
 class Outcome:
+    """What came of the work in the subprocesses: its value or a fault."""
+
     notes: list[Any] = field(default_factory=list)  # what this process's first rank sent on the way
     value: Any = None
     fault: tuple[str, str] | None = None  # a key of _FAULTS, and the message; the same on every rank
 
     def result(self) -> Any:
+        """The work's value. After a fault, this raises the matching error."""
         if self.fault:
-            raise _FAULTS[self.fault[0]](self.fault[1])
+            kind, message = self.fault
+            raise _FAULTS[kind](message)
         return self.value
 
 
@@ -67,37 +74,57 @@ def run_in_subprocesses(
             "Call it before any training or other work on the GPU, or use the command line."
         )
     os.environ.update(rank_variables())
-    store, rank, size = meet(_MEETING_SECONDS) if nproc is None and launched_ranks() > 1 else (None, 0, 1)
-    _kept[:] = [store] if store else _kept
+    store = None
+    if nproc is None and launched_ranks() > 1:
+        store, rank, size = meet(_MEETING_SECONDS)
+        _kept[:] = [store]
+
     children = [_Child(work, environment, quiet) for environment in _environments(nproc, bool(store))]
     handlers = _forward_signals(children)
     try:
-        _attend(children, store, patience)
+        _wait_for(children, store, patience)
     finally:
         for child in children:
             child.end()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    faults = [_blame_early_driver(child.outcome.fault) for child in children]
+
+    faults = [_blame_early_driver(child.outcome.fault) for child in children if child.outcome.fault]
     if store:
-        store.set(f"fault/{rank}", "\n".join(faults[0] or ()))
-        told = [store.get(f"fault/{other}").decode().partition("\n") for other in range(size)]
-        faults = [(kind, message) if kind else None for kind, _, message in told]
-        store.add("read", 1)
-        while rank == 0 and store.add("read", 0) < size:  # the store may end with this process
-            time.sleep(0.01)
-    # One rank's fault makes the others fail too, in ways that say less.
-    worst = min(
-        filter(None, faults), key=lambda fault: (list(_FAULTS).index(fault[0]), "gloo" in fault[1]), default=None
-    )
-    return Outcome(children[0].outcome.notes, children[0].outcome.value, worst)
+        faults = _all_gather_faults(faults, store, rank, size)
+    first = children[0].outcome
+    return Outcome(first.notes, first.value, min(faults, key=_vagueness, default=None))
 
 
-def _blame_early_driver(fault: tuple[str, str] | None) -> tuple[str, str] | None:
+def _all_gather_faults(local_faults: list[_Fault], store: Any, rank: int, size: int) -> list[_Fault]:
+    """The faults of all launched ranks. Each has one child, and so one fault at most."""
+    posted = ""
+    if local_faults:
+        posted = "\n".join(local_faults[0])
+    store.set(f"fault/{rank}", posted)
+    faults = []
+    for other in range(size):
+        kind, _, message = store.get(f"fault/{other}").decode().partition("\n")
+        if kind:
+            faults.append((kind, message))
+    store.add("read", 1)
+    while rank == 0 and store.add("read", 0) < size:  # the store may end with this process
+        time.sleep(0.01)
+    return faults
+
+
+def _vagueness(fault: _Fault) -> tuple[int, bool]:
+    """A sort key. One rank's fault makes the others fail too, in ways that say less."""
+    kind, message = fault
+    return list(_FAULTS).index(kind), "gloo" in message
+
+
+def _blame_early_driver(fault: _Fault) -> _Fault:
     """Only after a failure, because work that needs no GPU may succeed under a parent that has started the driver."""
-    if fault is None or fault[0] != "error" or not _driver_started():
+    kind, text = fault
+    if kind != "error" or not _driver_started():
         return fault
-    messages = [line for line in fault[1].splitlines() if not line.startswith(" ")]  # a traceback indents its frames
+    messages = [line for line in text.splitlines() if not line.startswith(" ")]  # a traceback indents its frames
     said = next((message for message in messages if "CUDA" in message), None)
     if said is None:
         return fault
@@ -119,50 +146,70 @@ def _driver_started() -> bool:
     return driver.cuDeviceGetCount(ctypes.byref(count)) == 0  # before cuInit it fails, and starts nothing
 
 
-def _environments(nproc: int | None, launched: bool) -> list[dict[str, str | None]]:
+def _environments(nproc: int | None, launched: bool) -> list[_Environment]:
+    """The variables to change in each child."""
     if nproc is None:
-        return [{"TORCHELASTIC_USE_AGENT_STORE": "True"} if launched else {}]
-    shared: dict[str, str | None] = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_local_port())}
-    shared |= {"WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc), "TORCHELASTIC_USE_AGENT_STORE": None}
-    shared |= {"OMP_NUM_THREADS": str(max(1, usable_cores() // nproc))}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if "lo" in psutil.net_if_addrs() else {}
-    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank) if nproc > 1 else None) for rank in range(nproc)]
+        if launched:
+            return [{"TORCHELASTIC_USE_AGENT_STORE": "True"}]
+        return [{}]
+    shared: _Environment = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_local_port()),
+        "WORLD_SIZE": str(nproc),
+        "LOCAL_WORLD_SIZE": str(nproc),
+        "TORCHELASTIC_USE_AGENT_STORE": None,
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
+    }
+    if "lo" in psutil.net_if_addrs():
+        shared["GLOO_SOCKET_IFNAME"] = "lo"
+    if nproc == 1:
+        return [shared | {"RANK": None, "LOCAL_RANK": None}]
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
 
 
 class _Child:
-    def __init__(self, work: Callable[[Note], Any], environment: dict[str, str | None], quiet: bool) -> None:
-        self.outcome, self.done = Outcome(), False
+    """A forked rank, as its parent sees it."""
+
+    def __init__(self, work: Callable[[Note], Any], environment: _Environment, quiet: bool) -> None:
+        self.outcome = Outcome()
+        self.done = False
         self._memory_kills = MemoryKills()
-        self.pipe, theirs = multiprocessing.Pipe(duplex=False)
+        self.pipe, child_end = multiprocessing.Pipe(duplex=False)
         sys.stdout.flush()
-        self.process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(work, theirs, environment, quiet)
-        )
+        context = multiprocessing.get_context("fork")
+        self.process = context.Process(target=_serve, args=(work, child_end, environment, quiet))
         # OpenMP's pool belongs to the thread that made it, and would hang a child of that thread.
-        (starter := threading.Thread(target=self.process.start)).start()
+        starter = threading.Thread(target=self.process.start)
+        starter.start()
         starter.join()
-        theirs.close()
+        child_end.close()
 
     def listen(self) -> None:
+        """Take in what the child has sent so far, and notice if it has died."""
         gone = not self.process.is_alive()
         with suppress(EOFError):
             while not self.done and self.pipe.poll():
                 kind, content = self.pipe.recv()
                 if kind == "note":
                     self.outcome.notes.append(content)
+                elif kind == "value":
+                    self.outcome.value = content
+                    self.done = True
                 else:
-                    self.outcome.value, self.outcome.fault = (
-                        (content, None) if kind == "value" else (None, (kind, content))
-                    )
+                    self.outcome.fault = (kind, content)
                     self.done = True
         if gone and not self.done:
-            self.outcome.fault, self.done = self._cause_of_death(), True
+            self.outcome.fault = self._cause_of_death()
+            self.done = True
         self._memory_kills.note()
 
-    def _cause_of_death(self) -> tuple[str, str]:
+    def _cause_of_death(self) -> _Fault:
         code = self.process.exitcode
         if code != -signal.SIGKILL:
-            return "interrupt" if code == 128 + signal.SIGINT else "error", f"A rank ended with the code {code}."
+            message = f"A rank ended with the code {code}."
+            if code == 128 + signal.SIGINT:
+                return "interrupt", message
+            return "error", message
         if self._memory_kills.possible():
             return "memory", "A rank was killed."
         return "error", "A rank was ended by SIGKILL, and not by the kernel for memory. Run the same command again."
@@ -173,33 +220,49 @@ class _Child:
         self.pipe.close()
 
 
-def _attend(children: list[_Child], store: Any, patience: float) -> None:
+def _wait_for(children: list[_Child], store: Any, patience: float) -> None:
+    """Until all children are done, or for `patience` seconds after the first fault on any rank."""
     deadline = float("inf")
-    while (busy := [child for child in children if not child.done]) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        busy = [child for child in children if not child.done]
+        if not busy:
+            return
         wait([child.pipe for child in busy], 0.1)
         for child in busy:
             child.listen()
-        if (failed := any(child.outcome.fault for child in children)) and store:
+        failed = any(child.outcome.fault for child in children)
+        if failed and store:
             store.set("failed", "yes")
         if failed or (store and store.check(["failed"])):
             deadline = min(deadline, time.monotonic() + patience)
 
 
 def _forward_signals(children: list[_Child]) -> dict[signal.Signals, Any]:
+    """Pass the stop signals on to the children. Returns the handlers to put back."""
+
     def forward(number: int, frame: object) -> None:
         for child in children:
             if child.process.pid and child.process.is_alive():
                 os.kill(child.process.pid, number)
 
-    in_main = threading.current_thread() is threading.main_thread()
-    return {number: signal.signal(number, forward) or signal.SIG_DFL for number in STOP_SIGNALS if in_main}
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    handlers = {}
+    for number in STOP_SIGNALS:
+        handlers[number] = signal.signal(number, forward) or signal.SIG_DFL
+    return handlers
 
 
-def _serve(work: Callable[[Note], Any], pipe: Connection, environment: dict[str, str | None], quiet: bool) -> None:
-    threading.Thread(target=_follow_parent, daemon=True).start()
+def _serve(work: Callable[[Note], Any], pipe: Connection, environment: _Environment, quiet: bool) -> None:
+    """The whole life of a child: do the work, send its value or fault, and wait to be ended."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     for name, value in environment.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-    if threads := environment.get("OMP_NUM_THREADS"):
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    threads = environment.get("OMP_NUM_THREADS")
+    if threads:
         torch.set_num_threads(int(threads))
     if quiet:
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
@@ -215,15 +278,20 @@ def _serve(work: Callable[[Note], Any], pipe: Connection, environment: dict[str,
     time.sleep(3600)  # until the parent ends all ranks together: rank 0 may hold the others' store
 
 
-def _fault_of(error: BaseException) -> tuple[str, str]:
+def _fault_of(error: BaseException) -> _Fault:
     if is_out_of_memory(error):
         return "memory", str(error)
+    if isinstance(error, UsageError):
+        return "usage", str(error)
     if isinstance(error, ScaletrainError):
-        return "usage" if isinstance(error, UsageError) else "error", str(error)
-    return "interrupt" if isinstance(error, KeyboardInterrupt) else "error", "".join(traceback.format_exception(error))
+        return "error", str(error)
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupt", trace
+    return "error", trace
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     parent = os.getppid()
     while os.getppid() == parent:
         time.sleep(0.5)
