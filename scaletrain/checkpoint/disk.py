@@ -13,6 +13,7 @@ from scaletrain.errors import UsageError
 
 
 def sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to the disk, so that a rename in it survives a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -40,6 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text file atomically."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
@@ -56,7 +58,8 @@ def keep_copy(path: Path, name: str) -> str | None:
     """Copy a file to `name` beside it, overwriting nothing. Returns the copy's name, or None if it has no content."""
     if not path.exists() or not path.stat().st_size:
         return None
-    for copy in map(path.with_name, numbered(name)):
+    for candidate in numbered(name):
+        copy = path.with_name(candidate)
         if not os.path.lexists(copy):
             with replacing(copy) as temporary:
                 shutil.copyfile(path, temporary)
@@ -64,6 +67,13 @@ def keep_copy(path: Path, name: str) -> str | None:
         if copy.is_file() and filecmp.cmp(path, copy, shallow=False):
             break
     return copy.name
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every filesystem has hard links
+        shutil.copyfile(source, target)
 
 
 def require_mounted(path: Path) -> None:

@@ -14,10 +14,22 @@ def is_extra_state(name: str) -> bool:
 
 
 def extra_states(checkpoint: Checkpoint, model: str, arrays: bool = True) -> dict[str, Any]:
-    """Those of one model's modules. Without `arrays`, a state that holds a NumPy array is left out."""
+    """The extra state of one model's modules. Without `arrays`, a state that holds a NumPy array is left out."""
+    module_state = checkpoint.manifest.module_state
+    if not module_state:
+        return {}
     states = {}
-    for key, encoded in (checkpoint.manifest.module_state or {"dict": []})["dict"]:
-        owner, _, path = key.partition("/")
-        if owner == model and (arrays or '{"array":' not in json.dumps(encoded)):
-            states[f"{path}.{_NAME}" if path else _NAME] = decode_value(encoded, checkpoint.read)
+    for key, encoded in module_state["dict"]:
+        owner, _, module_path = key.partition("/")
+        if owner != model:
+            continue
+        if not arrays and '{"array":' in json.dumps(encoded):
+            continue
+        states[_state_dict_name(module_path)] = decode_value(encoded, checkpoint.read)
     return states
+
+
+def _state_dict_name(module_path: str) -> str:
+    if not module_path:
+        return _NAME
+    return f"{module_path}.{_NAME}"

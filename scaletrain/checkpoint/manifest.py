@@ -36,16 +36,22 @@ class Segment(NamedTuple):
 
 
 class Record(BaseModel):
+    """A part of the manifest. It is validated strictly: no value is converted to fit its field."""
+
     model_config = ConfigDict(strict=True)
 
 
 class StoredFile(Record):
+    """One rank's safetensors file, with what it takes to notice that it was cut short or replaced."""
+
     name: Annotated[str, Field(pattern=FILE_PATTERN)]
     bytes: Count
     header_crc32: Count
 
 
 class StoredTensor(Record):
+    """A whole tensor: its dtype and shape, and which files hold which of its flattened elements."""
+
     dtype: str
     shape: list[Count]
     # Each is [length, repeat, file]: the next `repeat` ranges of `length` elements lie in consecutive files.
@@ -60,26 +66,35 @@ class StoredTensor(Record):
         return self.numel * DTYPES[self.dtype].itemsize
 
     def segments(self, start: int, stop: int) -> Iterator[Segment]:
+        """Where the elements from `start` to `stop` are stored, in order."""
         begin = 0
         for length, repeat, file in self.ranges:
-            for turn in range(max(0, (start - begin) // length), min(repeat, -(-(stop - begin) // length))):
+            first_turn = max(0, (start - begin) // length)
+            end_turn = min(repeat, math.ceil((stop - begin) / length))
+            for turn in range(first_turn, end_turn):
                 origin = begin + turn * length
                 yield Segment(file + turn, origin, max(start, origin), min(stop, origin + length))
             begin += length * repeat
 
 
 class StoredModel(Record):
+    """A model's state dict and accompanying files, as keys of stored tensors."""
+
     tensors: dict[str, str]  # from each name in the module's state dict to its key; tied names share a key
     transformers: dict[Literal["config.json", "generation_config.json"], str] = {}
     files: dict[Name, str] = {}  # from a file's name to the key of its bytes
 
 
 class StoredGroup(Record):
+    """One parameter group of an optimizer."""
+
     parameters: list[str]
     settings: Any  # encoded values
 
 
 class StoredOptimizer(Record):
+    """An optimizer's parameter groups, and the state of its loss scaling under mixed precision."""
+
     type: str
     groups: list[StoredGroup]
     loss_scale: Annotated[float, Field(gt=0)] | None
@@ -89,6 +104,8 @@ class StoredOptimizer(Record):
 
 
 class StoredData(Record):
+    """The position in the training data."""
+
     size: Count | None  # None for a stream
     epoch: Count
     offset: Count
@@ -97,6 +114,8 @@ class StoredData(Record):
 
 
 class Layout(Record):
+    """How the run that wrote a checkpoint was distributed. It may resume under any other layout."""
+
     backend: str
     ranks: Count
     precision: str
@@ -139,6 +158,8 @@ class Progress(Record):
 
 
 class Manifest(Progress):
+    """A checkpoint's whole description: the run's progress, and where each tensor is stored."""
+
     counters: dict[str, dict[str, int | float]]  # by parameter, such as Adam's "step"
     files: list[StoredFile]
     tensors: dict[str, StoredTensor]
@@ -146,23 +167,37 @@ class Manifest(Progress):
     @model_validator(mode="after")
     def _check(self) -> Manifest:
         for key, tensor in self.tensors.items():
-            if tensor.dtype not in DTYPES:
-                raise ValueError(f"{key} has the unknown dtype {tensor.dtype!r}")
-            if any(
-                not length or not repeat or file + repeat > len(self.files) for length, repeat, file in tensor.ranges
-            ):
-                raise ValueError(f"{key} has an empty range, or one in a file that is not listed")
-            if sum(length * repeat for length, repeat, _ in tensor.ranges) != tensor.numel:
-                raise ValueError(f"the ranges of {key} don't add up to its shape")
+            self._check_tensor(key, tensor)
         if sum(tensor.nbytes for tensor in self.tensors.values()) > self.nbytes:
             raise ValueError("the tensors are larger than the files")
-        named = {key for model in self.models.values() for key in (*model.tensors.values(), *model.files.values())}
-        named.update(key for stored in self.optimizers.values() for group in stored.groups for key in group.parameters)
-        if absent := named - set(self.tensors):
+        absent = self._named_keys() - set(self.tensors)
+        if absent:
             raise ValueError(f"{min(absent)} is named but not stored")
         if self.data.size is not None and self.data.offset > self.data.size:
             raise ValueError("the data position is past the end")
         return self
+
+    def _check_tensor(self, key: str, tensor: StoredTensor) -> None:
+        if tensor.dtype not in DTYPES:
+            raise ValueError(f"{key} has the unknown dtype {tensor.dtype!r}")
+        covered = 0
+        for length, repeat, file in tensor.ranges:
+            if not length or not repeat or file + repeat > len(self.files):
+                raise ValueError(f"{key} has an empty range, or one in a file that is not listed")
+            covered += length * repeat
+        if covered != tensor.numel:
+            raise ValueError(f"the ranges of {key} don't add up to its shape")
+
+    def _named_keys(self) -> set[str]:
+        """The tensors that the models and optimizers refer to."""
+        keys: set[str] = set()
+        for model in self.models.values():
+            keys.update(model.tensors.values())
+            keys.update(model.files.values())
+        for optimizer in self.optimizers.values():
+            for group in optimizer.groups:
+                keys.update(group.parameters)
+        return keys
 
     @property
     def nbytes(self) -> int:
@@ -170,33 +205,44 @@ class Manifest(Progress):
 
     def slots(self) -> dict[str, list[str]]:
         """The optimizer tensors that each parameter has."""
-        values = {key for model in self.models.values() for key in model.tensors.values()}
+        weight_keys: set[str] = set()
+        for model in self.models.values():
+            weight_keys.update(model.tensors.values())
         slots: dict[str, list[str]] = {}
         for key in self.tensors:
             name, _, slot = key.rpartition("@")
-            if key not in values and name in values and slot != EMA:
+            if key not in weight_keys and name in weight_keys and slot != EMA:
                 slots.setdefault(name, []).append(slot)
         return slots
 
     def weights(self, model: str, ema: bool) -> dict[str, str]:
         """The key of each name in a model's state dict. With `ema`, that of its average, where it has one."""
         keys = self.models[model].tensors
-        if ema and not any(key.endswith(f"@{EMA}") for key in self.tensors):
+        if not ema:
+            return dict(keys)
+        if not any(key.endswith(f"@{EMA}") for key in self.tensors):
             raise UsageError("The checkpoint holds no EMA of the weights. Train with `ema` in the config.")
-        averages = {key: mean for key in keys.values() if ema and (mean := tensor_key(key, EMA)) in self.tensors}
-        return {name: averages.get(key, key) for name, key in keys.items()}
+        chosen = dict(keys)
+        for name, key in keys.items():
+            average = tensor_key(key, EMA)
+            if average in self.tensors:
+                chosen[name] = average
+        return chosen
 
     def encode(self) -> bytes:
+        """The bytes of manifest.json."""
         content = {"format": "scaletrain", "version": FORMAT_VERSION, **self.model_dump()}
         return seal(content)
 
 
 def seal(content: dict[str, Any]) -> bytes:
+    """`content` as JSON whose first field is the SHA-256 of everything after it."""
     body = b'",' + json.dumps(content, separators=(",", ":")).encode()[1:]
     return _OPENING + hashlib.sha256(body).hexdigest().encode() + body
 
 
 def decode_manifest(raw: bytes) -> Manifest:
+    """Check and parse the bytes of manifest.json. Raises DamagedError if they aren't what was written."""
     if raw[:_BODY_AT] != _OPENING + hashlib.sha256(raw[_BODY_AT:]).hexdigest().encode():
         raise DamagedError(f"{MANIFEST} fails its checksum")
     try:
@@ -215,7 +261,8 @@ def decode_manifest(raw: bytes) -> Manifest:
         return Manifest.model_validate(content)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise DamagedError(f"{MANIFEST} is malformed: {'.'.join(map(str, fault['loc']))} {fault['msg']}") from None
+        location = ".".join(map(str, fault["loc"]))
+        raise DamagedError(f"{MANIFEST} is malformed: {location} {fault['msg']}") from None
 
 
 def pack_ranges(key: str, held: Iterable[tuple[int, int, int]], numel: int) -> list[list[int]]:
@@ -224,16 +271,25 @@ def pack_ranges(key: str, held: Iterable[tuple[int, int, int]], numel: int) -> l
     covered = 0
     for start, length, file in sorted(held):
         if start != covered:
-            break
+            raise _misfit(key, covered)
         covered += length
-        if runs and runs[-1][0] == length and runs[-1][1] + runs[-1][2] == file:
+        if runs and _continues(runs[-1], length, file):
             runs[-1][1] += 1
         else:
             runs.append([length, 1, file])
-    else:
-        if covered == numel:
-            return runs
-    raise UsageError(
-        f"The ranks' pieces of {key} don't fit together at element {covered:,}, so it can't be saved. "
+    if covered != numel:
+        raise _misfit(key, covered)
+    return runs
+
+
+def _continues(run: list[int], length: int, file: int) -> bool:
+    """Whether a range is as long as those of `run`, and lies in the file after their last."""
+    run_length, repeat, first_file = run
+    return length == run_length and file == first_file + repeat
+
+
+def _misfit(key: str, element: int) -> UsageError:
+    return UsageError(
+        f"The ranks' pieces of {key} don't fit together at element {element:,}, so it can't be saved. "
         "Every rank must have the same parameters, buffers and optimizer state."
     )

@@ -16,6 +16,8 @@ from scaletrain.pieces import Piece
 
 
 class Checkpoint:
+    """One checkpoint's folder, opened for reading. The manifest is read at once, and tensors on demand."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open(MANIFEST) as file:
@@ -24,22 +26,27 @@ class Checkpoint:
 
     def fill(self, pieces: Iterable[Piece]) -> None:
         """Overwrite each piece's view with the stored values."""
-        requests, staged = [], []
+        requests = []
+        staged = []
         for piece in pieces:
             view = piece.view.detach()
+            target = view
             if not view.is_contiguous():  # channels_last, say: files are in row-major order
-                staged.append((view, view := torch.empty(view.shape, dtype=view.dtype)))
-            requests.append((piece.key, piece.start, view.view(-1)))
+                target = torch.empty(view.shape, dtype=view.dtype)
+                staged.append((view, target))
+            requests.append((piece.key, piece.start, target.view(-1)))
         self._read(requests)
         for view, values in staged:
             view.copy_(values)
 
     def read_range(self, key: str, start: int, stop: int) -> torch.Tensor:
+        """The flattened elements from `start` to `stop` of one tensor."""
         values = torch.empty(stop - start, dtype=DTYPES[self.manifest.tensors[key].dtype])
         self._read([(key, start, values)])
         return values
 
     def read(self, key: str) -> torch.Tensor:
+        """One whole tensor, on the CPU."""
         stored = self.manifest.tensors[key]
         return self.read_range(key, 0, stored.numel).view(stored.shape)
 
@@ -52,24 +59,31 @@ class Checkpoint:
     def verify(self) -> None:
         """Check every byte."""
         self.check_files()
-        for _ in self._runs((key, 0, tensor.numel) for key, tensor in self.manifest.tensors.items()):
+        everything = ((key, 0, tensor.numel) for key, tensor in self.manifest.tensors.items())
+        for _ in self._runs(everything):
             pass
 
     def _read(self, requests: list[tuple[str, int, torch.Tensor]]) -> None:
-        for request, position, values in self._runs((key, start, start + len(out)) for key, start, out in requests):
+        """For each (key, start, out), fill the flat tensor `out` with the stored elements from `start` on."""
+        wanted = ((key, start, start + len(out)) for key, start, out in requests)
+        for request, position, values in self._runs(wanted):
             _, start, out = requests[request]
-            out[position - start : position - start + len(values)].copy_(values)
+            offset = position - start
+            out[offset : offset + len(values)].copy_(values)
 
     def _runs(self, wanted: Iterable[tuple[str, int, int]]) -> Iterator[tuple[int, int, torch.Tensor]]:
         """The request's number, the position in its tensor and the values, for each run of elements."""
         for index, reads in plan_reads(self.manifest, wanted).items():
             with self._open(self.manifest.files[index].name) as file:
                 header = self._header(index, file)
-                for request, key, (_, origin, start, stop) in reads:
+                for request, key, segment in reads:
                     dtype = DTYPES[self.manifest.tensors[key].dtype]
-                    for values in header.read(file, key, dtype, start - origin, stop - origin):
-                        yield request, start, values
-                        start += len(values)
+                    start_in_file = segment.start - segment.origin
+                    stop_in_file = segment.stop - segment.origin
+                    position = segment.start
+                    for values in header.read(file, key, dtype, start_in_file, stop_in_file):
+                        yield request, position, values
+                        position += len(values)
 
     def _header(self, index: int, file: BinaryIO) -> TensorFile:
         if index not in self._headers:

@@ -1,5 +1,6 @@
 """Host memory that holds a rank's share of a checkpoint while it is written in the background."""
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,10 @@ _ALIGNMENT = 64
 
 
 class Staging:
-    """Fresh pages cost ten times as much as the copy, so they are got ahead of time and kept between saves."""
+    """The host buffer of asynchronous checkpointing: tensors are copied here, and written while training goes on.
+
+    Fresh pages cost ten times as much as the copy, so they are got ahead of time and kept between saves.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -26,8 +30,10 @@ class Staging:
         self.reserved = False  # collectives depend on it, so it is also set on a rank whose share is empty
 
     def reserve(self, share: Sequence[Piece]) -> None:
+        """Start to allocate room for `share` in the background."""
         self.reserved = True
-        self._thread = threading.Thread(target=self._grow, args=(sum(_sizes(share)),), name="scaletrain-staging")
+        size = sum(_aligned_sizes(share))
+        self._thread = threading.Thread(target=self._grow, args=(size,), name="scaletrain-staging")
         self._thread.start()
 
     def start_copy(self, share: Sequence[Piece]) -> list[Piece]:
@@ -35,13 +41,18 @@ class Staging:
         self.reserved = True
         if self._thread is not None:
             self._thread.join()
-        self._grow(sum(sizes := _sizes(share)))
+        sizes = _aligned_sizes(share)
+        self._grow(sum(sizes))
         now: list[tuple[torch.Tensor, torch.Tensor]] = []
-        copies, start = [], 0
+        copies = []
+        start = 0
         for piece, size in zip(share, sizes, strict=True):
             room = self._memory[start : start + piece.view.nbytes].view(piece.view.dtype)
             copies.append(replace(piece, view=room))
-            (self._later if piece.slot else now).append((room, piece.view))
+            if piece.slot:
+                self._later.append((room, piece.view))
+            else:
+                now.append((room, piece.view))
             start += size
         copy_aside(now, self._device)
         self._copied.clear()
@@ -67,5 +78,5 @@ class Staging:
             self._memory = host_memory(size, self._device)
 
 
-def _sizes(share: Sequence[Piece]) -> list[int]:
-    return [-(-piece.view.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in share]
+def _aligned_sizes(share: Sequence[Piece]) -> list[int]:
+    return [math.ceil(piece.view.nbytes / _ALIGNMENT) * _ALIGNMENT for piece in share]

@@ -37,6 +37,7 @@ DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _STAGING_BYTES = 64 * BLOCK_BYTES
+_CHECKSUM_DIGITS = 8  # of a block's CRC-32, in hexadecimal
 
 
 class DamagedError(ScaletrainError):
@@ -45,6 +46,8 @@ class DamagedError(ScaletrainError):
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor to be written. Its values are asked for a range at a time, so it need never be in memory whole."""
+
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -56,6 +59,7 @@ class Entry:
 
 
 def dtype_code(dtype: torch.dtype, key: str) -> str:
+    """safetensors' name for `dtype`. `key` names the tensor in the error."""
     if dtype not in _CODES:
         raise UsageError(f"{key} has the dtype {dtype}, which safetensors can't store. Convert it.")
     return _CODES[dtype]
@@ -68,10 +72,14 @@ def write_tensors(path: Path, entries: Sequence[Entry], checksums: bool, notes: 
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for entry in entries:
-        offsets = [end, end := end + entry.nbytes]
-        header[entry.key] = {"dtype": dtype_code(entry.dtype, entry.key), "shape": entry.shape, "data_offsets": offsets}
+        start = end
+        end = start + entry.nbytes
+        code = dtype_code(entry.dtype, entry.key)
+        header[entry.key] = {"dtype": code, "shape": entry.shape, "data_offsets": [start, end]}
         if checksums:
-            metadata[f"crc32:{entry.key}"] = "0" * 8 * -(-entry.nbytes // BLOCK_BYTES)
+            # Zeros hold the checksums' place, so that the final header is as long as this one.
+            blocks = math.ceil(entry.nbytes / BLOCK_BYTES)
+            metadata[f"crc32:{entry.key}"] = "0" * (_CHECKSUM_DIGITS * blocks)
     with path.open("wb") as file:
         file.write(_encode(header))
         for entry in entries:
@@ -79,28 +87,42 @@ def write_tensors(path: Path, entries: Sequence[Entry], checksums: bool, notes: 
             for block in _blocks(entry):
                 file.write(block)
                 if checksums:
-                    sums.append(f"{zlib.crc32(block):08x}")
+                    sums.append(_checksum(block))
             if checksums:
                 metadata[f"crc32:{entry.key}"] = "".join(sums)
         file.seek(0)
-        file.write(encoded := _encode(header))
+        encoded = _encode(header)
+        file.write(encoded)
         file.flush()
         os.fsync(file.fileno())
     return zlib.crc32(encoded)
 
 
+def _checksum(block: memoryview) -> str:
+    return f"{zlib.crc32(block):08x}"
+
+
 def _encode(header: dict[str, Any]) -> bytes:
+    """The header's length, and then its JSON, padded to a multiple of 8 bytes."""
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text = text.ljust(math.ceil(len(text) / 8) * 8)
     return len(text).to_bytes(8, "little") + text
 
 
 def _blocks(entry: Entry) -> Iterator[memoryview]:
-    numel, stride = math.prod(entry.shape), _STAGING_BYTES // entry.dtype.itemsize
+    numel = math.prod(entry.shape)
+    stride = _STAGING_BYTES // entry.dtype.itemsize
     for start in range(0, numel, stride):
-        chunk = entry.read(start, min(start + stride, numel)).to("cpu", entry.dtype).contiguous()
-        raw = chunk.view(torch.uint8).numpy().data
-        yield from (raw[at : at + BLOCK_BYTES] for at in range(0, len(raw), BLOCK_BYTES))
+        stop = min(start + stride, numel)
+        chunk = entry.read(start, stop).to("cpu", entry.dtype).contiguous()
+        raw = _bytes_of(chunk)
+        for offset in range(0, len(raw), BLOCK_BYTES):
+            yield raw[offset : offset + BLOCK_BYTES]
+
+
+def _bytes_of(flat: torch.Tensor) -> memoryview:
+    """The tensor's own memory, not a copy."""
+    return flat.view(torch.uint8).numpy().data
 
 
 class TensorFile:
@@ -108,19 +130,24 @@ class TensorFile:
 
     def __init__(self, file: BinaryIO, name: str, size: int, header_crc: int) -> None:
         self._name = name
-        if (actual := os.fstat(file.fileno()).st_size) != size:
+        actual = os.fstat(file.fileno()).st_size
+        if actual != size:
             raise DamagedError(f"{name} has {actual:,} bytes instead of {size:,}")
         prefix = file.read(8)
         length = int.from_bytes(prefix, "little")
-        if length > size or zlib.crc32(text := file.read(length), zlib.crc32(prefix)) != header_crc:
+        if length > size:
             raise DamagedError(f"the header of {name} fails its checksum")
+        text = file.read(length)
+        if zlib.crc32(text, zlib.crc32(prefix)) != header_crc:
+            raise DamagedError(f"the header of {name} fails its checksum")
+        self._entries: dict[str, tuple[int, int, str]] = {}  # by key: the offset, the elements, the checksums
         try:
             header = json.loads(text)
-            sums = header.pop("__metadata__")
-            self._entries = {
-                key: (8 + length + int(spec["data_offsets"][0]), int(spec["shape"][0]), sums[f"crc32:{key}"])
-                for key, spec in header.items()
-            }
+            metadata = header.pop("__metadata__")
+            for key, spec in header.items():
+                offset = 8 + length + int(spec["data_offsets"][0])
+                numel = int(spec["shape"][0])
+                self._entries[key] = (offset, numel, metadata[f"crc32:{key}"])
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedError(f"the header of {name} is malformed") from error
 
@@ -131,11 +158,12 @@ class TensorFile:
             raise DamagedError(f"{self._name} lacks part of {key}")
         per_block = BLOCK_BYTES // dtype.itemsize
         scratch = torch.empty(min(numel, per_block), dtype=dtype)
-        for block in range(start // per_block, -(-stop // per_block)):
+        for block in range(start // per_block, math.ceil(stop / per_block)):
             first = block * per_block
-            raw = scratch[: numel - first].view(torch.uint8).numpy().data
+            raw = _bytes_of(scratch[: numel - first])
             file.seek(offset + block * BLOCK_BYTES)
             complete = file.readinto(raw) == len(raw)  # type: ignore[attr-defined]
-            if not complete or f"{zlib.crc32(raw):08x}" != sums[8 * block : 8 * block + 8]:
+            expected = sums[_CHECKSUM_DIGITS * block : _CHECKSUM_DIGITS * (block + 1)]
+            if not complete or _checksum(raw) != expected:
                 raise DamagedError(f"{key} in {self._name} fails its checksum")
             yield scratch[max(start - first, 0) : stop - first]

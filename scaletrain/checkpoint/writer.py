@@ -29,44 +29,60 @@ def own_share(pieces: Iterable[Piece]) -> list[Piece]:
         by_replicas[piece.replicas].append(piece)
     share = []
     for replicas, group in by_replicas.items():
-        total = sum(piece.view.numel() for piece in group)
-        first, last = (total * turn // replicas for turn in (group[0].replica, group[0].replica + 1))
-        for piece in group:
-            start, stop = max(first, 0), min(last, piece.view.numel())
-            if start < stop or not prod(piece.shape):
-                view = piece.view.detach().reshape(-1)[start : max(start, stop)]
-                share.append(replace(piece, start=piece.start + start, view=view))
-            first, last = first - piece.view.numel(), last - piece.view.numel()
+        share += _equal_run(group, replicas)
     return share
 
 
+def _equal_run(pieces: list[Piece], replicas: int) -> list[Piece]:
+    """This rank's part of `pieces`, which `replicas` ranks all hold."""
+    total = sum(piece.view.numel() for piece in pieces)
+    replica = pieces[0].replica
+    # The run's bounds, counted from the start of the piece at hand.
+    first = total * replica // replicas
+    last = total * (replica + 1) // replicas
+    run = []
+    for piece in pieces:
+        numel = piece.view.numel()
+        start = max(first, 0)
+        stop = min(last, numel)
+        if start < stop or not prod(piece.shape):  # a tensor without elements must reach the manifest too
+            view = piece.view.detach().reshape(-1)[start : max(start, stop)]
+            run.append(replace(piece, start=piece.start + start, view=view))
+        first -= numel
+        last -= numel
+    return run
+
+
 def write_share(folder: Path, rank: int, share: Sequence[Piece], counters: Counters) -> Receipt:
+    """Write and sync one rank's file."""
     path = folder / f"rank-{rank:05d}.safetensors"
-    header_crc = write_tensors(path, [_entry(piece) for piece in share if len(piece.view)], checksums=True)
-    return Receipt(
-        StoredFile(name=path.name, bytes=path.stat().st_size, header_crc32=header_crc),
-        [(p.key, dtype_code(p.view.dtype, p.key), p.shape, p.start, len(p.view)) for p in share],
-        counters,
-    )
+    entries = [_entry(piece) for piece in share if len(piece.view)]
+    header_crc = write_tensors(path, entries, checksums=True)
+    file = StoredFile(name=path.name, bytes=path.stat().st_size, header_crc32=header_crc)
+    ranges = []
+    for piece in share:
+        dtype = dtype_code(piece.view.dtype, piece.key)
+        ranges.append((piece.key, dtype, piece.shape, piece.start, len(piece.view)))
+    return Receipt(file, ranges, counters)
 
 
 def build_manifest(progress: Progress, receipts: Sequence[Receipt]) -> Manifest:
+    """Join what all ranks wrote. Raises UsageError unless they cover every tensor exactly once."""
     kinds: dict[str, tuple[str, tuple[int, ...]]] = {}
     held: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
+    counters: Counters = {}
     for index, receipt in enumerate(receipts):
+        counters.update(receipt.counters)
         for key, dtype, shape, start, length in receipt.ranges:
             kinds[key] = dtype, shape
             if length:
                 held[key].append((start, length, index))
-    return Manifest(
-        **dict(progress),
-        counters={name: values for receipt in receipts for name, values in receipt.counters.items()},
-        files=[receipt.file for receipt in receipts],
-        tensors={
-            key: StoredTensor(dtype=dtype, shape=list(shape), ranges=pack_ranges(key, held[key], prod(shape)))
-            for key, (dtype, shape) in sorted(kinds.items())
-        },
-    )
+    tensors = {}
+    for key, (dtype, shape) in sorted(kinds.items()):
+        ranges = pack_ranges(key, held[key], prod(shape))
+        tensors[key] = StoredTensor(dtype=dtype, shape=list(shape), ranges=ranges)
+    files = [receipt.file for receipt in receipts]
+    return Manifest(**dict(progress), counters=counters, files=files, tensors=tensors)
 
 
 def _entry(piece: Piece) -> Entry:
