@@ -24,8 +24,11 @@ class Identity:
 
     @classmethod
     def of(cls, saved: Saved) -> "Identity":
-        """That of the start that wrote `saved`."""
-        return cls(saved.folder, saved.config, saved.origin.fingerprint if saved.origin else None)
+        """The identity of the start that wrote `saved`."""
+        fingerprint = None
+        if saved.origin:
+            fingerprint = saved.origin.fingerprint
+        return cls(saved.folder, saved.config, fingerprint)
 
     def differences(self, saved: Saved) -> list[str]:
         """How the training that wrote `saved` differs from this one."""
@@ -50,8 +53,11 @@ class Identity:
                 "them. Copy the files instead of the link (cp -rL), or choose a new output_dir and set resume_from."
             )
         # `newest` may have come from the mirror, into a folder that has saved for this run before.
-        own = [saved for saved in store.all_saved() if saved.run_id == newest.run_id and saved.folder == self.folder]
-        return not any(saved.origin and saved.origin.inode == inode for saved in own)
+        for saved in store.all_saved():
+            saved_here = saved.run_id == newest.run_id and saved.folder == self.folder
+            if saved_here and saved.origin and saved.origin.inode == inode:
+                return False
+        return True
 
     def lives_elsewhere(self, saved: Saved) -> bool:
         """Whether `saved` was written in another folder, which still holds that run."""
@@ -78,6 +84,7 @@ class Identity:
         return not self.differences(mirrored) or not Identity.of(local).differences(mirrored)
 
     def wrote_here(self, saved: Saved) -> bool:
+        """Whether `saved` is known to have been written in this folder."""
         # Earlier releases recorded only output_dir, and every project may have a runs/first.
         certain = saved.origin is not None or Path(str(saved.config.get("output_dir"))).expanduser().is_absolute()
         return certain and saved.folder == self.folder
@@ -99,5 +106,6 @@ class Identity:
         ours = {key: self.config.get(key) for key in _DEFINING_KEYS}
         if self._has_same_name(saved):  # another node may have the project at another path
             for settings in (theirs, ours):
-                settings["task"] = settings["task"] and os.path.basename(settings["task"])
+                if settings["task"]:
+                    settings["task"] = os.path.basename(settings["task"])
         return list(differences(theirs, ours))

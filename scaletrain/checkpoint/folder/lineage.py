@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from scaletrain.checkpoint.manifest import Manifest, Origin
+from scaletrain.checkpoint.manifest import Manifest, Origin, StoredOptimizer
 from scaletrain.config.schema import CheckpointConfig
 
 
@@ -31,9 +31,11 @@ class Lineage:
         return start == self.start or saved.step <= self.ancestors.get(start, -1)
 
     def owns(self, saved: Saved) -> bool:
+        """Whether `saved` lies on this line, and was saved by this run."""
         return saved.run_id == self.run_id and self.includes(saved)
 
     def has_left(self, saved: Saved) -> bool:
+        """Whether this run saved `saved`, and has since gone back to before it."""
         known = saved.step <= self.abandoned.get(saved.lineage.start, -1)
         return known and saved.run_id == self.run_id and not self.includes(saved)
 
@@ -59,10 +61,7 @@ class Saved:
             lineage = Lineage(manifest.run_id, origin.start, origin.ancestors, origin.abandoned)
         else:  # all that a run saved in one folder counts as one start
             lineage = Lineage(manifest.run_id, f"{manifest.run_id}:{manifest.config.get('output_dir')}")
-        skipping = any(
-            optimizer.skips_in_a_row or (optimizer.overflows and not optimizer.updates_at_this_scale)
-            for optimizer in manifest.optimizers.values()
-        )
+        skipping = any(_is_skipping(optimizer) for optimizer in manifest.optimizers.values())
         return cls(
             step=manifest.step,
             saved_at=manifest.saved_at,
@@ -82,7 +81,10 @@ class Saved:
     @property
     def folder(self) -> Path:
         """The run's folder at the time. If it has left a link behind, where that leads."""
-        path = self.origin.folder if self.origin else str(self.config.get("output_dir"))
+        if self.origin:
+            path = self.origin.folder
+        else:
+            path = str(self.config.get("output_dir"))
         return Path(os.path.realpath(os.path.expanduser(path)))
 
     @property
@@ -91,7 +93,9 @@ class Saved:
         if self.origin:
             return self.origin.keep
         stored = self.config.get("checkpoint", {}).get("keep")
-        return 1 if stored == CheckpointConfig().keep else stored
+        if stored == CheckpointConfig().keep:
+            return 1
+        return stored
 
     @property
     def order(self) -> tuple[int, str]:
@@ -99,7 +103,7 @@ class Saved:
         return len(self.lineage.ancestors | self.lineage.abandoned), self.saved_at
 
     def descends_from(self, other: Saved) -> bool:
-        """Also true of the checkpoint itself."""
+        """Whether training went through `other` on its way to this checkpoint. Each descends from itself."""
         if other.step > self.step:
             return False
         if self.origin:
@@ -127,12 +131,19 @@ def reach(checkpoints: Iterable[Saved]) -> dict[str, int]:
 def continue_line(run_id: str, start: str, parents: list[Saved], passed_over: list[Saved]) -> Lineage:
     """The lineage of a start that goes on from `parents`, although it has seen `passed_over`."""
     ancestors = reach(parents)
-    own = [saved for saved in parents + passed_over if saved.run_id == run_id]
-    known = reach(own)
-    for saved in own:
+    of_this_run = [saved for saved in parents + passed_over if saved.run_id == run_id]
+    known = reach(of_this_run)
+    for saved in of_this_run:
         _extend(known, saved.lineage.abandoned)
     abandoned = {name: step for name, step in known.items() if step > ancestors.get(name, -1)}
     return Lineage(run_id, start, ancestors, abandoned)
+
+
+def _is_skipping(optimizer: StoredOptimizer) -> bool:
+    """Whether its last update was skipped, as non-finite or as an overflow of the loss scale."""
+    if optimizer.skips_in_a_row:
+        return True
+    return optimizer.overflows > 0 and optimizer.updates_at_this_scale == 0
 
 
 def _extend(steps: dict[str, int], more: dict[str, int]) -> None:

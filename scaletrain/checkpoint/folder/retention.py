@@ -34,7 +34,10 @@ class Retention:
             saved = read(step)
             if saved is None or not self.lineage.includes(saved):
                 continue
-            successors = newer if saved.skipping else newer_and_sound
+            if saved.skipping:
+                successors = newer
+            else:
+                successors = newer_and_sound
             outdated = saved.keep is not None and successors >= max(keep, saved.keep)
             if outdated and self.lineage.owns(saved) and not protected and not saved.milestone:
                 found.append(saved)

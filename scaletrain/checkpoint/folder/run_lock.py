@@ -1,4 +1,4 @@
-"""Claims a run's folder: one live run at a time, and every rank sees the same files."""
+"""The run lock on a run's folder: one live run at a time, and every rank sees the same files."""
 
 import errno
 import fcntl
@@ -20,11 +20,13 @@ log = logging.getLogger("scaletrain")
 _LOCK_SECONDS = 3.0  # a run that was just killed may still be on its way out
 _LEASE_SECONDS = 120.0  # NFS keeps the lock of a dead node until its lease ends, usually after 90 s
 _VISIBLE_SECONDS = 65.0  # NFS caches a folder's listing for up to a minute
+_OWNER_BYTES = 100  # the lock file's text, which names the process that holds it
 _held: set[Path] = set()  # a process's own lock never stops it
 
 
 @contextmanager
 def run_lock(folder: Path, world: World) -> Iterator[None]:
+    """Hold the folder's lock on rank 0, and check that all ranks share the folder. Every rank must call it."""
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(_locked(folder)))
         if world.size > 1:
@@ -35,7 +37,8 @@ def run_lock(folder: Path, world: World) -> Iterator[None]:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The kernel frees this lock when its process dies, and forked loader workers don't inherit it."""
-    if (key := folder.resolve()) in _held:
+    key = folder.resolve()
+    if key in _held:
         raise _busy(folder, "this process")
     require_mounted(folder)
     with explained(f"use {str(folder)!r} as output_dir", UsageError):
@@ -45,7 +48,8 @@ def _locked(folder: Path) -> Iterator[None]:
         _acquire(descriptor, folder)
         _held.add(key)
         with explained(f"write to {folder}"):
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode())
+            owner = f"process {os.getpid()} on {socket.gethostname()}"
+            os.write(descriptor, owner.ljust(_OWNER_BYTES).encode())
             os.fsync(descriptor)  # other hosts need the name even if this one dies
         yield
     finally:
@@ -89,7 +93,7 @@ def _lock_within(seconds: float, descriptor: int, folder: Path) -> bool:
 
 
 def _owner(descriptor: int) -> str:
-    return os.pread(descriptor, 100, 0).decode(errors="replace").strip()
+    return os.pread(descriptor, _OWNER_BYTES, 0).decode(errors="replace").strip()
 
 
 def _busy(folder: Path, owner: str) -> UsageError:
@@ -97,17 +101,22 @@ def _busy(folder: Path, owner: str) -> UsageError:
 
 
 def check_shared(folder: Path, world: World) -> None:
-    def plant() -> tuple[str, str]:
+    """Raise UsageError unless every rank sees a file that rank 0 writes into `folder`."""
+
+    def write_marker() -> tuple[str, str]:
         with explained(f"write to {folder}"):
-            (folder / (name := f".shared-{secrets.token_hex(8)}")).touch()
+            name = f".shared-{secrets.token_hex(8)}"
+            (folder / name).touch()
         return name, socket.gethostname()
 
-    name, main_host = world.on_main(plant)
-    patience = _VISIBLE_SECONDS if socket.gethostname() != main_host else 1.0
-    deadline = time.monotonic() + patience
-    while not (seen := os.path.exists(folder / name)) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    blind = [*filter(None, world.all_gather(None if seen else f"rank {world.rank} on {socket.gethostname()}"))]
+    name, main_host = world.on_main(write_marker)
+    patience = 1.0
+    if socket.gethostname() != main_host:
+        patience = _VISIBLE_SECONDS
+    complaint = None
+    if not _appears_within(patience, folder / name):
+        complaint = f"rank {world.rank} on {socket.gethostname()}"
+    blind = [rank for rank in world.all_gather(complaint) if rank]
     if world.is_main:
         (folder / name).unlink()
     if blind:
@@ -115,3 +124,12 @@ def check_shared(folder: Path, world: World) -> None:
             f"output_dir {str(folder)!r} is not shared: {abridge(blind)} can't see what rank 0 writes there. "
             "Choose a folder on a filesystem that all nodes mount."
         )
+
+
+def _appears_within(seconds: float, path: Path) -> bool:
+    deadline = time.monotonic() + seconds
+    while not os.path.exists(path):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True

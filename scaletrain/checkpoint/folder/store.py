@@ -5,14 +5,14 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from scaletrain.checkpoint.disk import keep_copy, numbered, require_mounted, sync_folder, write_text
+from scaletrain.checkpoint.disk import keep_copy, link_or_copy, numbered, require_mounted, sync_folder, write_text
+from scaletrain.checkpoint.folder.layout import BEST, METRICS, parse_best, step_name, step_of, steps_among
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.retention import Retention
 from scaletrain.checkpoint.manifest import FILE_PATTERN, MANIFEST, Manifest
@@ -22,22 +22,8 @@ from scaletrain.errors import ScaletrainError, UsageError
 
 log = logging.getLogger("scaletrain")
 
-CONFIG = "config.json"
-METRICS = "metrics.jsonl"
-STARTS = "starts.jsonl"
-BEST = "best.json"
 _SUPERSEDED = "superseded.json"  # from the name of each superseded checkpoint to that of its metrics
-_IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "nonfinite_limit"}
-_STEP = re.compile(r"step-(\d{8,})")
 _LEFTOVER = re.compile(r"\.(partial|pruned)-step-(\d{8,})-[0-9a-f]{8}")
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def step_of(name: str) -> int | None:
-    return int(match[1]) if (match := _STEP.fullmatch(name)) else None
 
 
 class Store:
@@ -56,24 +42,30 @@ class Store:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        steps = [step_of(path.name) for path in self._entries()]
-        return sorted((step for step in steps if step is not None), reverse=True)
+        return steps_among(path.name for path in self._entries())
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
         return [self.path(step) for step in self.steps()]
 
     def saved(self, step: int) -> Saved | None:
-        """None if its manifest is damaged. Each is read once."""
+        """What that step's manifest says, or None if it is damaged. Each is read once."""
         if step not in self._saved:
             self._saved[step] = read_saved(self.path(step))
         return self._saved[step]
 
     def newest(self) -> Saved | None:
-        return next(filter(None, map(self.saved, self.steps())), None)
+        """The newest checkpoint whose manifest is intact."""
+        for step in self.steps():
+            saved = self.saved(step)
+            if saved:
+                return saved
+        return None
 
     def all_saved(self) -> list[Saved]:
-        return list(filter(None, map(self._saved_if_readable, self.steps())))
+        """Every checkpoint whose manifest can be read, newest first."""
+        found = [self._saved_if_readable(step) for step in self.steps()]
+        return [saved for saved in found if saved]
 
     def damaged(self) -> list[Path]:
         return self.set_aside_as("damaged")
@@ -82,7 +74,7 @@ class Store:
         return sorted(path for path in self._entries() if path.name.startswith(f"{reason}-step-"))
 
     def saved_aside(self, reason: str) -> dict[Path, Saved]:
-        """Those that can be read. The run doesn't need them, so one that can't is no error."""
+        """The readable checkpoints that were set aside. The run doesn't need them, so one that isn't is no error."""
         found = {}
         for path in self.set_aside_as(reason):
             with suppress(ScaletrainError):
@@ -99,15 +91,16 @@ class Store:
         return partial
 
     def commit(self, partial: Path, manifest: Manifest) -> Path:
+        """Write the manifest into a folder from `begin` whose ranks' files are synced, and publish it."""
         write_text(partial / MANIFEST, manifest.encode().decode())
         return self.publish(partial, manifest.step, displaced="superseded")
 
     def publish(self, partial: Path, step: int, displaced: str) -> Path:
+        """Rename a complete folder into place. What has its name is set aside, with `displaced` as the reason."""
         final = self.path(step)
         if os.path.lexists(final):
-            log.warning(
-                "%s was in the way of a new checkpoint, and is now %s.", final, self.set_aside(final, displaced)
-            )
+            aside = self.set_aside(final, displaced)
+            log.warning("%s was in the way of a new checkpoint, and is now %s.", final, aside)
         partial.rename(final)
         self._saved.pop(step, None)
         sync_folder(self.folder)
@@ -115,6 +108,7 @@ class Store:
         return final
 
     def set_aside(self, path: Path, reason: str) -> Path:
+        """Rename a checkpoint to <reason>-step-..., where nothing resumes from it or prunes it."""
         self._saved.clear()
         return path.rename(self._free_name(f"{reason}-{path.name}"))
 
@@ -124,33 +118,40 @@ class Store:
             return
         index = self._superseded_metrics()
         metrics = keep_copy(self.run / METRICS, f"superseded-{METRICS}")
-        index |= {self._free_name(f"superseded-{step_name(step)}").name: metrics for step in steps}
+        for step in steps:
+            aside = self._free_name(f"superseded-{step_name(step)}")
+            index[aside.name] = metrics
         write_text(self.run / _SUPERSEDED, json.dumps(index, indent=2) + "\n")
         if self.best().get("step") in steps:
             self.retire_best()
         for step in steps:
-            log.warning("%s is set aside as %s.", self.path(step), self.set_aside(self.path(step), "superseded").name)
+            aside = self.set_aside(self.path(step), "superseded")
+            log.warning("%s is set aside as %s.", self.path(step), aside.name)
 
     def bring_back(self, path: Path, saved: Saved) -> None:
         """Give a checkpoint that was set aside, and its ancestors, their names again.
 
         They keep their present names too, since a requeued job will look for `path` again.
         """
-        line = {old: other for old, other in self.saved_aside("superseded").items() if saved.descends_from(other)}
-        for old, other in {path: saved, **line}.items():
-            if not os.path.lexists(self.path(other.step)):
-                partial = self.begin(other.step)
-                for name in (*other.files, MANIFEST):
-                    with suppress(FileNotFoundError):  # a damaged ancestor comes back as it is
-                        _link_or_copy(old / name, partial / name)
-                self.publish(partial, other.step, displaced="superseded")
+        line = {path: saved}
+        for aside, other in self.saved_aside("superseded").items():
+            if saved.descends_from(other):
+                line[aside] = other
+        for aside, other in line.items():
+            if os.path.lexists(self.path(other.step)):
+                continue
+            partial = self.begin(other.step)
+            for name in (*other.files, MANIFEST):
+                with suppress(FileNotFoundError):  # a damaged ancestor comes back as it is
+                    link_or_copy(aside / name, partial / name)
+            self.publish(partial, other.step, displaced="superseded")
 
     def metrics_of(self, checkpoint: Path) -> Path:
         """The file with the rows that led up to one of this folder's checkpoints."""
         if not checkpoint.name.startswith("superseded-"):
             return self.run / METRICS
-        name = self._superseded_metrics().get(checkpoint.name)
-        return self.run / Path(str(name or f"superseded-{METRICS}")).name
+        name = self._superseded_metrics().get(checkpoint.name) or f"superseded-{METRICS}"
+        return self.run / Path(str(name)).name
 
     def best(self) -> dict[str, Any]:
         """The step, metric, mode and value of the best checkpoint, if the run names one."""
@@ -170,7 +171,8 @@ class Store:
     def nominate(self, best: dict[str, Any] | None = None) -> None:
         """Name a new best checkpoint as soon as it is complete. Until then, the last one keeps the title."""
         with self._lock:
-            self._nominee = best or self._nominee
+            if best:
+                self._nominee = best
             if not self._nominee or not self.path(self._nominee["step"]).is_dir():
                 return
             holder = self.best()
@@ -189,7 +191,8 @@ class Store:
                 continue
             try:
                 if self._disposable(path, saved):
-                    self.remove(path.rename(self._scratch("pruned", path.name)))
+                    scratch = path.rename(self._scratch("pruned", path.name))
+                    self.remove(scratch)
                     self._saved.pop(saved.step, None)
                 else:
                     self._spared.add(saved.step)
@@ -198,15 +201,18 @@ class Store:
                 self._spared.add(saved.step)
 
     def clear_leftovers(self) -> None:
+        """Remove what a crash left of a save or of a pruning."""
         for path in self._entries():
-            if (match := _LEFTOVER.fullmatch(path.name)) and not path.is_symlink():
-                if match[1] == "partial":
-                    log.warning(
-                        "The save of step %d was cut short, so its incomplete files are removed.", int(match[2])
-                    )
-                self.remove(path)
+            match = _LEFTOVER.fullmatch(path.name)
+            if not match or path.is_symlink():
+                continue
+            purpose, step = match.groups()
+            if purpose == "partial":
+                log.warning("The save of step %d was cut short, so its incomplete files are removed.", int(step))
+            self.remove(path)
 
     def remove(self, scratch: Path) -> None:
+        """Delete the checkpoint files in a temporary folder, and the folder if it holds nothing else."""
         try:
             for file in scratch.iterdir():
                 if re.match(FILE_PATTERN, file.name) or file.name in (MANIFEST, f".{MANIFEST}.partial"):
@@ -234,35 +240,24 @@ class Store:
         return {}
 
     def _free_name(self, name: str) -> Path:
-        return next(path for path in map(self.folder.joinpath, numbered(name)) if not os.path.lexists(path))
+        paths = (self.folder / candidate for candidate in numbered(name))
+        return next(path for path in paths if not os.path.lexists(path))
 
     def _scratch(self, purpose: str, name: str) -> Path:
         return self.folder / f".{purpose}-{name}-{secrets.token_hex(4)}"
 
     def _entries(self) -> list[Path]:
-        return list(self.folder.iterdir()) if self.folder.is_dir() else []
+        if not self.folder.is_dir():
+            return []
+        return list(self.folder.iterdir())
 
 
 def read_saved(checkpoint: Path) -> Saved | None:
-    """None if its manifest is damaged."""
+    """What a checkpoint's manifest says, or None if it is damaged."""
     try:
         return Saved.of(Checkpoint(checkpoint).manifest)
     except DamagedError:
         return None
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # not every filesystem has hard links
-        shutil.copyfile(source, target)
-
-
-def is_resolved_config(content: bytes) -> bool:
-    """Whether a run wrote this config.json."""
-    with suppress(ValueError, AttributeError, RecursionError):
-        return json.loads(content).keys() >= _IN_EVERY_RESOLVED_CONFIG
-    return False
 
 
 def find_checkpoints(path: Path) -> list[Path]:
@@ -274,24 +269,22 @@ def find_checkpoints(path: Path) -> list[Path]:
         return [path.parent]
     if (path / MANIFEST).exists() or step_of(path.name) is not None:
         return [path]
-    if found := Store(path).checkpoints() or (Store(path.parent).checkpoints() if path.name == "checkpoints" else []):
-        return found
-    raise UsageError(f"{str(path)!r} holds no checkpoint. Name a run's folder or one of its checkpoints.")
-
-
-def parse_best(raw: bytes) -> dict[str, Any]:
-    with suppress(ValueError, TypeError, KeyError):
-        if type((best := json.loads(raw))["step"]) is int and best.keys() >= {"metric", "mode", "value"}:
-            return best
-    return {}
+    found = Store(path).checkpoints()
+    if not found and path.name == "checkpoints":
+        found = Store(path.parent).checkpoints()
+    if not found:
+        raise UsageError(f"{str(path)!r} holds no checkpoint. Name a run's folder or one of its checkpoints.")
+    return found
 
 
 def best_checkpoint(run: Path) -> Path:
-    if not (best := (store := Store(run)).best()):
+    store = Store(run)
+    best = store.best()
+    if not best:
         raise UsageError(
             f"{str(run)!r} is no run with a best checkpoint. Train with checkpoint.best or early_stopping."
         )
-    return store.folder / step_name(best["step"])
+    return store.path(best["step"])
 
 
 def open_newest(path: Path) -> Checkpoint:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from scaletrain.checkpoint.disk import keep_copy
 from scaletrain.checkpoint.folder.identity import Identity
+from scaletrain.checkpoint.folder.layout import BEST, CONFIG, METRICS, STARTS, is_resolved_config
 from scaletrain.checkpoint.folder.lineage import Saved
-from scaletrain.checkpoint.folder.store import BEST, CONFIG, METRICS, STARTS, Store, is_resolved_config
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.remote import RemoteFolder, checkpoint_path
 from scaletrain.checkpoint.mirror.uploading import OTHER_RUNS
@@ -22,7 +23,9 @@ class Offer(NamedTuple):
 
 
 def places(mirror: RemoteFolder) -> list[RemoteFolder]:
-    return [mirror, *(mirror.subfolder(f"{OTHER_RUNS}/{name}") for name in mirror.names(OTHER_RUNS))]
+    """The folders that may hold a run: the mirror's own, and those under other-runs/."""
+    others = [mirror.subfolder(f"{OTHER_RUNS}/{name}") for name in mirror.names(OTHER_RUNS)]
+    return [mirror, *others]
 
 
 def list_offers(mirror: RemoteFolder, lowest: int) -> list[Offer]:
@@ -65,8 +68,11 @@ def own_line(offers: list[Offer], identity: Identity) -> list[Offer]:
     """What a folder without checkpoints may go on from, best first."""
 
     def likeness(saved: Saved) -> tuple[bool, bool, int, str]:
-        same = not identity.differences(saved)
-        return identity.wrote_here(saved), same, saved.step if same else 0, saved.saved_at
+        same_training = not identity.differences(saved)
+        step = 0
+        if same_training:
+            step = saved.step
+        return identity.wrote_here(saved), same_training, step, saved.saved_at
 
     ends = [saved for saved in latest_saves(offers) if not identity.objections(saved)]
     if not ends:
@@ -77,7 +83,7 @@ def own_line(offers: list[Offer], identity: Identity) -> list[Offer]:
 
 
 def download(offer: Offer, store: Store) -> Path:
-    """Into a temporary folder of `store`, with every byte checked."""
+    """Fetch a checkpoint into a temporary folder of `store`, and check every byte."""
     place, saved = offer
     partial = store.begin(saved.step)
     try:
@@ -91,17 +97,27 @@ def download(offer: Offer, store: Store) -> Path:
 
 
 def fetch_history(offer: Offer, offers: list[Offer], store: Store) -> None:
-    """The metrics and other records that go with a checkpoint."""
-    place, saved = offer
-    shared = any(other.place is place and other.saved.lineage.start != saved.lineage.start for other in offers)
-    if shared and not saved.origin:  # an earlier release let runs share the folder, and its records are of one
-        config = place.read(CONFIG) or b""
-        if is_resolved_config(config) and json.loads(config).get("output_dir") != saved.config.get("output_dir"):
-            return
-    for name in filter(place.has, (METRICS, STARTS, BEST)):
+    """Fetch the metrics and other records that go with a checkpoint."""
+    if _records_are_of_another_run(offer, offers):
+        return
+    for name in (METRICS, STARTS, BEST):
+        if not offer.place.has(name):
+            continue
         if not store.checkpoints():
             keep_copy(store.run / name, f"superseded-{name}")
-        place.fetch(name, store.run / name)
+        offer.place.fetch(name, store.run / name)
+
+
+def _records_are_of_another_run(offer: Offer, offers: list[Offer]) -> bool:
+    """An earlier release let runs share a folder of the mirror, and its records are of one of them."""
+    place, saved = offer
+    shared = any(other.place is place and other.saved.lineage.start != saved.lineage.start for other in offers)
+    if not shared or saved.origin:
+        return False
+    config = place.read(CONFIG) or b""
+    if not is_resolved_config(config):
+        return False
+    return json.loads(config).get("output_dir") != saved.config.get("output_dir")
 
 
 def _latest_first(offers: list[Offer]) -> list[Offer]:

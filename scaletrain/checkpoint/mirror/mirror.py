@@ -6,15 +6,17 @@ import re
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.folder.identity import Identity
+from scaletrain.checkpoint.folder.layout import step_name
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.retention import Retention
-from scaletrain.checkpoint.folder.store import Store, step_name
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.mirror import fetching
 from scaletrain.checkpoint.mirror.fetching import Offer
 from scaletrain.checkpoint.mirror.remote import Manifests, RemoteFolder
@@ -32,24 +34,31 @@ log = logging.getLogger("scaletrain")
 _SILENT_SECONDS = 120.0  # a mirror that moves no data for this long is not waited for
 
 
+class _Upload(NamedTuple):
+    checkpoint: Path
+    milestone: bool
+
+
 class Mirror:
-    """Fetches at the start of a run, and uploads in the background from then on."""
+    """A run's remote copy. It fetches checkpoints at the start of a run, and uploads in the background from then on."""
 
     def __init__(self, url: str, run: Path, config: Config, fingerprint: str | None = None) -> None:
         self._url = url
         self.title = hide_password(url)
         require_password(url)
         try:
-            fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0] or "file")
+            protocol, _ = fsspec.core.split_protocol(url)
+            fsspec.get_filesystem_class(protocol or "file")
         except (ValueError, ImportError) as error:
             raise UsageError(f"checkpoint.mirror {self.title}: {hide_password_in(str(error), url)}") from None
-        if Path(url.removeprefix("file://")).expanduser().resolve() == run.resolve():
+        as_local_path = Path(url.removeprefix("file://")).expanduser()
+        if as_local_path.resolve() == run.resolve():
             raise UsageError("checkpoint.mirror is the same folder as output_dir. Name another.")
         self._identity = Identity(run.resolve(), to_json(config), fingerprint)
         self._run = run
         self._manifests: Manifests = {}
         self._lock = threading.Lock()
-        self._queue: list[tuple[Path, bool]] = []  # the first is being copied
+        self._queue: list[_Upload] = []  # the first is being copied
         self._thread: threading.Thread | None = None
         self._moved_at = time.monotonic()
         self.retention: Retention | None = None  # set once the run knows where it starts, before any upload
@@ -59,23 +68,27 @@ class Mirror:
         """Copy `checkpoint` in the background. A slow mirror skips to the newest, but misses no milestone."""
         with self._lock:
             idle = not self._queue
-            self._queue[1:] = [waiting for waiting in self._queue[1:] if waiting[1]]
-            self._queue.append((checkpoint, milestone))
+            self._queue[1:] = [waiting for waiting in self._queue[1:] if waiting.milestone]
+            self._queue.append(_Upload(checkpoint, milestone))
         if idle:
             self._note_progress()
-            self._thread = threading.Thread(target=self._work, name="scaletrain-mirror", daemon=True)
+            self._thread = threading.Thread(target=self._upload_queued, name="scaletrain-mirror", daemon=True)
             self._thread.start()
 
     def busy(self) -> list[Path]:
+        """The checkpoints that are being copied or wait to be, and so must not be pruned."""
         with self._lock:
-            return [path for path, _ in self._queue]
+            return [waiting.checkpoint for waiting in self._queue]
 
     def finish(self, seconds: float = math.inf) -> None:
         """Wait for the copies under way, for `seconds` at most."""
         deadline = time.monotonic() + seconds
-        if self._thread is None or self._await(self._thread, deadline):
+        if self._thread is None or self._wait_for(self._thread, deadline):
             return
-        cause = "has stopped answering" if time.monotonic() < deadline else "can't be waited for any longer"
+        if time.monotonic() < deadline:
+            cause = "has stopped answering"
+        else:
+            cause = "can't be waited for any longer"
         log.warning("The mirror %s %s, and lacks the newest checkpoint. The next start copies it.", self.title, cause)
 
     def catch_up(self, store: Store, local: Saved) -> Path | None:
@@ -94,7 +107,8 @@ class Mirror:
                 abridge(self._identity.differences(latest), 3),
             )
             return None
-        return self._fetch_first(fetching.successors(offers, local, store.superseded(), self._identity), offers, store)
+        wanted = fetching.successors(offers, local, store.superseded(), self._identity)
+        return self._fetch_first(wanted, offers, store)
 
     def restore(self, store: Store) -> Path | None:
         """Bring the run back into a folder that has no intact checkpoint."""
@@ -104,7 +118,8 @@ class Mirror:
         local = store.newest()
         if local:
             offers = [offer for offer in offers if offer.saved.run_id == local.run_id]
-        if not offers and None not in self._manifests.values():
+        has_damaged_manifest = None in self._manifests.values()
+        if not offers and not has_damaged_manifest:
             log.info("The mirror %s holds no checkpoint of this run.", self.title)
             return None
         line = fetching.own_line(offers, self._identity)
@@ -122,7 +137,8 @@ class Mirror:
         damaged = store.saved(step)
         if damaged is None:
             return False
-        copies = [offer for offer in self._list(lowest=step) or [] if offer.saved == damaged]
+        offers = self._list(lowest=step) or []
+        copies = [offer for offer in offers if offer.saved == damaged]
         return any(self._fetch(copy, store) for copy in copies)
 
     def _refusal(self, other: Saved) -> UsageError:
@@ -141,15 +157,17 @@ class Mirror:
                 listings.append(fetching.list_offers(self._connect(), lowest))
             except Exception as error:
                 log.warning(
-                    "The mirror %s can't be read (%s). Nothing is resumed from it.", self.title, self._why(error)
+                    "The mirror %s can't be read (%s). Nothing is resumed from it.", self.title, self._explain(error)
                 )
 
         self._note_progress()
         thread = threading.Thread(target=look, daemon=True)
         thread.start()
-        if not self._await(thread):
+        if not self._wait_for(thread):
             log.warning("The mirror %s doesn't answer. Nothing is resumed from it.", self.title)
-        return listings[0] if listings else None
+        if not listings:
+            return None
+        return listings[0]
 
     def _fetch_first(self, wanted: list[Offer], offers: list[Offer], store: Store) -> Path | None:
         """The first of `wanted` that is intact, with its metrics and the best of its ancestors."""
@@ -157,14 +175,19 @@ class Mirror:
             if not self._fetch(offer, store, history_among=offers):
                 continue
             self.passed_over += [other.saved for other in offers if offer.saved.follows(other.saved)]
-            best_step = store.best().get("step")
-            if best_step is not None and not store.path(best_step).exists():
-                for best in self._list(lowest=best_step) or []:
-                    if best.saved.step == best_step and offer.saved.descends_from(best.saved):
-                        self._fetch(best, store)
-                        break
+            self._fetch_best_ancestor(offer.saved, store)
             return store.path(offer.saved.step)
         return None
+
+    def _fetch_best_ancestor(self, fetched: Saved, store: Store) -> None:
+        """Fetch the checkpoint that best.json names, if the folder lacks it and `fetched` descends from it."""
+        best_step = store.best().get("step")
+        if best_step is None or store.path(best_step).exists():
+            return
+        for offer in self._list(lowest=best_step) or []:
+            if offer.saved.step == best_step and fetched.descends_from(offer.saved):
+                self._fetch(offer, store)
+                return
 
     def _fetch(self, offer: Offer, store: Store, history_among: list[Offer] | None = None) -> bool:
         """False if the copy is damaged. With `history_among`, the folder goes over to the fetched checkpoint's line."""
@@ -181,16 +204,18 @@ class Mirror:
             self.passed_over.append(offer.saved)
             return False
         except Exception as error:
-            raise ScaletrainError(f"Can't fetch {name} from the mirror {self.title}: {self._why(error)}.") from None
+            raise ScaletrainError(f"Can't fetch {name} from the mirror {self.title}: {self._explain(error)}.") from None
         return True
 
-    def _work(self) -> None:
+    def _upload_queued(self) -> None:
         while True:
-            checkpoint, _ = self._queue[0]
+            checkpoint = self._queue[0].checkpoint
             try:
                 self._upload(checkpoint)
             except Exception as error:
-                log.warning("%s was not copied to the mirror %s: %s.", checkpoint.name, self.title, self._why(error))
+                log.warning(
+                    "%s was not copied to the mirror %s: %s.", checkpoint.name, self.title, self._explain(error)
+                )
             with self._lock:
                 del self._queue[0]
                 if not self._queue:
@@ -216,7 +241,8 @@ class Mirror:
     def _note_progress(self) -> None:
         self._moved_at = time.monotonic()
 
-    def _await(self, thread: threading.Thread, deadline: float = math.inf) -> bool:
+    def _wait_for(self, thread: threading.Thread, deadline: float = math.inf) -> bool:
+        """Wait until `thread` ends, the deadline passes or the mirror falls silent. True if it has ended."""
         while thread.is_alive():
             left = min(deadline, self._moved_at + _SILENT_SECONDS) - time.monotonic()
             if left <= 0:
@@ -224,7 +250,7 @@ class Mirror:
             thread.join(min(left, 0.5))
         return not thread.is_alive()
 
-    def _why(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> str:
         return hide_password_in(f"{type(error).__name__}: {error}", self._url)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from scaletrain.checkpoint.disk import numbered, replacing
+from scaletrain.checkpoint.folder.layout import BEST, parse_best, step_name, steps_among
 from scaletrain.checkpoint.folder.lineage import Saved
-from scaletrain.checkpoint.folder.store import BEST, parse_best, step_name, step_of
 from scaletrain.checkpoint.manifest import MANIFEST, decode_manifest
 from scaletrain.checkpoint.tensorfile import DamagedError
 
@@ -24,7 +24,10 @@ _CHUNK_BYTES = 2**23
 
 
 class RemoteFolder:
-    """`manifests` remembers what earlier connections have read. `on_progress` is called whenever data has moved."""
+    """One run's folder in a mirror, with the same layout as on the local disk.
+
+    `manifests` remembers what earlier connections have read. `on_progress` is called whenever data has moved.
+    """
 
     def __init__(self, fs: Any, root: str, manifests: Manifests, on_progress: Callable[[], None]) -> None:
         self.fs = fs
@@ -46,7 +49,9 @@ class RemoteFolder:
         return self.fs.exists(f"{self.root}/{name}")
 
     def read(self, name: str) -> bytes | None:
-        content = self.fs.cat_file(f"{self.root}/{name}") if self.has(name) else None
+        content = None
+        if self.has(name):
+            content = self.fs.cat_file(f"{self.root}/{name}")
         self._on_progress()
         return content
 
@@ -69,15 +74,15 @@ class RemoteFolder:
 
     def set_file_aside(self, name: str) -> None:
         if self.has(name):
-            self._move(name, next(free for free in numbered(f"superseded-{name}") if not self.has(free)))
+            free_names = (candidate for candidate in numbered(f"superseded-{name}") if not self.has(candidate))
+            self._move(name, next(free_names))
 
     def best_step(self) -> int | None:
         return parse_best(self.read(BEST) or b"").get("step")
 
     def steps(self) -> list[int]:
         """Highest first, with copies that were cut short."""
-        steps = [step_of(name) for name in self.names("checkpoints")]
-        return sorted((step for step in steps if step is not None), reverse=True)
+        return steps_among(self.names("checkpoints"))
 
     def saved(self, step: int, reread: bool = False) -> Saved | None:
         """None unless a finished copy with an intact manifest is there."""
@@ -96,7 +101,8 @@ class RemoteFolder:
         return self._manifests[key]
 
     def all_saved(self) -> list[Saved]:
-        return list(filter(None, map(self.saved, self.steps())))
+        found = [self.saved(step) for step in self.steps()]
+        return [saved for saved in found if saved]
 
     def newest(self) -> Saved | None:
         for step in self.steps():
@@ -121,11 +127,13 @@ class RemoteFolder:
         targets = (f"checkpoints/{name}" for name in numbered(f"{reason}-{step_name(step)}"))
         target = next(name for name in targets if not self.has(f"{name}/{MANIFEST}"))
         self.fs.makedirs(f"{self.root}/{target}", exist_ok=True)
-        for name in sorted(self.names(source), key=lambda name: name == MANIFEST):
+        manifest_last = sorted(self.names(source), key=lambda name: name == MANIFEST)
+        for name in manifest_last:
             self._move(f"{source}/{name}", f"{target}/{name}")
         self._remove_folder(step)
 
     def delete(self, saved: Saved) -> None:
+        """Delete a copy, unless another has taken its place. The manifest goes first, so no part passes for whole."""
         if self.saved(saved.step, reread=True) != saved:
             return
         for name in (MANIFEST, *saved.files):
@@ -161,4 +169,5 @@ class RemoteFolder:
 
 
 def checkpoint_path(step: int) -> str:
+    """That step's folder, relative to the run's."""
     return f"checkpoints/{step_name(step)}"

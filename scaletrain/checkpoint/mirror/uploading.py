@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.checkpoint.disk import numbered
+from scaletrain.checkpoint.folder.layout import BEST, CONFIG, METRICS, STARTS, is_resolved_config
 from scaletrain.checkpoint.folder.lineage import Lineage, Saved
 from scaletrain.checkpoint.folder.retention import Retention
-from scaletrain.checkpoint.folder.store import BEST, CONFIG, METRICS, STARTS, Store, is_resolved_config
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.remote import RemoteFolder, checkpoint_path
 
@@ -21,35 +22,54 @@ _OWNER = "scaletrain-run.json"
 
 
 def upload(mirror: RemoteFolder, store: Store, checkpoint: Path, saved: Saved, retention: Retention) -> None:
+    """Copy the run's records and `checkpoint` to the mirror, and only then prune the mirror's older copies."""
     lineage = retention.lineage
-    place = _claim_place(mirror, store, saved.step, lineage)
+    place = _choose_place(mirror, store, saved.step, lineage)
     _set_abandoned_aside(place, lineage)
-    for name in (CONFIG, METRICS, STARTS):
-        if (store.run / name).exists() and not (name == CONFIG and _has_foreign_config(place)):
-            place.publish(store.run / name)
-    there = place.saved(saved.step)
-    files = place.names(checkpoint_path(saved.step))
-    if there != saved or not set(saved.files) <= set(files):
-        if MANIFEST in files:
-            place.set_aside(saved.step, "damaged" if there in (None, saved) else "superseded")
-        place.upload(checkpoint, saved)
+    _upload_records(place, store)
+    _upload_unless_there(place, checkpoint, saved)
     best = store.best()
     if best and place.saved(best["step"]):  # the mirror's best stays until the run's newer one has arrived
         place.write_json(BEST, best)
     if saved.lineage.start == lineage.start:  # a start that has saved nothing deletes nothing
-        for old in retention.expendable(place.steps(), place.saved, [place.best_step(), saved.step]):
+        steps = place.steps()
+        spared = [place.best_step(), saved.step]
+        for old in retention.expendable(steps, place.saved, spared):
             place.delete(old)
 
 
-def _claim_place(mirror: RemoteFolder, store: Store, step: int, lineage: Lineage) -> RemoteFolder:
+def _upload_records(place: RemoteFolder, store: Store) -> None:
+    for name in (CONFIG, METRICS, STARTS):
+        if not (store.run / name).exists():
+            continue
+        if name == CONFIG and _has_foreign_config(place):
+            continue
+        place.publish(store.run / name)
+
+
+def _upload_unless_there(place: RemoteFolder, checkpoint: Path, saved: Saved) -> None:
+    """Whatever else has that step's name in the mirror is set aside first."""
+    mirrored = place.saved(saved.step)
+    files = place.names(checkpoint_path(saved.step))
+    if mirrored == saved and set(saved.files) <= set(files):
+        return
+    if MANIFEST in files:
+        if mirrored is None or mirrored == saved:
+            place.set_aside(saved.step, "damaged")
+        else:
+            place.set_aside(saved.step, "superseded")
+    place.upload(checkpoint, saved)
+
+
+def _choose_place(mirror: RemoteFolder, store: Store, step: int, lineage: Lineage) -> RemoteFolder:
     """The mirror's own folder or, if that is taken, one under other-runs/. Each holds one line of one run."""
     owner = {"run_id": lineage.run_id, "folder": str(store.run.resolve())}
     others = map(mirror.subfolder, numbered(f"{OTHER_RUNS}/{lineage.run_id}"))
     for place in chain([mirror], others):
-        claimed = _owner(place)
-        if not _is_free(place, claimed, owner, step, lineage):
+        holder = _owner(place)
+        if not _is_free(place, holder, owner, step, lineage):
             continue
-        if claimed.get("run_id") == lineage.run_id:
+        if holder.get("run_id") == lineage.run_id:
             return place
         place.write_json(_OWNER, owner)
         if _owner(place) != owner:  # a run that started at the same moment has won it
@@ -65,24 +85,28 @@ def _claim_place(mirror: RemoteFolder, store: Store, step: int, lineage: Lineage
     raise AssertionError("the names never end")
 
 
-def _is_free(place: RemoteFolder, claimed: dict[str, Any], owner: dict[str, str], step: int, lineage: Lineage) -> bool:
+def _is_free(place: RemoteFolder, holder: dict[str, Any], owner: dict[str, str], step: int, lineage: Lineage) -> bool:
+    """Whether this run may write to `place`. `holder` is the owner that it records, and `owner` is this run."""
     newest = place.newest()
-    if claimed and claimed.get("run_id") != lineage.run_id:
+    if holder and holder.get("run_id") != lineage.run_id:
         # A run that was lost before its first copy had arrived starts afresh, under a new id.
-        return newest is None and claimed.get("folder") == owner["folder"]
-    if not claimed and newest is None:
+        return newest is None and holder.get("folder") == owner["folder"]
+    if not holder and newest is None:
         has_run_config = place.has(CONFIG) and not _has_foreign_config(place)
-        return not has_run_config and not any(map(place.has, (METRICS, STARTS, BEST)))
-    if not claimed and any(saved.run_id != lineage.run_id for saved in place.all_saved()):
+        return not has_run_config and not any(place.has(name) for name in (METRICS, STARTS, BEST))
+    if not holder and any(saved.run_id != lineage.run_id for saved in place.all_saved()):
         return False  # earlier releases let runs share a folder
-    in_the_way = filter(None, [newest, place.saved(step, reread=True)])
+    in_the_way = [saved for saved in (newest, place.saved(step, reread=True)) if saved]
     return all(lineage.owns(saved) or lineage.has_left(saved) for saved in in_the_way)
 
 
 def _set_abandoned_aside(place: RemoteFolder, lineage: Lineage) -> None:
     """Repeat a rewind in the mirror. Nothing is deleted."""
     abandoned = []
-    for saved in filter(None, map(place.saved, place.steps())):
+    for step in place.steps():
+        saved = place.saved(step)
+        if saved is None:
+            continue
         if not lineage.has_left(saved):
             break
         abandoned.append(saved.step)
@@ -103,4 +127,6 @@ def _owner(place: RemoteFolder) -> dict[str, Any]:
 
 def _has_foreign_config(place: RemoteFolder) -> bool:
     content = place.read(CONFIG)
-    return bool(content) and not is_resolved_config(content or b"")
+    if not content:
+        return False
+    return not is_resolved_config(content)

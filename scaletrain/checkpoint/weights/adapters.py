@@ -14,7 +14,7 @@ from torch import nn
 
 from scaletrain.checkpoint.tensorfile import dtype_code
 from scaletrain.checkpoint.weights.export_plan import AdapterPlan, Constant
-from scaletrain.checkpoint.weights.libraries import adapter_configs, is_diffusers, is_peft, stand_in
+from scaletrain.checkpoint.weights.libraries import adapter_configs, base_model, is_diffusers, is_peft, stand_in
 from scaletrain.errors import UsageError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -27,14 +27,22 @@ _ENCODERS = "prompt_encoder."
 
 def plan_adapters(module: nn.Module) -> list[AdapterPlan]:
     """Run peft's saving code on a copy without values, and note which of the module's tensors each result is."""
-    copy = stand_in(module, lambda name: "cpu" if name.startswith(_ENCODERS) else "meta")
+    copy = stand_in(module, _planning_device)
     generator = torch.Generator().manual_seed(0)
     # A prompt encoder is run, and its result is recognised by its values.
-    for parameter in getattr(copy, "prompt_encoder", nn.Module()).eval().parameters():
+    encoders = getattr(copy, "prompt_encoder", nn.Module()).eval()
+    for parameter in encoders.parameters():
         parameter.detach().normal_(generator=generator)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         return [_plan(copy, name) for name in adapter_configs(copy)]
+
+
+def _planning_device(name: str) -> str:
+    """Only prompt encoders need values."""
+    if name.startswith(_ENCODERS):
+        return "cpu"
+    return "meta"
 
 
 def belongs_to(adapter: str, name: str) -> bool:
@@ -50,7 +58,7 @@ def _plan(model: Any, adapter: str) -> AdapterPlan:
     # peft compares the vocabulary with the base model's, and would ask the hub for it on every rank.
     config.base_model_name_or_path = local_folder(config.base_model_name_or_path)
     state = model.state_dict(keep_vars=True)
-    names = {id(tensor): name for name, tensor in reversed(state.items())}
+    names = {id(tensor): name for name, tensor in reversed(state.items())}  # a tied tensor gets its first name
     for key, tensor in get_peft_model_state_dict(model, state_dict=state, adapter_name=adapter).items():
         saved = plan.prefix + key
         table = f"{_ENCODERS}{adapter}.embedding.weight"
@@ -70,13 +78,15 @@ def _plan(model: Any, adapter: str) -> AdapterPlan:
 
 def _empty_plan(model: Any, adapter: str) -> AdapterPlan:
     """Where the model's library puts this adapter, and with which settings."""
-    folder = "" if adapter == "default" else f"{adapter}/"
+    folder = f"{adapter}/"
+    if adapter == "default":
+        folder = ""
     config = adapter_configs(model)[adapter]
+    text = _config_text(model, config)
     if is_peft(model):
-        return AdapterPlan(name=adapter, path=folder + ADAPTER_WEIGHTS, config=_config_text(model, config), tensors={})
+        return AdapterPlan(name=adapter, path=folder + ADAPTER_WEIGHTS, config=text, tensors={})
     if len(adapter_configs(model)) == 1:  # transformers and diffusers save one adapter, whatever its name
         folder = ""
-    text = _config_text(model, config)
     if is_diffusers(model):
         metadata = {"lora_adapter_metadata": json.dumps(config.to_dict(), default=sorted)}
         path = folder + DIFFUSERS_ADAPTER_WEIGHTS
@@ -85,12 +95,14 @@ def _empty_plan(model: Any, adapter: str) -> AdapterPlan:
 
 
 def _config_text(model: Any, config: Any) -> str:
-    base = model.get_base_model() if is_peft(model) else model
-    config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
-    # Without a task, peft's Auto classes need the base model's class.
-    origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    base = base_model(model)
+    if not config.base_model_name_or_path:
+        config.base_model_name_or_path = vars(base).get("name_or_path") or None
+    auto_mapping = None
+    if not config.task_type:  # without a task, peft's Auto classes need the base model's class
+        auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+        config.save_pretrained(folder, auto_mapping_dict=auto_mapping)
         settings = json.loads(Path(folder, ADAPTER_CONFIG).read_bytes())
     return json.dumps(settings | {"inference_mode": True}, indent=2)
 
@@ -107,20 +119,30 @@ def local_folder(name: Any) -> str | None:
         config = try_to_load_from_cache(str(name), "config.json")
     except ValueError:  # not a name that the hub could have
         return None
-    return str(Path(config).parent) if isinstance(config, str) else None
+    if not isinstance(config, str):
+        return None
+    return str(Path(config).parent)
 
 
 def guess_plan(config: str, names: list[str], trained: list[str]) -> AdapterPlan:
     """For a checkpoint that holds an adapter's config and no plan. Most methods just leave out the adapter's name."""
     plan = AdapterPlan(name="default", path=ADAPTER_WEIGHTS, config=config, tensors={})
-    encoder = {name.removeprefix(f"{_ENCODERS}default."): name for name in names if name.startswith(_ENCODERS)}
+    encoder = {}  # from each name within the prompt encoder to the module's
     for name in names:
-        if not name.startswith(_ENCODERS) and (name in trained or belongs_to("default", name)):
-            plan.tensors[re.sub(r"(\.modules_to_save)?\.default\b", "", name)] = name
+        if name.startswith(_ENCODERS):
+            encoder[name.removeprefix(f"{_ENCODERS}default.")] = name
+        elif name in trained or belongs_to("default", name):
+            saved = re.sub(r"(\.modules_to_save)?\.default\b", "", name)
+            plan.tensors[saved] = name
     if encoder.keys() <= {"embedding.weight", "prefix_task_cols", "prefix_task_rows"}:
-        plan.tensors |= {_PROMPT if key == "embedding.weight" else key: name for key, name in encoder.items()}
+        for key, name in encoder.items():
+            if key == "embedding.weight":
+                plan.tensors[_PROMPT] = name
+            else:
+                plan.tensors[key] = name
     else:
-        plan.computed, plan.inputs = [_PROMPT], list(encoder.values())
+        plan.computed = [_PROMPT]
+        plan.inputs = list(encoder.values())
     return plan
 
 

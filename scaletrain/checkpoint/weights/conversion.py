@@ -30,16 +30,23 @@ class _Group(NamedTuple):
 
 
 def from_library(module: Any, stored: Tensors, names: Collection[str]) -> Source:
-    """`names` are those of the module's state dict, as they would be without adapters."""
+    """Convert `stored` for `module`. `names` are those of its state dict, as they would be without adapters."""
     if is_transformers(module):
-        return _excused(module, _from_transformers(module, stored, names), names)
+        return _apply_ignore_lists(module, _from_transformers(module, stored, names), names)
     if is_diffusers(module):
-        stored = dict(stored)
-        module._fix_state_dict_keys_on_load(stored)  # it only moves entries, so nothing is read
-        ignored = module._keys_to_ignore_on_load_unexpected or ()
-        kept = [name for name in stored if name in names or not any(re.search(pattern, name) for pattern in ignored)]
-        return Source({name: stored[name] for name in kept}, set())
+        return Source(_from_diffusers(module, stored, names), set())
     return Source(stored, set())
+
+
+def _from_diffusers(model: Any, stored: Tensors, names: Collection[str]) -> Tensors:
+    stored = dict(stored)
+    model._fix_state_dict_keys_on_load(stored)  # it only moves entries, so nothing is read
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    kept: Tensors = {}
+    for name, read in stored.items():
+        if name in names or not any(re.search(pattern, name) for pattern in ignored):
+            kept[name] = read
+    return kept
 
 
 def _from_transformers(model: Any, stored: Tensors, names: Collection[str]) -> Tensors:
@@ -51,10 +58,15 @@ def _from_transformers(model: Any, stored: Tensors, names: Collection[str]) -> T
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    by_pattern = {}
+    for converter in converters:
+        for source_pattern in converter.source_patterns:
+            by_pattern[source_pattern] = converter
     known = dict.fromkeys(names, True)
     # A plain state dict keeps its names, also where the base model has a tensor named as one of the head's.
-    prefix = None if stored.keys() <= known.keys() else model.base_model_prefix
+    prefix = None
+    if not stored.keys() <= known.keys():
+        prefix = model.base_model_prefix
     tensors: Tensors = {}
     groups: dict[str, _Group] = {}
     for name in sorted(stored, key=loading.dot_natural_key):  # expert 2 comes before expert 10
@@ -64,7 +76,13 @@ def _from_transformers(model: Any, stored: Tensors, names: Collection[str]) -> T
         elif pattern is None:
             tensors[target] = stored[name]
         else:
-            groups.setdefault(target, _Group(by_pattern[pattern], [])).members.append((name, pattern))
+            group = groups.setdefault(target, _Group(by_pattern[pattern], []))
+            group.members.append((name, pattern))
+    return tensors | _converted_on_demand(model, stored, groups)
+
+
+def _converted_on_demand(model: Any, stored: Tensors, groups: dict[str, _Group]) -> Tensors:
+    """The tensors that `groups` give. A group is read and converted only when one of them is asked for."""
 
     @lru_cache(maxsize=1)  # one conversion may give several tensors, which are then read in a row
     def convert(target: str) -> dict[str, torch.Tensor]:
@@ -73,6 +91,7 @@ def _from_transformers(model: Any, stored: Tensors, names: Collection[str]) -> T
     def read(target: str, name: str) -> torch.Tensor:
         return convert(target)[name]
 
+    tensors: Tensors = {}
     for target, group in groups.items():
         patterns = group.converter.target_patterns
         results: Collection[str] = [target]
@@ -91,21 +110,32 @@ def _convert(model: Any, target: str, group: _Group, read: Callable[[str], torch
     except (RuntimeError, ValueError, LookupError) as error:
         members = abridge([name for name, _ in group.members], 3)
         raise UsageError(f"transformers can't make {target} from {members}: {error}") from None
-    return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+    tensors = {}
+    for name, result in results.items():
+        if isinstance(result, list):
+            tensors[name] = result[0]
+        else:
+            tensors[name] = result
+    return tensors
 
 
 def _with_prefix(name: str, prefix: str, names: Collection[str]) -> str:
-    choices = (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}."))
-    return next((choice for choice in choices if choice in names), name)
+    for choice in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")):
+        if choice in names:
+            return choice
+    return name
 
 
-def _excused(model: Any, tensors: Tensors, names: Collection[str]) -> Source:
+def _apply_ignore_lists(model: Any, tensors: Tensors, names: Collection[str]) -> Source:
     """A model lists what its files may lack or hold in addition, such as the attention masks of older versions."""
-    missing, unexpected = set(names) - tensors.keys(), tensors.keys() - set(names)
+    missing = set(names) - tensors.keys()
+    unexpected = tensors.keys() - set(names)
     report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     adjust = getattr(model, "_adjust_missing_and_unexpected_keys", None)
     if adjust is not None and len(inspect.signature(adjust).parameters) == 1:  # it has had other signatures
         adjust(report)
     ignored = unexpected - report.unexpected_keys
-    optional = (missing - report.missing_keys) | (missing & set(model._keys_to_ignore_on_save or ()))
-    return Source({name: read for name, read in tensors.items() if name not in ignored}, optional)
+    never_saved = set(model._keys_to_ignore_on_save or ())
+    optional = (missing - report.missing_keys) | (missing & never_saved)
+    kept = {name: read for name, read in tensors.items() if name not in ignored}
+    return Source(kept, optional)

@@ -1,42 +1,43 @@
-"""Turns a checkpoint into plain weight files, on one CPU process and a little at a time."""
+"""Exports a consolidated checkpoint: plain weight files, written by one CPU process a little at a time."""
 
 import hashlib
 import json
 import logging
-import os
-import shutil
-import tempfile
-import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from scaletrain.checkpoint.disk import replacing
+from scaletrain.checkpoint.disk import link_or_copy, replacing
 from scaletrain.checkpoint.extra_state import extra_states
 from scaletrain.checkpoint.folder.store import damage_report
-from scaletrain.checkpoint.manifest import StoredOptimizer
+from scaletrain.checkpoint.manifest import Manifest, StoredOptimizer
 from scaletrain.checkpoint.reader import Checkpoint
-from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, Entry, write_tensors
-from scaletrain.checkpoint.values import decode_value
+from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, Entry
 from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, compute_tensors, guess_plan
-from scaletrain.checkpoint.weights.export_folder import MARK_KEY, Mark, outdated_files
+from scaletrain.checkpoint.weights.export_files import (
+    Spool,
+    cast_floats,
+    in_memory_entry,
+    optimizer_state_dict,
+    split_into_shards,
+    stored_entry,
+    write_pt,
+    write_safetensors,
+)
+from scaletrain.checkpoint.weights.export_folder import Mark, outdated_files
 from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, AdapterPlan, ExportPlan, read_plan
 from scaletrain.errors import UsageError, abridge, explained, suggest
-from scaletrain.pieces import tensor_key
 
 log = logging.getLogger("scaletrain")
 
-_CHUNK = 2**22  # elements
 _SINGLE = "model.safetensors"
 
-Spool = Callable[[Entry], torch.Tensor]
 Writer = Callable[[Path, str], object]  # takes the path to write to, and the mark
 
 
@@ -58,19 +59,22 @@ def export(
             raise UsageError(f"The checkpoint has no model {name!r}. {suggest(name, stored)}")
     try:
         with explained(f"export to {out}"):
-            exports = [
-                _ModelExport(checkpoint, name, out / name, dtype, ema) for name in dict.fromkeys(models or stored)
-            ]
-            for one in exports:
+            exports = []
+            for name in dict.fromkeys(models or stored):
+                exports.append(_ModelExport(checkpoint, name, out / name, dtype, ema))
+            for model_export in exports:
                 if file_format == "pt":
-                    one.add_state_dict()
+                    model_export.add_state_dict()
                 else:
-                    one.add_safetensors(max_shard_bytes)
-                one.add_library_files()
+                    model_export.add_safetensors(max_shard_bytes)
+                model_export.add_library_files()
                 if optimizers:
-                    one.add_optimizers()
-                one.check_folder(overwrite)
-            return [path for one in exports for path in one.write()]
+                    model_export.add_optimizers()
+                model_export.check_folder(overwrite)
+            written = []
+            for model_export in exports:
+                written += model_export.write()
+            return written
     except DamagedError as error:
         raise damage_report(checkpoint.path, error) from None
 
@@ -79,39 +83,44 @@ class _ModelExport:
     """One model's folder. Its files are listed first, so that the folder can be checked before anything is written."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype | None, ema: bool) -> None:
-        self._checkpoint, self._name, self._folder, self._dtype = checkpoint, name, folder, dtype
+        self._checkpoint = checkpoint
+        self._name = name
+        self._folder = folder
+        self._dtype = dtype
         self._model = checkpoint.manifest.models[name]
-        self._keys = checkpoint.manifest.weights(name, ema)
-        self._source = hashlib.sha256(checkpoint.manifest.encode()).hexdigest()[:16] + ("-ema" if ema else "")
-        groups = [group for optimizer in checkpoint.manifest.optimizers.values() for group in optimizer.groups]
-        trained = {key for group in groups for key in group.parameters}
-        trained |= checkpoint.manifest.slots().keys()  # what was trained earlier, and is frozen now
-        self._trained = [own for own in self._keys if f"{name}/{own}" in trained]
+        self._keys = checkpoint.manifest.weights(name, ema)  # by name in the module's state dict
+        self._source = hashlib.sha256(checkpoint.manifest.encode()).hexdigest()[:16]
+        if ema:
+            self._source += "-ema"
+        trained = _trained_keys(checkpoint.manifest)
+        self._trained = [tensor_name for tensor_name in self._keys if f"{name}/{tensor_name}" in trained]
         self._plan = read_plan(checkpoint, self._model) or self._guess_plan()
-        self._small: dict[str, bytes] = {}
-        self._large: dict[str, Writer] = {}
+        self._small: dict[str, bytes] = {}  # configs and the like, by file name
+        self._large: dict[str, Writer] = {}  # weight files
         self._links: dict[str, str] = {}  # a second name for a large file
         self._outdated: list[Path] = []
 
     def add_state_dict(self) -> None:
-        self._large["model.pt"] = partial(_write_pt, self._state_dict)
+        self._large["model.pt"] = partial(write_pt, self._state_dict)
 
     def add_safetensors(self, max_shard_bytes: int) -> None:
-        shards = _shards(self._entries(), max_shard_bytes)
+        entries = self._entries()
+        shards = split_into_shards(entries, max_shard_bytes)
         if len(shards) == 1:
-            self._large[_SINGLE] = partial(_write_safetensors, shards[0], {})
+            self._large[_SINGLE] = partial(write_safetensors, shards[0], {})
             if self._plan.weights_name:
                 self._links[self._plan.weights_name] = _SINGLE
             return
         weight_map: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
             file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            self._large[file] = partial(_write_safetensors, shard, {})
+            self._large[file] = partial(write_safetensors, shard, {})
             weight_map |= {entry.key: file for entry in shard}
-        total = sum(entry.nbytes for shard in shards for entry in shard)
-        index = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-        for file in filter(None, (_SINGLE, self._plan.weights_name)):
-            self._small[f"{file}.index.json"] = index.encode()
+        total = sum(entry.nbytes for entry in entries)
+        index = json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
+        self._small[f"{_SINGLE}.index.json"] = index
+        if self._plan.weights_name:
+            self._small[f"{self._plan.weights_name}.index.json"] = index
 
     def add_library_files(self) -> None:
         """Configs, adapters, and last the task's own `files`, which take precedence."""
@@ -122,16 +131,23 @@ class _ModelExport:
             settings["dtype"] = str(self._dtype or torch.float32).removeprefix("torch.")
             texts["config.json"] = json.dumps(settings, indent=2)
         for adapter in self._plan.adapters:
-            texts[Path(adapter.path).with_name(ADAPTER_CONFIG).as_posix()] = adapter.config
-            self._large[adapter.path] = partial(_write_safetensors, self._adapter_entries(adapter), adapter.metadata)
+            config_file = Path(adapter.path).with_name(ADAPTER_CONFIG).as_posix()
+            texts[config_file] = adapter.config
+            self._large[adapter.path] = partial(write_safetensors, self._adapter_entries(adapter), adapter.metadata)
         self._small |= {file: text.encode() for file, text in texts.items()}
         self._small |= {file: self._file(file) for file in self._model.files if file != PLAN_FILE}
 
     def add_optimizers(self) -> None:
-        for owner, optimizer in self._checkpoint.manifest.optimizers.items():
-            if any(key.startswith(f"{self._name}/") for group in optimizer.groups for key in group.parameters):
-                file = "optimizer.pt" if owner == self._name else f"optimizer-{owner}.pt"
-                self._large[file] = partial(_write_pt, partial(_optimizer_dict, self._checkpoint, optimizer))
+        """Every optimizer that updates any of this model's parameters."""
+        for optimizer_name, optimizer in self._checkpoint.manifest.optimizers.items():
+            if not any(key.startswith(f"{self._name}/") for key in _parameter_keys(optimizer)):
+                continue
+            if optimizer_name == self._name:
+                file = "optimizer.pt"
+            else:
+                file = f"optimizer-{optimizer_name}.pt"
+            build = partial(optimizer_state_dict, self._checkpoint, optimizer)
+            self._large[file] = partial(write_pt, build)
 
     def check_folder(self, overwrite: bool) -> None:
         large = [*self._large, *self._links]
@@ -151,7 +167,7 @@ class _ModelExport:
                 if file in self._small:
                     partials[file].write_bytes(self._small[file])
                 elif file in self._links:
-                    _link_or_copy(partials[self._links[file]], partials[file])
+                    link_or_copy(partials[self._links[file]], partials[file])
                 else:
                     self._large[file](partials[file], mark)
         for path in self._outdated:
@@ -176,121 +192,64 @@ class _ModelExport:
     def _file(self, name: str) -> bytes:
         return self._checkpoint.read(self._model.files[name]).numpy().tobytes()
 
-    def _entry(self, saved: str, own: str) -> Entry:
-        if own not in self._keys:
-            raise DamagedError(f"{PLAN_FILE} names {own}, which is not stored")
-        return _entry(self._checkpoint, saved, self._keys[own], self._dtype)
+    def _entry(self, exported_name: str, name: str) -> Entry:
+        """The module's tensor `name`, to be written as `exported_name`."""
+        if name not in self._keys:
+            raise DamagedError(f"{PLAN_FILE} names {name}, which is not stored")
+        return stored_entry(self._checkpoint, exported_name, self._keys[name], self._dtype)
 
     def _entries(self) -> list[Entry]:
         # A plain module's load_state_dict wants a tied weight under every name; from_pretrained wants it once.
         settings = json.loads(self._model.transformers.get("config.json", "{}"))
-        once = settings.get("tie_word_embeddings", bool(self._model.transformers))
-        names = [own for own, key in self._model.tensors.items() if not once or key == f"{self._name}/{own}"]
-        extra = extra_states(self._checkpoint, self._name)
-        tensors = [_held_entry(name, value) for name, value in extra.items() if isinstance(value, torch.Tensor)]
-        return [self._entry(name, name) for name in names] + tensors
+        tied_once = settings.get("tie_word_embeddings", bool(self._model.transformers))
+        entries = []
+        for name, key in self._model.tensors.items():
+            if not tied_once or key == f"{self._name}/{name}":
+                entries.append(self._entry(name, name))
+        for name, value in extra_states(self._checkpoint, self._name).items():
+            if isinstance(value, torch.Tensor):
+                entries.append(in_memory_entry(name, value))
+        return entries
 
     def _state_dict(self, spool: Spool) -> dict[str, Any]:
         keys = dict.fromkeys(self._keys.values())
-        tensors = {key: spool(_entry(self._checkpoint, key, key, self._dtype)) for key in keys}
+        tensors = {key: spool(stored_entry(self._checkpoint, key, key, self._dtype)) for key in keys}
         extra = extra_states(self._checkpoint, self._name, arrays=False)  # torch.load refuses NumPy's arrays
         return {name: tensors[key] for name, key in self._keys.items()} | extra
 
     def _adapter_entries(self, adapter: AdapterPlan) -> list[Entry]:
         # peft leaves out what was unfrozen by hand in the base model, but loads it. The adapter is wrong without it.
-        listed = [own for other in self._plan.adapters for own in (*other.tensors.values(), *other.inputs)]
-        covered = {self._keys.get(own) for own in listed}
-        unfrozen = {adapter.prefix + own: own for own in self._trained if self._keys[own] not in covered}
-        entries = [self._entry(saved, own) for saved, own in (adapter.tensors | unfrozen).items()]
-        for saved, constant in adapter.constants.items():
+        names = dict(adapter.tensors)
+        for name in self._trained_outside_adapters():
+            names[adapter.prefix + name] = name
+        entries = [self._entry(exported_name, name) for exported_name, name in names.items()]
+        for exported_name, constant in adapter.constants.items():
             raw = torch.from_numpy(np.frombuffer(constant.content, np.uint8).copy())
-            entries.append(_held_entry(saved, raw.view(DTYPES[constant.dtype]).view(constant.shape)))
+            values = raw.view(DTYPES[constant.dtype]).view(constant.shape)
+            entries.append(in_memory_entry(exported_name, values))
         if adapter.computed:
-            inputs = {own: self._checkpoint.read(self._keys[own]) for own in adapter.inputs}
-            for saved, values in compute_tensors(adapter, inputs).items():
-                entries.append(_held_entry(saved, _cast(saved, values, self._dtype)))
+            inputs = {name: self._checkpoint.read(self._keys[name]) for name in adapter.inputs}
+            for exported_name, values in compute_tensors(adapter, inputs).items():
+                entries.append(in_memory_entry(exported_name, cast_floats(exported_name, values, self._dtype)))
         return entries
 
-
-def _cast(name: str, values: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    if dtype is None or not values.is_floating_point():
-        return values
-    cast = values.to(dtype)
-    if dtype == torch.float16 and cast.isinf().any() and (cast.isinf() & values.isfinite()).any():
-        raise UsageError(f"{name} has values too large for fp16. Export in bf16 or fp32.")
-    return cast
+    def _trained_outside_adapters(self) -> list[str]:
+        covered = set()
+        for adapter in self._plan.adapters:
+            for name in (*adapter.tensors.values(), *adapter.inputs):
+                covered.add(self._keys.get(name))
+        return [name for name in self._trained if self._keys[name] not in covered]
 
 
-def _entry(checkpoint: Checkpoint, name: str, key: str, dtype: torch.dtype | None) -> Entry:
-    stored = checkpoint.manifest.tensors[key]
-    own = DTYPES[stored.dtype]
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        return _cast(key, checkpoint.read_range(key, start, stop), dtype)
-
-    return Entry(name, dtype if dtype and own.is_floating_point else own, tuple(stored.shape), read)
+def _trained_keys(manifest: Manifest) -> set[str]:
+    keys = set(manifest.slots())  # includes what was trained earlier, and is frozen now
+    for optimizer in manifest.optimizers.values():
+        keys.update(_parameter_keys(optimizer))
+    return keys
 
 
-def _held_entry(name: str, values: torch.Tensor) -> Entry:
-    flat = values.reshape(-1)
-    return Entry(name, values.dtype, tuple(values.shape), lambda start, stop: flat[start:stop])
-
-
-def _shards(entries: list[Entry], max_bytes: int) -> list[list[Entry]]:
-    shards: list[list[Entry]] = [[]]
-    filled = 0
-    for entry in entries:
-        if shards[-1] and filled + entry.nbytes > max_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(entry)
-        filled += entry.nbytes
-    return shards
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # this filesystem has no hard links
-        shutil.copyfile(source, target)
-
-
-def _write_safetensors(entries: list[Entry], notes: dict[str, str], path: Path, mark: str) -> None:
-    write_tensors(path, entries, checksums=False, notes=notes | {MARK_KEY: mark})
-
-
-def _write_pt(build: Callable[[Spool], Any], path: Path, mark: str) -> None:
-    """torch.save wants every tensor at once, so they are mapped from files, which the system can page out."""
-    with tempfile.TemporaryDirectory(prefix=".spool-", dir=path.parent) as scratch:
-        numbers = count()
-
-        def spool(entry: Entry) -> torch.Tensor:
-            numel = entry.nbytes // entry.dtype.itemsize
-            if not numel:
-                return torch.empty(entry.shape, dtype=entry.dtype)
-            file = Path(scratch, str(next(numbers)))
-            with file.open("wb") as writer:
-                for start in range(0, numel, _CHUNK):
-                    writer.write(entry.read(start, min(start + _CHUNK, numel)).view(torch.uint8).numpy().data)
-            return torch.from_file(str(file), shared=True, size=numel, dtype=entry.dtype).view(entry.shape)
-
-        content = build(spool)
-        with path.open("wb") as writer:
-            torch.save(content, writer)
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.comment = mark.encode()
-
-
-def _optimizer_dict(checkpoint: Checkpoint, optimizer: StoredOptimizer, spool: Spool) -> dict[str, Any]:
-    slots, counters = checkpoint.manifest.slots(), checkpoint.manifest.counters
-    state, groups, numbers = {}, [], count()
+def _parameter_keys(optimizer: StoredOptimizer) -> list[str]:
+    keys = []
     for group in optimizer.groups:
-        indices = [next(numbers) for _ in group.parameters]
-        names = [name.partition("/")[2] for name in group.parameters]
-        groups.append(decode_value(group.settings, checkpoint.read) | {"params": indices, "param_names": names})
-        for index, name in zip(indices, group.parameters, strict=True):
-            own = {slot: spool(_entry(checkpoint, slot, tensor_key(name, slot), None)) for slot in slots.get(name, [])}
-            own |= {slot: torch.tensor(float(value)) for slot, value in counters.get(name, {}).items()}
-            if own:
-                state[index] = own
-    return {"state": state, "param_groups": groups}
+        keys += group.parameters
+    return keys

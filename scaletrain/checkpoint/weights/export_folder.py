@@ -28,11 +28,14 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Mark(BaseModel):
+    """What an exported weight file records of itself: its checkpoint, and the small files written beside it."""
+
     source: str
     files: dict[str, int]  # CRC-32 by name
 
 
 def read_mark(path: Path) -> Mark | None:
+    """A weight file's mark, or None if it has none or can't be read."""
     try:
         if path.suffix == ".pt":
             with zipfile.ZipFile(path) as archive:
@@ -55,37 +58,50 @@ def outdated_files(
     new = {*small, *large}
     as_safetensors = any(_SAFETENSORS.fullmatch(name) for name in large)
     # A loader would take one of these for the new weights, or the new weights for them.
-    rivals = {name for name in present if _SAFETENSORS.fullmatch(name) or (_BIN.fullmatch(name) and not as_safetensors)}
+    rivals = {name for name in present if _SAFETENSORS.fullmatch(name)}
+    if not as_safetensors:
+        rivals |= {name for name in present if _BIN.fullmatch(name)}
     in_the_way = (rivals | new.intersection(present)) - ours.keys()
-    foreign = sorted(name for name in in_the_way if name not in small or _content(folder / name) != small[name])
+    identical = {name for name in in_the_way if name in small and _content(folder / name) == small[name]}
+    foreign = sorted(in_the_way - identical)
     if foreign and not overwrite:
         raise UsageError(
             f"{folder} holds {abridge(foreign)}, which no export wrote or which changed since. Nothing was written. "
             "Export to another folder, or pass --overwrite to give those files up."
         )
     # The same checkpoint in the other format, or its optimizer, still fits the new files.
-    outdated = {name for name, origin in ours.items() if origin != source or (as_safetensors and name in rivals)}
+    outdated = {name for name, origin in ours.items() if origin != source}
+    if as_safetensors:
+        outdated |= rivals.intersection(ours)
     return [folder / name for name in sorted((outdated | in_the_way) - new)]
 
 
 def differing_exports(first: Path, second: Path) -> bool:
     """Whether two weight files may hold different weights, as far as their marks tell."""
-    marks = read_mark(first), read_mark(second)
-    return marks[0] is None or marks[1] is None or marks[0].source != marks[1].source
+    first_mark = read_mark(first)
+    second_mark = read_mark(second)
+    return first_mark is None or second_mark is None or first_mark.source != second_mark.source
 
 
 def _listing(folder: Path, new: list[str]) -> list[str]:
     """The folder's files and those in the folders below it that hold an adapter, or will."""
-    below = {(folder / name).parent for name in new} | {path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}")}
-    paths = [path for place in below | {folder} if place.is_dir() for path in place.iterdir()]
+    places = {folder}
+    places.update((folder / name).parent for name in new)
+    places.update(path.parent for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
+    paths: list[Path] = []
+    for place in places:
+        if place.is_dir():
+            paths += place.iterdir()
     return [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
 
 
 def _marked_files(folder: Path, present: list[str]) -> dict[str, str]:
-    """The checkpoint that each came from."""
+    """The files that a mark vouches for, each with the checkpoint that it came from."""
     ours = {}
     for name in present:
-        mark = read_mark(folder / name) if _is_export_name(name) else None
+        if not _is_export_name(name):
+            continue
+        mark = read_mark(folder / name)
         if mark is None:
             continue
         ours[name] = mark.source
@@ -138,9 +154,10 @@ def _in_module_order(path: Path, names: list[str]) -> bool:
     if metadata != {"format": "pt"} or not set(dtypes.values()) <= DTYPES.keys():
         return False
     stored = list(dtypes)
-    expected = sorted((name for name in names if name in dtypes), key=lambda name: -DTYPES[dtypes[name]].itemsize)
-    shuffled = any(dtypes[a] == dtypes[b] and a > b for a, b in pairwise(stored))
-    return stored == expected and shuffled
+    expected = [name for name in names if name in dtypes]
+    expected.sort(key=lambda name: -DTYPES[dtypes[name]].itemsize)
+    unsorted = any(dtypes[earlier] == dtypes[later] and earlier > later for earlier, later in pairwise(stored))
+    return stored == expected and unsorted
 
 
 def _shards_in_module_order(index: Path, names: list[str]) -> list[str]:
@@ -151,11 +168,14 @@ def _shards_in_module_order(index: Path, names: list[str]) -> list[str]:
     except (OSError, ValueError, KeyError, TypeError):
         return []
     in_order = list(weight_map) == [name for name in names if name in weight_map]
-    if not (weight_map and in_order and text.startswith('{\n  "metadata": {\n    "total_size"') and text.endswith("}")):
+    formatted_as_ours = text.startswith('{\n  "metadata": {\n    "total_size"') and text.endswith("}")
+    if not (weight_map and in_order and formatted_as_ours):
         return []
     shards = {name for name in map(str, weight_map.values()) if _SAFETENSORS.fullmatch(name)}
     return [index.name, *(name for name in shards if (index.parent / name).exists())]
 
 
 def _content(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+    if not path.is_file():
+        return None
+    return path.read_bytes()

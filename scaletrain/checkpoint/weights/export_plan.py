@@ -47,9 +47,11 @@ class ExportPlan(BaseModel):
 
 
 def read_plan(checkpoint: Checkpoint, model: StoredModel) -> ExportPlan | None:
+    """The plan that was stored with `model`, if there is one."""
     if PLAN_FILE not in model.files:
         return None
     try:
-        return ExportPlan.model_validate_json(checkpoint.read(model.files[PLAN_FILE]).numpy().tobytes())
+        raw = checkpoint.read(model.files[PLAN_FILE]).numpy().tobytes()
+        return ExportPlan.model_validate_json(raw)
     except ValidationError as error:
         raise DamagedError(f"{PLAN_FILE} is malformed: {error.errors()[0]['msg']}") from None

@@ -25,6 +25,7 @@ Tensors = dict[str, Callable[[], Any]]  # read on demand; only a module's extra 
 
 ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER_WEIGHTS, "pytorch_lora_weights.bin")
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES)
 _USUAL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -41,7 +42,10 @@ _WRAPPERS = ("state_dict", "model", "MODEL_STATE", "model_state_dict")
 
 
 def open_foreign(path: Path, prefix: str = "") -> Tensors:
-    """A wrapper that has `prefix` beside it stays on, so that "ema" can be picked from {"model": ..., "ema": ...}."""
+    """The tensors in a weight file, an index of shards, or a folder that holds one of those.
+
+    A wrapper that has `prefix` beside it stays on, so that "ema" can be picked from {"model": ..., "ema": ...}.
+    """
     if path.is_dir():
         path = file_in(path)
     suffix = path.suffix.lower()
@@ -55,25 +59,37 @@ def open_foreign(path: Path, prefix: str = "") -> Tensors:
 
 
 def usual_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _USUAL_FILES if (folder / name).is_file()), None)
+    """The folder's weight file, if it has one of the names that the libraries give theirs."""
+    for name in _USUAL_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    return None
 
 
 def file_in(folder: Path) -> Path:
+    """The weight file to load from `folder`: one with a usual name, or else the only one."""
     usual = usual_file(folder)
     if usual is not None:
-        other = folder / "model.pt"
-        marked = min(folder.glob("model-*.safetensors"), default=usual) if usual.suffix == ".json" else usual
-        if usual != other and other.is_file() and differing_exports(marked, other):
-            log.warning("%s holds %s and %s, which may differ. The first is read.", folder, usual.name, other.name)
+        _warn_of_a_second_export(folder, usual)
         return usual
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
-    found = [n for n in names if n.endswith(".index.json")] or [
-        n for n in names if n.lower().endswith((".safetensors", *_TORCH_SUFFIXES))
-    ]
-    if len(found) != 1:
-        what = f"several weight files ({abridge(found)})" if found else "no weight file and no checkpoint"
-        raise UsageError(f"{folder} holds {what}. Name the file to load.")
+    found = [name for name in names if name.endswith(".index.json")]
+    if not found:
+        found = [name for name in names if name.lower().endswith(_WEIGHT_SUFFIXES)]
+    if not found:
+        raise UsageError(f"{folder} holds no weight file and no checkpoint. Name the file to load.")
+    if len(found) > 1:
+        raise UsageError(f"{folder} holds several weight files ({abridge(found)}). Name the file to load.")
     return folder / found[0]
+
+
+def _warn_of_a_second_export(folder: Path, chosen: Path) -> None:
+    other = folder / "model.pt"
+    marked = chosen
+    if chosen.suffix == ".json":  # an index has no mark, but its shards do
+        marked = min(folder.glob("model-*.safetensors"), default=chosen)
+    if chosen != other and other.is_file() and differing_exports(marked, other):
+        log.warning("%s holds %s and %s, which may differ. The first is read.", folder, chosen.name, other.name)
 
 
 def _open_safetensors(path: Path) -> Tensors:
@@ -98,26 +114,43 @@ def _open_index(path: Path) -> Tensors:
         raise UsageError(f"{path} is not an index of weight shards: {type(error).__name__}: {error}.") from None
     shards = {}
     for file in files:
-        if (
-            not isinstance(file, str)
-            or Path(file).name != file
-            or not file.endswith((".safetensors", *_TORCH_SUFFIXES))
-        ):
+        if not isinstance(file, str) or Path(file).name != file or not file.endswith(_WEIGHT_SUFFIXES):
             raise UsageError(f"{path} points to {file!r}, which is not a weight file in its own folder.")
         if not (path.parent / file).is_file():
             raise UsageError(f"{path} lists {file}, which is missing. Copy every shard.")
         shards[file] = open_foreign(path.parent / file)
-    if absent := [name for name, file in weight_map.items() if name not in shards[file]]:
+    absent = [name for name, file in weight_map.items() if name not in shards[file]]
+    if absent:
         raise UsageError(f"{path} lists {abridge(absent)}, which its shards don't hold.")
     return {name: shards[file][name] for name, file in weight_map.items()}
 
 
 def _open_torch(path: Path, wanted: str) -> Tensors:
+    content = _unwrap(_load_without_code(path), wanted)
+    tensors = _flatten(content, "")
+    if not tensors:
+        raise UsageError(f"{path} holds no state dict.")
+    return tensors
+
+
+def _unwrap(content: Any, wanted: str) -> Any:
+    """Go down through wrappers such as {"state_dict": ...}, but not past one that has `wanted` beside it."""
+    while isinstance(content, Mapping):
+        wrappers = [key for key in _WRAPPERS if _is_mapping(content, key)]
+        if not wrappers:
+            break
+        if wanted != wrappers[0] and _is_mapping(content, wanted):
+            break
+        content = content[wrappers[0]]
+    return content
+
+
+def _load_without_code(path: Path) -> Any:
     try:
         # Leaving the context removes its entries, even those that the caller had added.
         added = [entry for entry in _plain_data() if entry not in torch.serialization.get_safe_globals()]
         with torch.serialization.safe_globals(added):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         match = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if match:
@@ -128,25 +161,14 @@ def _open_torch(path: Path, wanted: str) -> Tensors:
         raise UsageError(
             f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
         ) from None
-    while isinstance(content, Mapping) and (key := next((k for k in _WRAPPERS if _is_mapping(content, k)), None)):
-        if wanted != key and _is_mapping(content, wanted):
-            break
-        content = content[key]
-    if not (tensors := _flatten(content, "")):
-        raise UsageError(f"{path} holds no state dict.")
-    return tensors
 
 
 def _plain_data() -> list[Any]:
     """What training scripts save beside their weights, and what runs no code: NumPy's numbers, and parsed arguments."""
     array: Any = np.zeros(1).__reduce__()[0]
     scalar: Any = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [
-        argparse.Namespace,
-        np.ndarray,
-        np.dtype,
-        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"},
-    ]
+    allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"}
     for home in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
         allowed += [(array, f"{home}._reconstruct"), (scalar, f"{home}.scalar")]
     # A pickled generator is of no use here, so it is read as nothing.
@@ -157,6 +179,8 @@ def _plain_data() -> list[Any]:
 
 
 class _Skipped:
+    """Stands in for a pickled object, and keeps nothing of it."""
+
     def __init__(self, *arguments: Any) -> None:
         pass
 
@@ -170,8 +194,12 @@ def _is_mapping(content: Mapping[Any, Any], key: str) -> bool:
 
 def _flatten(content: Any, prefix: str) -> Tensors:
     """Dotted names, so that a prefix picks "generator" out of {"generator": {...}, "critic": {...}}."""
-    if prefix and (isinstance(content, torch.Tensor) or is_extra_state(prefix[:-1])):
-        return {prefix[:-1]: lambda: content}
+    name = prefix.removesuffix(".")
+    if prefix and (isinstance(content, torch.Tensor) or is_extra_state(name)):
+        return {name: lambda: content}
     if not isinstance(content, Mapping) or prefix.count(".") > 64:
         return {}
-    return {name: read for key, value in content.items() for name, read in _flatten(value, f"{prefix}{key}.").items()}
+    tensors: Tensors = {}
+    for key, value in content.items():
+        tensors |= _flatten(value, f"{prefix}{key}.")
+    return tensors

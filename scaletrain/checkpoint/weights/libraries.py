@@ -25,7 +25,7 @@ def adapter_configs(module: Any) -> dict[str, Any]:
     if is_peft(module):
         return module.peft_config
     # Some versions of peft leave the attribute behind when they merge the adapters away.
-    if "peft_config" in vars(module) and any(_descends_from(m, "BaseTunerLayer", "peft") for m in module.modules()):
+    if "peft_config" in vars(module) and _has_adapter_layers(module):
         return module.peft_config
     return {}
 
@@ -33,14 +33,28 @@ def adapter_configs(module: Any) -> dict[str, Any]:
 def stand_in(module: nn.Module, device_of: Callable[[str], str]) -> Any:
     """A copy whose tensors have no values, each on the device that `device_of` gives for its name."""
     # weight_norm leaves tensors with a history, which deepcopy refuses.
-    attributes = [value for inner in module.modules() for value in vars(inner).values()]
-    copies: dict[int, Any] = {id(t): t.detach() for t in attributes if torch.is_tensor(t) and t.grad_fn}
+    copies: dict[int, Any] = {}
+    for submodule in module.modules():
+        for value in vars(submodule).values():
+            if torch.is_tensor(value) and value.grad_fn:
+                copies[id(value)] = value.detach()
     for name, parameter in module.named_parameters():
         empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device_of(name))
         copies[id(parameter)] = nn.Parameter(empty, parameter.requires_grad)
     for name, buffer in module.named_buffers():
         copies[id(buffer)] = torch.empty(buffer.shape, dtype=buffer.dtype, device=device_of(name))
     return deepcopy(module, copies)
+
+
+def base_model(module: Any) -> Any:
+    """The model that peft has wrapped, or else `module` itself."""
+    if is_peft(module):
+        return module.get_base_model()
+    return module
+
+
+def _has_adapter_layers(module: nn.Module) -> bool:
+    return any(_descends_from(submodule, "BaseTunerLayer", "peft") for submodule in module.modules())
 
 
 def _descends_from(module: nn.Module, name: str, package: str) -> bool:

@@ -13,7 +13,7 @@ from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, PEFT_PREFIX, 
 from scaletrain.checkpoint.weights.conversion import Source, from_library
 from scaletrain.checkpoint.weights.export_plan import AdapterPlan
 from scaletrain.checkpoint.weights.foreign import ADAPTER_FILES, Tensors, open_foreign, usual_file
-from scaletrain.checkpoint.weights.libraries import adapter_configs, is_diffusers, is_peft, stand_in
+from scaletrain.checkpoint.weights.libraries import adapter_configs, base_model, is_diffusers, is_peft, stand_in
 from scaletrain.errors import UsageError, abridge
 
 log = logging.getLogger("scaletrain")
@@ -30,13 +30,14 @@ def from_peft(module: Any, stored: Tensors, path: Path, file: Path | None) -> So
     names = list(module.state_dict())
     if file is not None and file.name in ADAPTER_FILES:
         return _from_adapter_files(module, stored, path, file)
-    own = [name for name in names if _in_an_adapter(module, name)]
-    if stored.keys() <= set(names) or not stored.keys().isdisjoint(own):
+    adapter_names = [name for name in names if _in_an_adapter(module, name)]
+    if stored.keys() <= set(names) or not stored.keys().isdisjoint(adapter_names):
         return Source(stored, set())
     if file is not None and _holds_an_adapter(module, stored):
         return _from_adapter_files(module, stored, path, file)
     source = _from_base(module, stored)
-    if not source.tensors.keys() & (set(names) - stored.keys()):  # no base model's names, so not a base model's file
+    renamed = source.tensors.keys() & (set(names) - stored.keys())
+    if not renamed:  # no base model's names, so not a base model's file
         return Source(stored, set())
     for name, config in adapter_configs(module).items():
         if _starts_from_base(config):
@@ -53,18 +54,21 @@ def _in_an_adapter(module: Any, name: str) -> bool:
 
 def _holds_an_adapter(module: Any, stored: Tensors) -> bool:
     """Whether this is what get_peft_model_state_dict returns, in a file with a name of the user's choice."""
-    saved = {name for plan in plan_adapters(module) for name in (*plan.tensors, *plan.computed)}
-    saved = {name.removeprefix(PEFT_PREFIX) for name in saved} - _plain_names(module).keys()
+    saved = set()
+    for plan in plan_adapters(module):
+        for name in (*plan.tensors, *plan.computed):
+            saved.add(name.removeprefix(PEFT_PREFIX))
+    saved.difference_update(_plain_names(module))
     return any(name.removeprefix(PEFT_PREFIX) in saved for name in stored)
 
 
 def _starts_from_base(config: Any) -> bool:
-    return (
-        config.peft_type not in _INDEPENDENT
-        or _changes_base(config)
-        or bool(getattr(config, "use_dora", False) or getattr(config, "trainable_token_indices", None))
-        or getattr(config, "prompt_tuning_init", "RANDOM") != "RANDOM"
-    )
+    """Whether the adapter's first values may depend on the base model's weights."""
+    if config.peft_type not in _INDEPENDENT or _changes_base(config):
+        return True
+    if getattr(config, "use_dora", False) or getattr(config, "trainable_token_indices", None):
+        return True
+    return getattr(config, "prompt_tuning_init", "RANDOM") != "RANDOM"
 
 
 def _changes_base(config: Any) -> bool:
@@ -72,50 +76,63 @@ def _changes_base(config: Any) -> bool:
     return getattr(config, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal")
 
 
-def _base(module: Any) -> Any:
-    return module.get_base_model() if is_peft(module) else module
-
-
 def _plain_names(module: Any) -> dict[str, list[str]]:
     """From each of the base model's names before peft wrapped it, to the module's. `modules_to_save` makes copies."""
-    base = _base(module)
-    path = next(path for path, inner in module.named_modules() if inner is base)
+    base = base_model(module)
+    prefix = next(path for path, submodule in module.named_modules() if submodule is base)
+    if prefix:
+        prefix += "."
     names: dict[str, list[str]] = {}
     for name in base.state_dict():
         plain = _WRAPPERS.sub("", name)
         if not _in_an_adapter(module, plain):
-            names.setdefault(plain, []).append(f"{path}.{name}" if path else name)
+            names.setdefault(plain, []).append(prefix + name)
     return names
 
 
 def _from_base(module: Any, stored: Tensors) -> Source:
+    """The base model's weights under the module's names. They needn't hold the adapters."""
     names = _plain_names(module)
-    source = from_library(_base(module), stored, names)
-    tensors = {own: read for plain, read in source.tensors.items() for own in names.get(plain, [plain])}
-    optional = {own for plain in source.optional for own in names[plain]}
-    adapters = {
-        name for name in module.state_dict() if _in_an_adapter(module, name) and ".modules_to_save." not in name
-    }
-    return Source(tensors, optional | adapters)
+    source = from_library(base_model(module), stored, names)
+    tensors: Tensors = {}
+    for plain, read in source.tensors.items():
+        for name in names.get(plain, [plain]):
+            tensors[name] = read
+    optional: set[str] = set()
+    for plain in source.optional:
+        optional.update(names[plain])
+    for name in module.state_dict():
+        if _in_an_adapter(module, name) and ".modules_to_save." not in name:
+            optional.add(name)
+    return Source(tensors, optional)
 
 
 def _from_adapter_files(module: Any, stored: Tensors, path: Path, file: Path) -> Source:
+    """Have peft load the adapters into a copy of the module, and take the tensors that it changed."""
     plans = {plan.name: plan for plan in plan_adapters(module)}
     files = _files_by_adapter(list(plans), file, path)
     # Memory that nothing writes to costs nothing, so this copy takes only as much as the adapters do.
     copy = stand_in(module, lambda name: "cpu")
     before = {name: (tensor, tensor._version) for name, tensor in _tensors(copy).items()}
     tensors: Tensors = {}
-    for adapter, own_file in files.items():
-        readers = stored if own_file == file else open_foreign(own_file)
-        _warn_of_other_settings(plans[adapter], own_file)
-        unexpected = _set_adapter(copy, plans[adapter], {name: read() for name, read in readers.items()}, own_file)
-        tensors |= dict.fromkeys(unexpected, torch.empty(0).clone)
+    for adapter, adapter_file in files.items():
+        readers = stored
+        if adapter_file != file:
+            readers = open_foreign(adapter_file)
+        _warn_of_other_settings(plans[adapter], adapter_file)
+        state = {name: read() for name, read in readers.items()}
+        unexpected = _set_adapter(copy, plans[adapter], state, adapter_file)
+        tensors |= dict.fromkeys(unexpected, torch.empty(0).clone)  # only their names matter, for the report
     for name, tensor in _tensors(copy).items():
-        if name not in before or tensor is not before[name][0] or tensor._version != before[name][1]:
+        earlier, earlier_version = before.get(name, (None, None))
+        if tensor is not earlier or tensor._version != earlier_version:
             tensors[name] = tensor.detach
-    listed = {name for adapter in files for name in (*plans[adapter].tensors.values(), *plans[adapter].inputs)}
-    required = {id(before[name][0]) for name in listed if _in_an_adapter(module, name)}
+    required = set()
+    for adapter in files:
+        for name in (*plans[adapter].tensors.values(), *plans[adapter].inputs):
+            if _in_an_adapter(module, name):
+                tensor, _ = before[name]
+                required.add(id(tensor))
     optional = {name for name, (tensor, _) in before.items() if id(tensor) not in required}
     return Source(_base_of_a_meta_model(module, file) | tensors, optional)
 
@@ -130,10 +147,12 @@ def _files_by_adapter(adapters: list[str], file: Path, top: Path) -> dict[str, P
     files = {name: found for name, found in below.items() if found is not None}
     if file in files.values():
         return files
-    named = [name for name in (file.parent.name, "default") if name in adapters] or adapters
-    if named is adapters and len(adapters) > 1:
+    for name in (file.parent.name, "default"):
+        if name in adapters:
+            return files | {name: file}
+    if len(adapters) > 1:
         raise UsageError(f"{file} holds one adapter. Put it in a folder named as one of these: {abridge(adapters)}.")
-    return files | {named[0]: file}
+    return files | {adapters[0]: file}
 
 
 def _set_adapter(model: Any, plan: AdapterPlan, state: dict[str, torch.Tensor], file: Path) -> list[str]:
@@ -141,7 +160,10 @@ def _set_adapter(model: Any, plan: AdapterPlan, state: dict[str, torch.Tensor], 
     from peft import set_peft_model_state_dict
 
     for name, constant in plan.constants.items():
-        if name in state and state[name].view(-1).view(torch.uint8).numpy().tobytes() != constant.content:
+        if name not in state:
+            continue
+        content = state[name].view(-1).view(torch.uint8).numpy().tobytes()
+        if content != constant.content:
             raise UsageError(
                 f"{name} in {file} differs from the model's. It is in no state dict, so a resume would lose it. "
                 "Build the model with PeftModel.from_pretrained(..., is_trainable=True)."
@@ -162,10 +184,11 @@ def _set_adapter(model: Any, plan: AdapterPlan, state: dict[str, torch.Tensor], 
 
 
 def _warn_of_other_settings(plan: AdapterPlan, file: Path) -> None:
-    saved, own = _settings(file), json.loads(plan.config)
+    saved = _settings(file)
+    built = json.loads(plan.config)
     for key in _SCALING:
-        if key in saved and key in own and saved[key] != own[key]:
-            log.warning("%s was saved with %s=%s, and the model has %s.", file, key, saved[key], own[key])
+        if key in saved and key in built and saved[key] != built[key]:
+            log.warning("%s was saved with %s=%s, and the model has %s.", file, key, saved[key], built[key])
 
 
 def _settings(file: Path) -> dict[str, Any]:
@@ -176,16 +199,15 @@ def _settings(file: Path) -> dict[str, Any]:
 
 
 def _base_of_a_meta_model(module: Any, file: Path) -> Tensors:
-    """A model that was built without values needs its base too: the one that the adapter names, if it is here."""
+    """A model on the meta device needs its base too: the one that the adapter names, if it is on this machine."""
     if not all(parameter.is_meta for parameter in module.parameters()):
         return {}
     folder = local_folder(_settings(file).get("base_model_name_or_path"))
-    if folder is None or any(map(_changes_base, adapter_configs(module).values())):
+    if folder is None or any(_changes_base(config) for config in adapter_configs(module).values()):
         raise UsageError(
             f"{file} holds an adapter alone, and the model is built without values. Its base model isn't on this "
             "machine, or the adapter changes it. Load the base model in the builder, without `meta` or `init`."
         )
     names = module.state_dict().keys()
-    return {
-        name: read for name, read in _from_base(module, open_foreign(Path(folder))).tensors.items() if name in names
-    }
+    base = _from_base(module, open_foreign(Path(folder)))
+    return {name: read for name, read in base.tensors.items() if name in names}

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.checkpoint.disk import keep_copy, replacing, write_text
-from scaletrain.checkpoint.folder.store import CONFIG, METRICS, Store, is_resolved_config
+from scaletrain.checkpoint.folder.layout import CONFIG, METRICS, is_resolved_config
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.config.jsonfile import MAX_BYTES, read_json
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError
@@ -28,9 +29,13 @@ def refuse_foreign_config(store: Store) -> None:
         keys = set()
     users_own = bool(keys) and keys <= Config.model_fields.keys()
     damaged = has_checkpoints and not keys
-    if not users_own and not damaged:
-        fix = "Move it out of the run's folder" if has_checkpoints else "Choose another output_dir"
-        raise UsageError(f"{path} is not a scaletrain config, and a run would replace it. {fix}.")
+    if users_own or damaged:
+        return
+    if has_checkpoints:
+        fix = "Move it out of the run's folder"
+    else:
+        fix = "Choose another output_dir"
+    raise UsageError(f"{path} is not a scaletrain config, and a run would replace it. {fix}.")
 
 
 def has_config(folder: Path) -> bool:
@@ -38,6 +43,7 @@ def has_config(folder: Path) -> bool:
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
+    """Write the resolved config. A config.json that no run wrote is kept as a copy."""
     path = folder / CONFIG
     if _holds_other_text(path):
         copy = keep_copy(path, "config.original.json")
@@ -50,7 +56,9 @@ def rewrite_metrics(folder: Path, history: Path | None, step: int, keep_old: boo
     metrics = folder / METRICS
     with replacing(metrics) as temporary:
         temporary.write_bytes(b"")
-        last_row = copy_rows(history, temporary, step) if history else {}
+        last_row = {}
+        if history:
+            last_row = copy_rows(history, temporary, step)
         if metrics.exists() and filecmp.cmp(temporary, metrics, shallow=False):
             temporary.unlink()
         elif keep_old:

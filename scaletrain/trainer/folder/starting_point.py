@@ -7,8 +7,9 @@ from pathlib import Path
 
 from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.folder.identity import Identity
+from scaletrain.checkpoint.folder.layout import METRICS
 from scaletrain.checkpoint.folder.lineage import Saved
-from scaletrain.checkpoint.folder.store import METRICS, Store, find_checkpoints, read_saved
+from scaletrain.checkpoint.folder.store import Store, find_checkpoints, read_saved
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.errors import UsageError
@@ -18,7 +19,7 @@ log = logging.getLogger("scaletrain")
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The same on every rank, so that none decides by what it sees of the disk itself."""
+    """Where a run resumes from. It is the same on every rank, so that none decides by what it sees of the disk."""
 
     candidates: list[Path] = field(default_factory=list)  # best first; none for a fresh start
     first_seed: int | None = None
@@ -29,6 +30,7 @@ class StartingPoint:
 
 
 def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None) -> StartingPoint:
+    """Bring the folder up to date from the mirror, and choose between its own checkpoints and resume_from."""
     require_mounted(store.folder)
     store.clear_leftovers()
     newest = store.newest()
@@ -47,28 +49,46 @@ def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None)
             copied = True
             log.warning(
                 "%s starts from the mirror's copy of the run in %s, and goes on as a run of its own.",
-                *(store.run, restored.folder),
+                store.run,
+                restored.folder,
             )
-    newest = store.newest()
+    return _choose_checkpoints(identity, store, copied, fetched=fetched is not None)
 
+
+def _choose_checkpoints(identity: Identity, store: Store, copied: bool, fetched: bool) -> StartingPoint:
+    """`copied` says that the folder's checkpoints are another run's, so that a new run begins from them."""
+    newest = store.newest()
     resume_from = identity.config["resume_from"]
     named = resume_from is not None
     if named and newest and _has_gone_on_from(resume_from, newest, store, copied):
         log.info("This run has already gone on from resume_from, so it continues from its own checkpoints.")
         named = False
-    candidates = _named_checkpoints(Path(resume_from).expanduser(), store) if named else _own_checkpoints(store)
+    if named:
+        candidates = _named_checkpoints(Path(resume_from).expanduser(), store)
+    else:
+        candidates = _own_checkpoints(store)
     if not candidates:
         return StartingPoint()
-    in_folder = candidates[0].parent == store.folder
-    first = next(filter(None, map(read_saved, candidates)), None)
+    run_id = None
+    if newest and not copied:
+        run_id = newest.run_id
     return StartingPoint(
         candidates=candidates,
-        first_seed=first.first_seed if first else identity.config["seed"],
-        run_id=newest.run_id if newest and not copied else None,
-        in_folder=in_folder,
+        first_seed=_first_seed(candidates, identity),
+        run_id=run_id,
+        in_folder=candidates[0].parent == store.folder,
         named=named,
-        fetched=fetched is not None,
+        fetched=fetched,
     )
+
+
+def _first_seed(candidates: list[Path], identity: Identity) -> int | None:
+    """The seed that the run began with, by the first intact manifest. Without one, the config's."""
+    for candidate in candidates:
+        saved = read_saved(candidate)
+        if saved:
+            return saved.first_seed
+    return identity.config["seed"]
 
 
 def canonical_path(resume_from: str) -> Path:
@@ -106,23 +126,27 @@ def _has_gone_on_from(resume_from: str, newest: Saved, store: Store, copied: boo
         return False
     if Path(earlier) == Path(resume_from):
         return True
-    now = canonical_path(resume_from)
-    recorded = newest.origin.resume_from if newest.origin else None  # `earlier` may be relative to another folder
-    then = canonical_path(recorded or earlier)
-    if not copied and then.is_relative_to(newest.folder):  # it has moved with the run
-        then = canonical_path(str(store.run / then.relative_to(newest.folder)))
-    return now == then
+    asked_now = canonical_path(resume_from)
+    if newest.origin and newest.origin.resume_from:  # the config's may be relative to another folder
+        earlier = newest.origin.resume_from
+    asked_then = canonical_path(earlier)
+    if not copied and asked_then.is_relative_to(newest.folder):  # it has moved with the run
+        moved = store.run / asked_then.relative_to(newest.folder)
+        asked_then = canonical_path(str(moved))
+    return asked_now == asked_then
 
 
 def _own_checkpoints(store: Store) -> list[Path]:
-    own = store.checkpoints()
-    if own:
-        return own
+    checkpoints = store.checkpoints()
+    if checkpoints:
+        return checkpoints
     if store.damaged():
         raise nothing_intact(f"{store.folder} holds only checkpoints that were set aside as damaged")
     metrics = store.run / METRICS
     if metrics.exists() and metrics.stat().st_size:
-        hint = " If its storage isn't mounted, stop the run and mount it." if store.folder.is_symlink() else ""
+        hint = ""
+        if store.folder.is_symlink():
+            hint = " If its storage isn't mounted, stop the run and mount it."
         log.warning("%s has metrics, but %s is empty, so the run starts from step 0.%s", store.run, store.folder, hint)
     return []
 
@@ -131,7 +155,9 @@ def _named_checkpoints(named: Path, store: Store) -> list[Path]:
     candidates = find_checkpoints(named)
     first = canonical_path(str(candidates[0]))
     if first.parent == store.folder.resolve():
-        return store.checkpoints() if len(candidates) > 1 else [store.folder / first.name]
+        if len(candidates) > 1:
+            return store.checkpoints()
+        return [store.folder / first.name]
     if store.checkpoints():
         raise UsageError(
             f"resume_from names {named}, but {store.folder} holds the checkpoints of another run. "

@@ -13,20 +13,18 @@ def task_name(task: Task) -> str:
     """Such as "task.py:MyTask". It is the same wherever the project lies, and however the file was run."""
     kind = type(task)
     file = _file_of(kind)
-    return f"{file.name if file else kind.__module__}:{kind.__qualname__}"
+    if file is None:
+        return f"{kind.__module__}:{kind.__qualname__}"
+    return f"{file.name}:{kind.__qualname__}"
 
 
 def task_fingerprint(config: Config, given: Task | type[Task] | None) -> str | None:
     """A hash of the task's name and file, if it has a file. It imports nothing, since the seed isn't known yet."""
-    if given is None:
-        location, _, name = (config.task or "").rpartition(":")
-        file = Path(location) if location.endswith(".py") else None
-    else:
-        kind = given if isinstance(given, type) else type(given)
-        file = _file_of(kind)
-        name = kind.__qualname__
+    file, name = _file_and_name(config, given)
+    if file is None:
+        return None
     try:
-        return hashlib.sha256(name.encode() + file.read_bytes()).hexdigest()[:16] if file else None
+        return hashlib.sha256(name.encode() + file.read_bytes()).hexdigest()[:16]
     except OSError:
         return None
 
@@ -40,9 +38,21 @@ def other_task(saved: Saved, name: str, reference: str | None, fingerprint: str 
         return None
     if saved.origin.task != name:
         return saved.origin.task
-    if earlier_reference and reference and earlier_reference != reference and saved.origin.fingerprint != fingerprint:
+    named_otherwise = earlier_reference and reference and earlier_reference != reference
+    if named_otherwise and saved.origin.fingerprint != fingerprint:
         return earlier_reference
     return None
+
+
+def _file_and_name(config: Config, given: Task | type[Task] | None) -> tuple[Path | None, str]:
+    if isinstance(given, type):
+        return _file_of(given), given.__qualname__
+    if given is not None:
+        return _file_of(type(given)), type(given).__qualname__
+    location, _, name = (config.task or "").rpartition(":")
+    if location.endswith(".py"):
+        return Path(location), name
+    return None, name
 
 
 def _class_name(reference: str) -> str:
