@@ -13,22 +13,31 @@ from scaletrain.reporting.metrics.throughput import MEASURED
 log = logging.getLogger("scaletrain")
 
 _LEAST_WAIT_SECONDS = 0.002  # a batch takes about this long to come from a loader worker, so less can't be saved
+_BYTE_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if warning else sys.stdout
-        tqdm.write(("warning: " if warning else "") + record.getMessage(), file=stream)
+        message = record.getMessage()
+        stream = sys.stdout
+        if record.levelno >= logging.WARNING:
+            message = f"warning: {message}"
+            stream = sys.stderr
+        tqdm.write(message, file=stream)
         stream.flush()
 
 
 @contextmanager
 def console(speaks: bool) -> Iterator[None]:
     """Print the "scaletrain" logger's messages, or silence it on the ranks that would only repeat them."""
-    handler, level, propagate = _Handler(), log.level, log.propagate
+    handler = _Handler()
+    level = log.level
+    propagate = log.propagate
     log.addHandler(handler)
-    log.setLevel((level or logging.INFO) if speaks else logging.ERROR)
+    if speaks:
+        log.setLevel(level or logging.INFO)
+    else:
+        log.setLevel(logging.ERROR)
     log.propagate = False
     try:
         yield
@@ -39,72 +48,117 @@ def console(speaks: bool) -> Iterator[None]:
 
 
 class Progress:
+    """Shows how training advances: as a progress bar on a terminal, and elsewhere as a line for each logged step."""
+
     def __init__(self, first: int, total: int | None, speaks: bool) -> None:
         self._total = total
         self._losses: dict[str, float | None] = {}
-        self._machine: list[str] = []
-        shown = speaks and sys.stderr.isatty()
-        self._bar = tqdm(initial=first, total=total, unit="step", dynamic_ncols=True) if shown else None
+        self._memory: list[str] = []
+        self._bar = None
+        if speaks and sys.stderr.isatty():
+            self._bar = tqdm(initial=first, total=total, unit="step", dynamic_ncols=True)
 
     def advance(self) -> None:
         if self._bar is not None:
             self._bar.update()
 
     def show(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Show a row of metrics, beside the bar or as a line."""
         if self._bar is not None:
-            self._losses |= {name: value for name, value in metrics.items() if "/loss" in name}
-            self._machine = memory_words(metrics) or self._machine
-            losses = {name: value for name, value in self._losses.items() if name.endswith(("/loss", "_running"))}
-            self._bar.set_postfix_str("  ".join([*_words(losses), *self._machine]), refresh=False)
-        elif words := [*_words(metrics), *_pace_words(metrics), *memory_words(metrics)]:
-            log.info("step %d%s  %s", step, f"/{self._total}" if self._total else "", "  ".join(words))
+            self._bar.set_postfix_str(self._update_postfix(metrics), refresh=False)
+        else:
+            self._print_line(step, metrics)
+
+    def _update_postfix(self, metrics: Mapping[str, Any]) -> str:
+        """The latest losses and memory figures. Not every row has them all."""
+        self._losses |= {name: value for name, value in metrics.items() if "/loss" in name}
+        self._memory = memory_words(metrics) or self._memory
+        losses = {name: value for name, value in self._losses.items() if name.endswith(("/loss", "_running"))}
+        return "  ".join(_metric_words(losses) + self._memory)
+
+    def _print_line(self, step: int, metrics: Mapping[str, Any]) -> None:
+        words = _metric_words(metrics) + _throughput_words(metrics) + memory_words(metrics)
+        if not words:
+            return
+        out_of = ""
+        if self._total:
+            out_of = f"/{self._total}"
+        log.info("step %d%s  %s", step, out_of, "  ".join(words))
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
 
-def _words(metrics: Mapping[str, float | None]) -> list[str]:
+def _metric_words(metrics: Mapping[str, float | None]) -> list[str]:
     words = []
     for name, value in metrics.items():
-        if not name.startswith((*MEASURED, "total/")) and not name.endswith(("/loss_running", "/loss_epoch")):
-            running = metrics.get(f"{name}_running")
-            shown = _number(value)
-            words.append(f"{name} {shown}" + (f" (running {running:.4g})" if running is not None else ""))
+        if name.startswith((*MEASURED, "total/")) or name.endswith(("/loss_running", "/loss_epoch")):
+            continue
+        text = f"{name} {_number(value)}"
+        running = metrics.get(f"{name}_running")
+        if running is not None:
+            text += f" (running {running:.4g})"
+        words.append(text)
     return words
 
 
 def _number(value: float | None) -> str:
     if value is None:
         return "not finite"
-    return str(value) if isinstance(value, int) else f"{value:.4g}"
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.4g}"
 
 
-def _pace_words(metrics: Mapping[str, Any]) -> list[str]:
-    if (seconds := metrics.get("speed/step_seconds")) is None:
+def _throughput_words(metrics: Mapping[str, Any]) -> list[str]:
+    seconds = metrics.get("speed/step_seconds")
+    if seconds is None:
         return []
-    unit = "tokens" if "speed/tokens_per_second" in metrics else "examples"
-    waited, left = metrics["time/data_wait_seconds"], metrics.get("time/remaining_seconds")
-    words = [f"{1000 * seconds:.0f} ms/step"]
+    step_time = f"{1000 * seconds:.0f} ms/step"
+    waited = metrics["time/data_wait_seconds"]
     if waited >= max(0.1 * seconds, _LEAST_WAIT_SECONDS):
-        words[0] += f" ({waited / seconds:.0%} waiting for data)"
-    words.append(f"{metrics[f'speed/{unit}_per_second']:,.0f} {unit}/s")
-    words += [f"MFU {metrics['speed/mfu']:.1%}"] if "speed/mfu" in metrics else []
-    return words + ([f"{tqdm.format_interval(left)} left"] if left else [])
+        step_time += f" ({waited / seconds:.0%} waiting for data)"
+    words = [step_time]
+    if "speed/tokens_per_second" in metrics:
+        words.append(f"{metrics['speed/tokens_per_second']:,.0f} tokens/s")
+    else:
+        words.append(f"{metrics['speed/examples_per_second']:,.0f} examples/s")
+    if "speed/mfu" in metrics:
+        words.append(f"MFU {metrics['speed/mfu']:.1%}")
+    remaining = metrics.get("time/remaining_seconds")
+    if remaining:
+        words.append(f"{tqdm.format_interval(remaining)} left")
+    return words
 
 
 def memory_words(metrics: Mapping[str, Any], process: str = "process_rss") -> list[str]:
-    names = {"device_peak": "GPU", process: "RSS", "system_used": "RAM"}
-    return [
-        f"{label} {human_bytes(size)}" for name, label in names.items() if (size := metrics.get(f"memory/{name}_bytes"))
-    ]
+    """Such as ["GPU 1.2 GB", "RSS 800.0 MB"]. `process` names the figure that is shown as RSS."""
+    labels = {"device_peak": "GPU", process: "RSS", "system_used": "RAM"}
+    words = []
+    for name, label in labels.items():
+        size = metrics.get(f"memory/{name}_bytes")
+        if size:
+            words.append(f"{label} {human_bytes(size)}")
+    return words
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-    return "\n".join("  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows)
+    """The rows as text, in left-aligned columns."""
+    widths = []  # the last column needs no padding
+    for column in range(len(rows[0]) - 1):
+        widths.append(max(len(row[column]) for row in rows))
+    lines = []
+    for row in rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]
+        lines.append("  ".join([*padded, row[-1]]).rstrip())
+    return "\n".join(lines)
 
 
 def human_bytes(size: float) -> str:
-    power = min((len(str(int(size))) - 1) // 3, 4)
-    return f"{size / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    """Such as "1.5 GB", in powers of 1,000."""
+    digits = len(str(int(size)))
+    power = min((digits - 1) // 3, len(_BYTE_UNITS) - 1)
+    if power == 0:
+        return f"{size:.0f} B"
+    return f"{size / 1000**power:.1f} {_BYTE_UNITS[power]}"

@@ -16,11 +16,12 @@ from scaletrain.reporting.profiling import RECOMPUTATION
 
 log = logging.getLogger("scaletrain")
 
+# For each matrix product, the position of its left factor among its arguments. The right one follows.
 _FIRST_FACTOR = {"aten::mm": 0, "aten::bmm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
 
 class FlopCounter:
-    """Traces each kind of update once, and takes its operations to grow in line with the micro-batch."""
+    """Counts FLOPs for MFU. It traces each kind of update once, and scales that by the size of each micro-batch."""
 
     def __init__(self, enabled: bool, compiled: bool) -> None:
         self._enabled = enabled
@@ -33,7 +34,7 @@ class FlopCounter:
         """Surrounds the forward and backward of a micro-batch."""
         if not self._enabled:
             return nullcontext()
-        size = max(1, _largest(content))
+        size = max(1, _largest_numel(content))
         if not filler:
             self._elements[update] = self._elements.get(update, 0) + size
         will_compile = self._compiled and update not in self._seen
@@ -66,15 +67,15 @@ class FlopCounter:
             self._rates.clear()
 
 
-def _largest(content: Any) -> int:
+def _largest_numel(content: Any) -> int:
     """The elements of the largest tensor in a micro-batch."""
     if isinstance(content, torch.Tensor):
         return content.numel()
     if isinstance(content, Mapping):
-        return _largest(list(content.values()))
+        return _largest_numel(list(content.values()))
     if isinstance(content, list | tuple):
-        return max(map(_largest, content), default=0)
-    return _largest(getattr(content, "__dict__", ()))
+        return max(map(_largest_numel, content), default=0)
+    return _largest_numel(getattr(content, "__dict__", ()))
 
 
 def _operations(events: list[Any]) -> float:
@@ -97,7 +98,8 @@ def _cost(event: Any) -> float | None:
     if name == RECOMPUTATION:  # MFU counts useful work only
         return 0
     if name in _FIRST_FACTOR:
-        left, right = event.shapes()[_FIRST_FACTOR[name] :][:2]
+        position = _FIRST_FACTOR[name]
+        left, right = event.shapes()[position : position + 2]
         return 2 * math.prod(left) * right[-1]
     if name.startswith("aten::_scaled_dot_product") and "math" not in name:
         if "backward" in name:
@@ -106,13 +108,15 @@ def _cost(event: Any) -> float | None:
     if name == "aten::convolution":
         image, weight = event.shapes()[:2]
         settings = event.concrete_inputs()[3:]
-        blanks = [torch.empty(shape, device="meta") for shape in (image, weight)]
-        output = torch.convolution(blanks[0], blanks[1], None, *settings).shape
+        meta_image = torch.empty(image, device="meta")
+        meta_weight = torch.empty(weight, device="meta")
+        output = torch.convolution(meta_image, meta_weight, None, *settings).shape
         return _convolution(image, weight, output, transposed=settings[3])
     if name == "aten::convolution_backward":
         output, image, weight = event.shapes()[:3]
-        transposed, _, _, wanted = event.concrete_inputs()[7:11]
-        return sum(wanted[:2]) * _convolution(image, weight, output, transposed)
+        transposed, _, _, output_mask = event.concrete_inputs()[7:11]
+        gradients = sum(output_mask[:2])  # of the image and of the weight, each as costly as the forward pass
+        return gradients * _convolution(image, weight, output, transposed)
     return None
 
 
@@ -122,5 +126,8 @@ def _attention(query: list[int], key: list[int], value: list[int]) -> int:
 
 
 def _convolution(image: Any, weight: Any, output: Any, transposed: bool) -> int:
-    batch, _, *places = image if transposed else output
-    return 2 * batch * math.prod(places) * math.prod(weight)
+    if transposed:
+        batch, _, *positions = image
+    else:
+        batch, _, *positions = output
+    return 2 * batch * math.prod(positions) * math.prod(weight)

@@ -19,10 +19,17 @@ from scaletrain.config.schema import Config
 
 log = logging.getLogger("scaletrain")
 
-_BLOCK_BYTES = 32768  # of wandb's files, which are LevelDB logs
+# wandb's offline files are LevelDB logs: blocks of fragments, each fragment behind a header.
+_BLOCK_BYTES = 32768
+_HEADER_BYTES = 7  # of a fragment, and of the file
+_WHOLE = 1  # the kinds of fragment: a whole record, or its first or last part. Middle parts are of kind 3.
+_FIRST = 2
+_LAST = 4
 
 
 class Sink(ABC):
+    """Sends rows of the metrics log, and their samples, to one experiment tracker."""
+
     tracker: Any
     next_step = 0  # the tracker has the rows before this one
 
@@ -33,31 +40,48 @@ class Sink(ABC):
     def log(self, row: dict[str, Any]) -> None: ...
 
     def samples(self, row: dict[str, Any]) -> Iterator[tuple[str, Path]]:
+        """The name and file of each sample of the row's step."""
         for path in sorted(self.folder.glob(f"samples/*-{row['step']:08d}.*")):
             yield f"samples/{path.stem.rpartition('-')[0]}", path
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:
-    return {name: float("nan") if value is None else value for name, value in row.items() if name != "step"}
+    """A row's metrics. The metrics log has None for a value that isn't finite, and trackers want NaN."""
+    numbers = {}
+    for name, value in row.items():
+        if name == "step":
+            continue
+        if value is None:
+            numbers[name] = float("nan")
+        else:
+            numbers[name] = value
+    return numbers
 
 
 class Wandb(Sink):
+    """Weights & Biases, online or offline. Every start of a run logs to the same wandb run."""
+
     def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
         super().__init__(config, folder, run_id, step)
         import wandb
 
-        self._wandb, given = wandb, dict(config.log.wandb)
-        options: dict[str, Any] = {"id": run_id, "name": folder.absolute().name, "dir": str(folder), "resume": "allow"}
-        options |= {"settings": {"console": "off", "quiet": True} | given.pop("settings", {})}
-        self.tracker = WandBTracker(given.pop("project", None), **options | given)
+        self._wandb = wandb
+        given = dict(config.log.wandb)
+        project = given.pop("project", None)
+        settings = {"console": "off", "quiet": True} | given.pop("settings", {})
+        options: dict[str, Any] = {
+            "id": run_id,
+            "name": folder.absolute().name,
+            "dir": str(folder),
+            "resume": "allow",
+            "settings": settings,
+        }
+        options.update(given)
+        self.tracker = WandBTracker(project, **options)
         self.tracker.start()
         self.tracker.store_init_configuration(to_json(config))
-        run = self.tracker.run
-        files = Path(run.dir).parent.parent.glob(f"*/run-{run.id}.wandb")
         # wandb can't take a step back, so steps that a crash made the run repeat keep their first values.
-        self.next_step = (
-            max((last + 1 for file in files for last in logged_steps(file)), default=0) if run.offline else run.step
-        )
+        self.next_step = _next_wandb_step(self.tracker.run)
         if self.next_step > step + 1:
             log.info("wandb already has the steps up to %d, and gets the ones after it.", self.next_step - 1)
 
@@ -71,24 +95,56 @@ class Wandb(Sink):
         self.tracker.log(values, step=row["step"], commit=True)
 
 
+def _next_wandb_step(run: Any) -> int:
+    if not run.offline:
+        return run.step
+    next_step = 0
+    wandb_folder = Path(run.dir).parent.parent
+    for file in wandb_folder.glob(f"*/run-{run.id}.wandb"):  # one for each start
+        for step in logged_steps(file):
+            next_step = max(next_step, step + 1)
+    return next_step
+
+
 def logged_steps(path: Path) -> Iterator[int]:
     """The steps in an offline run's file. The client reads none of it back, and a kill may have cut it short."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    raw, at, body = path.read_bytes(), 7, b""
-    while (at := at + left if (left := -at % _BLOCK_BYTES) < 7 else at) + 7 <= len(raw):
-        _, length, kind = struct.unpack_from("<IHB", raw, at)
-        if (at := at + 7 + length) > len(raw):
-            return
-        body = (b"" if kind in (1, 2) else body) + raw[at - length : at]  # 1 is whole; 2, 3 and 4 are its parts
-        if kind in (1, 4) and (record := Record.FromString(body)).HasField("history"):
+    for body in _leveldb_records(path.read_bytes()):
+        record = Record.FromString(body)
+        if record.HasField("history"):
             yield record.history.step.num
 
 
+def _leveldb_records(raw: bytes) -> Iterator[bytes]:
+    """The complete records, each joined from its fragments."""
+    position = _HEADER_BYTES
+    body = b""
+    while True:
+        left_in_block = -position % _BLOCK_BYTES
+        if left_in_block < _HEADER_BYTES:  # padding, since no header fits
+            position += left_in_block
+        start = position + _HEADER_BYTES
+        if start > len(raw):
+            return
+        _checksum, length, kind = struct.unpack_from("<IHB", raw, position)
+        position = start + length
+        if position > len(raw):
+            return
+        if kind in (_WHOLE, _FIRST):
+            body = b""
+        body += raw[start:position]
+        if kind in (_WHOLE, _LAST):
+            yield body
+
+
 class TensorBoard(Sink):
+    """Event files in the run's tensorboard/ folder. A resume purges the steps that it goes back from."""
+
     def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
         super().__init__(config, folder, run_id, step)
-        self.next_step = step if any(folder.glob("tensorboard/events.*")) else 0
+        if any(folder.glob("tensorboard/events.*")):
+            self.next_step = step
         self.tracker = TensorBoardTracker("tensorboard", folder, purge_step=self.next_step)
         self.tracker.start()
         self.tracker.log({"config": _verbatim(json.dumps(to_json(config), indent=2))}, step=step)
@@ -97,7 +153,8 @@ class TensorBoard(Sink):
         values: dict[str, Any] = _numbers(row)
         for name, path in self.samples(row):
             if path.suffix == ".png":
-                self.tracker.log_images({name: np.array(Image.open(path))[None]}, step=row["step"], dataformats="NHWC")
+                batch_of_one = np.array(Image.open(path))[None]
+                self.tracker.log_images({name: batch_of_one}, step=row["step"], dataformats="NHWC")
             else:
                 values[name] = _verbatim(path.read_text("utf-8", "replace"))
         self.tracker.log(values, step=row["step"])
@@ -109,6 +166,8 @@ def _verbatim(text: str) -> str:
 
 
 class CsvTracker(GeneralTracker):
+    """An Accelerate tracker that writes a CSV file, and adds a column whenever a new metric appears."""
+
     name = "csv"
     requires_logging_directory = True
 
@@ -118,19 +177,42 @@ class CsvTracker(GeneralTracker):
         self._columns: list[str] = []
 
     def log(self, values: dict[str, Any], step: int | None = None) -> None:
-        row, earlier = {"step": step, **values}, []
-        if grown := [name for name in row if name not in self._columns]:
-            if self._columns:
-                with self.tracker.open(newline="", encoding="utf-8") as file:
-                    earlier = [cells + [""] * len(grown) for cells in csv.reader(file)][1:]
-            self._columns += grown
-            # A spreadsheet would run a name that begins like a formula.
-            earlier.insert(0, ["'" * bool(re.match(r"[-=+@\t\r]", name)) + name for name in self._columns])
-        with self.tracker.open("w" if grown else "a", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([*earlier, [row.get(name) for name in self._columns]])
+        row = {"step": step, **values}
+        new_columns = [name for name in row if name not in self._columns]
+        if not new_columns:
+            self._write("a", [self._cells(row)])
+            return
+        padding = ["" for _ in new_columns]
+        earlier = [cells + padding for cells in self._written_rows()]
+        self._columns += new_columns
+        header = [_not_a_formula(name) for name in self._columns]
+        self._write("w", [header, *earlier, self._cells(row)])
+
+    def _cells(self, row: dict[str, Any]) -> list[Any]:
+        return [row.get(name) for name in self._columns]
+
+    def _written_rows(self) -> list[list[str]]:
+        """What this tracker has written, without the header."""
+        if not self._columns:
+            return []
+        with self.tracker.open(newline="", encoding="utf-8") as file:
+            return list(csv.reader(file))[1:]
+
+    def _write(self, mode: str, rows: list[list[Any]]) -> None:
+        with self.tracker.open(mode, newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(rows)
+
+
+def _not_a_formula(name: str) -> str:
+    """A spreadsheet would run a name that begins like a formula."""
+    if re.match(r"[-=+@\t\r]", name):
+        return f"'{name}"
+    return name
 
 
 class Csv(Sink):
+    """metrics.csv in the run's folder. Each start writes it anew, from the first row on."""
+
     def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
         super().__init__(config, folder, run_id, step)
         self.tracker = CsvTracker(folder / "metrics.csv")

@@ -14,7 +14,7 @@ def read_rows(path: Path, last_step: int) -> Iterator[dict[str, Any]]:
 
 
 def copy_rows(source: Path, target: Path, last_step: int) -> dict[str, Any]:
-    """Write those rows to `target`, and return the last."""
+    """Write the intact rows up to `last_step` to `target`, and return the last."""
     last: dict[str, Any] = {}
     held_back = b""
     with target.open("wb") as file:

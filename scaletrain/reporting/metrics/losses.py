@@ -10,7 +10,8 @@ from scaletrain.reporting.metrics.means import Means, fetch
 
 log = logging.getLogger("scaletrain")
 
-RUNNING, EPOCH = "loss_running", "loss_epoch"
+RUNNING = "loss_running"
+EPOCH = "loss_epoch"
 _RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
 _MOST_UNREAD = 1000  # updates whose metrics are kept on the device
 
@@ -24,7 +25,10 @@ class _Update:
 
 
 class LossMeans:
-    """No step waits for these. Each rank notes its share of every loss, and rank 0 adds them up for a row or a save."""
+    """The running mean and the epoch's mean of each optimizer's loss.
+
+    No step waits for these. Each rank notes its share of every loss, and rank 0 adds them up for a row or a save.
+    """
 
     def __init__(self) -> None:
         self._step = 0
@@ -44,9 +48,13 @@ class LossMeans:
         if begins_epoch:
             self._begun_epoch = epoch
         # A checkpoint of an earlier release has no sums for the epoch that it stands in.
-        self._epoch = epoch if epoch == self._begun_epoch else None
+        if epoch == self._begun_epoch:
+            self._epoch = epoch
+        else:
+            self._epoch = None
 
     def note(self, optimizer: str, means: Means, count: float, stepped: bool) -> None:
+        """Record an update. Its loss stays on the device until it is needed."""
         self._latest_epoch[optimizer] = self._epoch
         if not stepped:
             return
@@ -63,12 +71,14 @@ class LossMeans:
     def take_shares(self) -> list[float]:
         """This rank's share of the loss of each update since the last call. `add` must follow."""
         self._read()
-        shares, self._shares = self._shares, []
+        shares = self._shares
+        self._shares = []
         return shares
 
     def add(self, everyone: Sequence[list[float]]) -> None:
         """`everyone` holds all ranks' shares on rank 0, and nothing elsewhere."""
-        updates, self._updates = self._updates, []
+        updates = self._updates
+        self._updates = []
         if not everyone:
             return
         for update, *shares in zip(updates, *everyone, strict=True):
@@ -86,20 +96,28 @@ class LossMeans:
             return
         epoch, count, total = self._epochs.get(name, (update.epoch, 0.0, 0.0))
         if epoch != update.epoch:
-            count, total = 0.0, 0.0
+            count = 0.0
+            total = 0.0
         self._epochs[name] = update.epoch, count + update.count, total + update.count * loss
 
     def _warn(self, update: _Update, loss: float) -> None:
-        if update.optimizer not in self._warned:
-            self._warned.add(update.optimizer)
-            log.warning(
-                "step %d: the loss of %s is %s, though its gradient is finite, so the update was made. Look for a term "
-                "such as the mean of an empty selection. The running and epoch means leave out all such losses.",
-                *(update.step, update.optimizer, "NaN" if math.isnan(loss) else "infinite"),
-            )
+        if update.optimizer in self._warned:
+            return
+        self._warned.add(update.optimizer)
+        if math.isnan(loss):
+            fault = "NaN"
+        else:
+            fault = "infinite"
+        log.warning(
+            "step %d: the loss of %s is %s, though its gradient is finite, so the update was made. Look for a term "
+            "such as the mean of an empty selection. The running and epoch means leave out all such losses.",
+            update.step,
+            update.optimizer,
+            fault,
+        )
 
     def of(self, optimizer: str) -> dict[str, float]:
-        """On rank 0, as of its latest update."""
+        """An optimizer's means as of its latest update, by metric name. Only rank 0 has them."""
         means = {}
         if optimizer in self._running:
             weight, total = self._running[optimizer]

@@ -11,6 +11,7 @@ STARTS = "starts.jsonl"
 
 
 def record_start(folder: Path, step: int, layout: dict[str, Any]) -> None:
+    """Add this start's row, and drop those of starts from later steps."""
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     rows = [*read_rows(folder / STARTS, step), {"step": step, "time": now, **layout}]
     (folder / STARTS).write_text("".join(map(encode_row, rows)))

@@ -1,4 +1,4 @@
-"""Line charts."""
+"""Line charts of a run's metrics, and of a learning rate range test."""
 
 import io
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -15,6 +16,8 @@ _MOST_POINTS = 1000
 
 @dataclass(frozen=True)
 class Line:
+    """One run's values of one metric, and how to draw them."""
+
     steps: Sequence[float]
     values: Sequence[float]
     colour: str
@@ -27,11 +30,10 @@ def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: s
     figure.subplots_adjust(left=0.17, right=0.97, top=0.95, bottom=0.17)
     axes = figure.subplots()
     for line in lines:
-        steps, values = _thinned(np.array(line.steps), np.array(line.values, float))
-        marker = "o" if len(steps) < 30 and not line.faint else None
-        axes.plot(steps, values, color=line.colour, alpha=0.3 if line.faint else 1, lw=1.3, marker=marker, ms=3)
+        _draw_line(axes, line)
     for step, colour, solid in marks:
-        axes.axvline(step, color=colour, linestyle="-" if solid else ":", lw=1, alpha=0.7)
+        linestyle = "-" if solid else ":"
+        axes.axvline(step, color=colour, linestyle=linestyle, lw=1, alpha=0.7)
     if unit is not None:
         axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
         axes.yaxis.set_major_formatter(EngFormatter(unit))
@@ -40,21 +42,37 @@ def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: s
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.2)
-    figure.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None})
-    return out.getvalue()
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _draw_line(axes: Axes, line: Line) -> None:
+    steps, values = _thinned(np.array(line.steps), np.array(line.values, float))
+    alpha = 1.0
+    marker = None
+    if line.faint:
+        alpha = 0.3
+    elif len(steps) < 30:
+        marker = "o"
+    axes.plot(steps, values, color=line.colour, alpha=alpha, lw=1.3, marker=marker, ms=3)
 
 
 def smoothed(line: Line) -> Line:
     """The mean around each step. A mean of the earlier steps alone would trail a loss that is falling."""
-    steps, values = np.array(line.steps, float), np.array(line.values, float)
+    steps = np.array(line.steps, float)
+    values = np.array(line.values, float)
     finite = np.isfinite(values)
-    steps, values = steps[finite], values[finite]
+    steps = steps[finite]
+    values = values[finite]
     if len(steps) < 2:
         return Line(steps.tolist(), values.tolist(), line.colour)
-    centres = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
+    evenly_spaced = np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int)
+    centres = steps[np.unique(evenly_spaced)]
     widest = (steps[-1] - steps[0]) * max(0.02, 2.5 / len(steps))  # two rows on each side, or more
     reach = np.minimum((centres - steps[0]) / 4, widest)  # narrow at first, where a loss bends most
-    starts, ends = np.searchsorted(steps, centres - reach), np.searchsorted(steps, centres + reach, side="right")
+    starts = np.searchsorted(steps, centres - reach)
+    ends = np.searchsorted(steps, centres + reach, side="right")
     means = [values[start:end].mean() for start, end in zip(starts, ends, strict=True)]
     return Line(centres.tolist(), means, line.colour)
 
@@ -64,14 +82,22 @@ def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     if len(steps) <= _MOST_POINTS:
         return steps, values
     stretches = np.array_split(np.arange(len(steps)), _MOST_POINTS // 2)
-    kept = np.unique([own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)])
+    extremes = []
+    for stretch in stretches:
+        extremes.append(stretch[np.argmin(values[stretch])])
+        extremes.append(stretch[np.argmax(values[stretch])])
+    kept = np.unique(extremes)
     return steps[kept], values[kept]
 
 
 def draw_range_test(found: dict[str, Any], path: Path) -> None:
-    rates, losses, smoothed = ([point[key] for point in found["curve"]] for key in ("lr", "loss", "smoothed"))
-    axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
-    axes.plot(rates, smoothed, color="#0072b2", label="smoothed loss")
+    """Save a chart of the loss against the learning rate, as the learning rate finder measured it."""
+    rates = [point["lr"] for point in found["curve"]]
+    losses = [point["loss"] for point in found["curve"]]
+    smoothed_losses = [point["smoothed"] for point in found["curve"]]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(rates, smoothed_losses, color="#0072b2", label="smoothed loss")
     axes.set_ylim(axes.get_ylim())  # the last raw losses would flatten everything else
     axes.plot(rates, losses, color="#0072b2", alpha=0.25, label="loss")
     for key, colour in (("suggestion", "#009e73"), ("minimum", "#d55e00")):

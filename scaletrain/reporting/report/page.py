@@ -1,4 +1,4 @@
-"""A page about some runs. It loads nothing and runs no script."""
+"""The HTML report on one or more runs: curves, samples, starts and configs. It loads nothing and runs no script."""
 
 import base64
 import json
@@ -23,6 +23,11 @@ from scaletrain.reporting.report.titles import optimizers_among, title
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
 _SECTIONS = {"Throughput": ("speed/", "time/data_wait"), "Memory": ("memory/",)}
 _SAMPLES_SHOWN = 4
+_SAMPLE_NAME = re.compile(r"(.+)-(\d{8,})\.(png|txt)")
+_CURVES_LEGEND = (
+    "<p>A dotted line marks a resume, and a solid one a resume on another backend, number of ranks or "
+    "precision. A training loss is drawn faintly, with the mean around each step on top.</p>"
+)
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -53,50 +58,91 @@ class _Run:
         return f'<span style="color:{self.colour}">&#9632;</span> {escape(str(self.folder))}'
 
     def series(self, name: str) -> tuple[list[int], list[float]]:
-        rows = [row for row in self.rows if name in row]
-        return [row["step"] for row in rows], [
-            row[name] if type(row[name]) in (int, float) else math.nan for row in rows
-        ]
+        """The steps that logged a metric, and its values. What is not a number becomes NaN."""
+        steps = []
+        values = []
+        for row in self.rows:
+            if name not in row:
+                continue
+            steps.append(row["step"])
+            if type(row[name]) in (int, float):
+                values.append(row[name])
+            else:
+                values.append(math.nan)
+        return steps, values
 
     def marks(self) -> list[tuple[int, str, bool]]:
-        return [(now["step"], self.colour, _layout(now) != _layout(then)) for then, now in pairwise(self.starts)]
+        """For each resume: its step, the run's colour, and whether the layout changed."""
+        marks = []
+        for previous, start in pairwise(self.starts):
+            marks.append((start["step"], self.colour, _layout(start) != _layout(previous)))
+        return marks
 
 
 def page(folders: Sequence[Path]) -> str:
+    """The report's HTML, which compares the runs in `folders`."""
     runs = [_read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
-    names = list(dict.fromkeys(name for run in runs for row in run.rows for name in row if name != "step"))
+    names = _metric_names(runs)
     optimizers = optimizers_among(names)
-    curves = [
-        name for name in names if name != "epoch" and not name.startswith(("speed/", "time/", "memory/", "total/"))
-    ]
-    curves = sorted((name for name in curves if not name.endswith("/loss_running")), key=lambda n: "/loss" not in n)
-    groups = {"Curves": curves} | {key: [n for n in names if n.startswith(own)] for key, own in _SECTIONS.items()}
-    parts = [_HEAD, f"<title>{escape(', '.join(folder.absolute().name for folder in folders))}</title>"]
-    parts += ["<h1>Training report</h1>", _overview(runs, curves, optimizers)]
-    for heading, members in filter(lambda group: group[1], groups.items()):
-        parts.append(f"<h2>{heading}</h2>")
-        if heading == "Curves":
-            parts.append(
-                "<p>A dotted line marks a resume, and a solid one a resume on another backend, number of ranks or "
-                "precision. A training loss is drawn faintly, with the mean around each step on top.</p>"
-            )
-        parts.append(_grid(_curve(name, runs, optimizers) for name in members))
-    if samples := [part for run in runs for part in _samples(run)]:
+    curves = [name for name in names if _is_curve(name)]
+    curves.sort(key=lambda name: "/loss" not in name)  # losses first
+    run_names = ", ".join(folder.absolute().name for folder in folders)
+
+    parts = [_HEAD, f"<title>{escape(run_names)}</title>", "<h1>Training report</h1>"]
+    parts.append(_overview(runs, curves, optimizers))
+    if curves:
+        parts += ["<h2>Curves</h2>", _CURVES_LEGEND, _charts(curves, runs, optimizers)]
+    for heading, prefixes in _SECTIONS.items():
+        members = [name for name in names if name.startswith(prefixes)]
+        if members:
+            parts += [f"<h2>{heading}</h2>", _charts(members, runs, optimizers)]
+    samples: list[str] = []
+    for run in runs:
+        samples += _samples(run)
+    if samples:
         parts += ["<h2>Samples</h2>", *samples]
-    starts = [
-        [run.label, *map(_text, (start["step"], _layout(start), start.get("time", "")))]
-        for run in runs
-        for start in run.starts
-    ]
-    parts += ["<h2>Starts</h2>", _table([["run", "from step", "layout", "time"], *starts]), "<h2>Configs</h2>"]
-    for run in filter(lambda run: (run.folder / "config.json").is_file(), runs):
-        config = escape((run.folder / "config.json").read_text("utf-8", "replace"))
-        parts.append(f"<details><summary>{run.label}</summary><pre>{config}</pre></details>")
-    return "\n".join([*parts, "</html>\n"])
+    parts += ["<h2>Starts</h2>", _starts(runs)]
+    parts += ["<h2>Configs</h2>", *_configs(runs)]
+    parts.append("</html>\n")
+    return "\n".join(parts)
+
+
+def _metric_names(runs: Sequence[_Run]) -> list[str]:
+    """In the order in which they first appear."""
+    names: dict[str, None] = {}
+    for run in runs:
+        for row in run.rows:
+            names |= dict.fromkeys(row)
+    return [name for name in names if name != "step"]
+
+
+def _is_curve(name: str) -> bool:
+    """Whether a metric belongs in the section on training and validation curves."""
+    if name == "epoch" or name.endswith("/loss_running"):
+        return False
+    return not name.startswith(("speed/", "time/", "memory/", "total/"))
+
+
+def _starts(runs: Sequence[_Run]) -> str:
+    rows = []
+    for run in runs:
+        for start in run.starts:
+            rows.append([run.label, _text(start["step"]), _text(_layout(start)), _text(start.get("time", ""))])
+    return _table(["run", "from step", "layout", "time"], rows)
+
+
+def _configs(runs: Sequence[_Run]) -> Iterator[str]:
+    for run in runs:
+        path = run.folder / "config.json"
+        if path.is_file():
+            config = escape(path.read_text("utf-8", "replace"))
+            yield f"<details><summary>{run.label}</summary><pre>{config}</pre></details>"
 
 
 def _read(folder: Path, colour: str) -> _Run:
-    rows = list(read_rows(folder / METRICS, sys.maxsize)) if folder.is_dir() else []
+    rows = []
+    if folder.is_dir():
+        rows = list(read_rows(folder / METRICS, sys.maxsize))
     if not rows:
         raise UsageError(f"{str(folder)!r} holds no {METRICS} with a row in it. Name a run's folder.")
     return _Run(folder, colour, rows, list(read_rows(folder / STARTS, sys.maxsize)))
@@ -107,14 +153,9 @@ def _layout(start: dict[str, Any]) -> str:
 
 
 def _overview(runs: Sequence[_Run], curves: Sequence[str], optimizers: Sequence[str]) -> str:
-    def last(run: _Run, name: str) -> str:
-        if not (values := run.series(name)[1]):
-            return ""
-        if name.endswith("_bytes") and math.isfinite(values[-1]):
-            return human_bytes(values[-1])
-        return f"{values[-1]:,.0f}" if abs(values[-1]) >= 1000 else f"{values[-1]:.4g}"
-
-    shown = ["step", "epoch", *(name for name in curves if not name.endswith(("/lr", "/grad_norm", "/loss_scale")))]
+    """A table of each run's last values."""
+    shown = ["step", "epoch"]
+    shown += [name for name in curves if not name.endswith(("/lr", "/grad_norm", "/loss_scale"))]
     shown += [
         "total/examples",
         "total/tokens",
@@ -122,8 +163,25 @@ def _overview(runs: Sequence[_Run], curves: Sequence[str], optimizers: Sequence[
         "memory/device_peak_bytes",
         "memory/process_peak_bytes",
     ]
-    rows = [[_titled(name, optimizers), *(last(run, name) for run in runs)] for name in shown]
-    return _table([["last value", *(run.label for run in runs)], *(row for row in rows if any(row[1:]))])
+    rows = []
+    for name in shown:
+        values = [_last_value(run, name) for run in runs]
+        if any(values):
+            rows.append([_titled(name, optimizers), *values])
+    labels = [run.label for run in runs]
+    return _table(["last value", *labels], rows)
+
+
+def _last_value(run: _Run, name: str) -> str:
+    _, values = run.series(name)
+    if not values:
+        return ""
+    last = values[-1]
+    if name.endswith("_bytes") and math.isfinite(last):
+        return human_bytes(last)
+    if abs(last) >= 1000:
+        return f"{last:,.0f}"
+    return f"{last:.4g}"
 
 
 def _titled(name: str, optimizers: Sequence[str]) -> str:
@@ -131,34 +189,68 @@ def _titled(name: str, optimizers: Sequence[str]) -> str:
     return f'<span title="{escape(name)}">{escape(title(name, optimizers))}</span>'
 
 
+def _charts(names: Sequence[str], runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
+    return _grid(_curve(name, runs, optimizers) for name in names)
+
+
 def _curve(name: str, runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
     is_training_loss = name in [f"{optimizer}/loss" for optimizer in optimizers]
-    lines = [Line(*run.series(name), run.colour, faint=is_training_loss) for run in runs]
+    lines = []
+    marks = []
+    for run in runs:
+        steps, values = run.series(name)
+        lines.append(Line(steps, values, run.colour, faint=is_training_loss))
+        if steps:
+            marks += run.marks()
     if is_training_loss:
         lines += [smoothed(line) for line in lines]
-    unit = "B" if name.endswith("_bytes") else "s" if name.endswith("_seconds") else "" if "_per_" in name else None
-    marks = [mark for run in runs if run.series(name)[0] for mark in run.marks()]
-    return _figure(_titled(name, optimizers), _image(chart(lines, marks, unit), "svg+xml", name))
+    svg = chart(lines, marks, _unit(name))
+    return _figure(_titled(name, optimizers), _image(svg, "svg+xml", "chart", name))
+
+
+def _unit(name: str) -> str | None:
+    """The unit on a metric's axis. A rate has an empty one, which still gives it prefixes such as k and M."""
+    if name.endswith("_bytes"):
+        return "B"
+    if name.endswith("_seconds"):
+        return "s"
+    if "_per_" in name:
+        return ""
+    return None
 
 
 def _samples(run: _Run) -> Iterator[str]:
-    by_name: dict[tuple[str, str], list[tuple[int, Path]]] = {}
-    for path in sorted(run.folder.glob("samples/*")):
-        if (match := re.fullmatch(r"(.+)-(\d{8,})\.(png|txt)", path.name)) and not path.is_symlink():
-            by_name.setdefault((match[1], match[3]), []).append((int(match[2]), path))
-    for (name, kind), found in by_name.items():
+    """For each name, a heading and a few samples, evenly spaced from the first to the last."""
+    for (name, extension), found in _sample_files(run.folder).items():
         yield f"<h3>{run.label}: {escape(name)}</h3>"
+        last = len(found) - 1
+        shown = {last * turn // (_SAMPLES_SHOWN - 1) for turn in range(_SAMPLES_SHOWN)}
         figures = []
-        for index in sorted({(len(found) - 1) * turn // (_SAMPLES_SHOWN - 1) for turn in range(_SAMPLES_SHOWN)}):
-            step, raw = found[index][0], found[index][1].read_bytes()
-            body = _image(raw, "png", name) if kind == "png" else f"<pre>\n{escape(raw.decode(errors='replace'))}</pre>"
+        for index in sorted(shown):
+            step, path = found[index]
+            raw = path.read_bytes()
+            if extension == "png":
+                body = _image(raw, "png", "sample", name)
+            else:
+                body = f"<pre>\n{escape(raw.decode(errors='replace'))}</pre>"
             figures.append(_figure(f"step {step:,}", body))
         yield _grid(figures)
 
 
-def _image(raw: bytes, kind: str, name: str) -> str:
-    source = f"data:image/{kind};base64,{base64.b64encode(raw).decode()}"
-    return f'<img class="{"sample" if kind == "png" else "chart"}" alt="{escape(name)}" src="{source}">'
+def _sample_files(folder: Path) -> dict[tuple[str, str], list[tuple[int, Path]]]:
+    """The step and file of each sample, by name and extension."""
+    files: dict[tuple[str, str], list[tuple[int, Path]]] = {}
+    for path in sorted(folder.glob("samples/*")):
+        match = _SAMPLE_NAME.fullmatch(path.name)
+        if match and not path.is_symlink():
+            name, step, extension = match.groups()
+            files.setdefault((name, extension), []).append((int(step), path))
+    return files
+
+
+def _image(raw: bytes, media_type: str, css_class: str, name: str) -> str:
+    source = f"data:image/{media_type};base64,{base64.b64encode(raw).decode()}"
+    return f'<img class="{css_class}" alt="{escape(name)}" src="{source}">'
 
 
 def _figure(caption: str, body: str) -> str:
@@ -170,14 +262,18 @@ def _grid(figures: Iterable[str]) -> str:
     return f'<div class="grid">{"".join(figures)}</div>'
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The cells are HTML already."""
-    cells = [
-        "".join(f"<{tag}>{cell}</{tag}>" for cell in row)
-        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
-    ]
-    return '<div class="wide"><table>' + "".join(f"<tr>{row}</tr>" for row in cells) + "</table></div>"
+    body = "".join(_table_row("td", row) for row in rows)
+    return f'<div class="wide"><table>{_table_row("th", header)}{body}</table></div>'
+
+
+def _table_row(tag: str, cells: Sequence[str]) -> str:
+    content = "".join(f"<{tag}>{cell}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>"
 
 
 def _text(value: Any) -> str:
-    return escape(value if isinstance(value, str) else json.dumps(value))
+    if isinstance(value, str):
+        return escape(value)
+    return escape(json.dumps(value))

@@ -29,17 +29,20 @@ _OF_AN_OPTIMIZER = {
 
 
 def optimizers_among(names: Collection[str]) -> list[str]:
+    """The optimizers that these metrics are of. Each logs a gradient norm."""
     return [name.removesuffix("/grad_norm") for name in names if name.endswith("/grad_norm")]
 
 
 def title(name: str, optimizers: Collection[str]) -> str:
-    """The words that the task chose stay as they are."""
+    """A metric's title in the report. The words that the task chose stay as they are."""
     owner, _, key = name.partition("/")
     if name in _WHOLE or not key:
         return _WHOLE.get(name, name)
     if owner in optimizers:
         words = _OF_AN_OPTIMIZER.get(key, f"Training {key}")
-        return f"{words} ({owner})" if len(optimizers) > 1 else words
+        if len(optimizers) > 1:
+            return f"{words} ({owner})"
+        return words
     if owner == "val":
         return f"Validation {key}"
     owner, _, key = name.rpartition("/")  # a set's name may hold slashes
