@@ -17,15 +17,17 @@ def read_run(folder: Path) -> dict[str, Any]:
             f"{folder} is a checkpoint. Name its run's folder, and add --checkpoint {folder} to evaluate this "
             f"step, or --set resume_from={folder} to train from it."
         )
+    config_file = folder / "config.json"
     if not os.path.lexists(folder / "checkpoints") and not (folder / "metrics.jsonl").exists():
-        own = folder / "config.json"
-        fix = f"Name {own} itself." if own.is_file() else "Name a run's folder or a JSON file."
+        fix = "Name a run's folder or a JSON file."
+        if config_file.is_file():
+            fix = f"Name {config_file} itself."
         raise UsageError(f"{folder} is a folder, but no run has been started in it. {fix}")
     saved = _config_of_newest_checkpoint(folder)
     try:
-        settings = read_json(folder / "config.json")
+        settings = read_json(config_file)
     except UsageError:
-        if saved is None or _has_content(folder / "config.json"):
+        if saved is None or _has_content(config_file):
             raise
         settings = saved
     if saved is not None:
@@ -67,7 +69,9 @@ def _working_folder(folder: Path, output_dir: Any) -> Path | None:
     tail = Path(output_dir).parts
     parts = Path(os.path.abspath(folder)).parts
     depth = len(parts) - len(tail)
-    return Path(*parts[:depth]) if depth > 0 and parts[depth:] == tail else None
+    if depth > 0 and parts[depth:] == tail:
+        return Path(*parts[:depth])
+    return None
 
 
 def _rebase_paths(settings: dict[str, Any], project: Path) -> None:
@@ -78,6 +82,7 @@ def _rebase_paths(settings: dict[str, Any], project: Path) -> None:
         if file.endswith(".py") and (project / file).is_file():
             settings["task"] = str(project / task)
     checkpoint = settings.get("checkpoint")
-    mirror = checkpoint.get("mirror") if isinstance(checkpoint, dict) else None
-    if isinstance(mirror, str) and (project / mirror).is_dir():
-        settings["checkpoint"]["mirror"] = str(project / mirror)
+    if isinstance(checkpoint, dict):
+        mirror = checkpoint.get("mirror")
+        if isinstance(mirror, str) and (project / mirror).is_dir():
+            checkpoint["mirror"] = str(project / mirror)

@@ -19,6 +19,7 @@ _STRUCTURE = re.compile(rf"({_STRING})(\s*:)?|[\[\]{{}}]")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in the config file at `path`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -40,12 +41,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str) -> Any:
+    """The value that `text` holds. Errors call the text `source`."""
     text = re.sub(r"\r\n?", "\n", text)
-    text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+    text = _COMMENT.sub(_blank, text)
+    text = _TRAILING_COMMA.sub(_blank, text)
     _check_structure(text, source)
 
     def finite(number: str) -> float:
-        if not math.isfinite(value := float(number)):
+        value = float(number)
+        if not math.isfinite(value):
             raise UsageError(f"{source}, line {_line(text, text.find(number))}: {number} is not a finite number.")
         return value
 
@@ -53,7 +57,9 @@ def parse_json(text: str, source: str) -> Any:
         return json.loads(text, parse_float=finite, parse_constant=finite)
     except json.JSONDecodeError as error:
         near = text[error.pos : error.pos + 30].partition("\n")[0]
-        where = f"at {near!r}" if near else "at the end of the line"
+        where = "at the end of the line"
+        if near:
+            where = f"at {near!r}"
         problem = error.msg.removesuffix(" at")
         raise UsageError(f"{source}, line {error.lineno}: not valid JSON {where}: {problem}.") from error
     except ValueError as error:
@@ -62,7 +68,9 @@ def parse_json(text: str, source: str) -> Any:
 
 def _blank(match: re.Match[str]) -> str:
     """Spaces in place of a comment or comma, so that errors still name the right line."""
-    return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
+    if match[1]:
+        return re.sub(r"[^\n]", " ", match[0])
+    return match[0]
 
 
 def _line(text: str, position: int) -> int:
@@ -70,7 +78,8 @@ def _line(text: str, position: int) -> int:
 
 
 def _check_structure(text: str, source: str) -> None:
-    open_objects: list[dict[str, int]] = []
+    """Refuse deep nesting and duplicate keys."""
+    open_objects: list[dict[str, int]] = []  # for each, the position of its keys so far
     for match in _STRUCTURE.finditer(text):
         if match[0] in ("{", "["):
             open_objects.append({})
@@ -83,7 +92,8 @@ def _check_structure(text: str, source: str) -> None:
                 key = json.loads(match[1])
             except ValueError:
                 return  # the parser names this fault
-            if (first := open_objects[-1].setdefault(key, match.start())) != match.start():
+            first = open_objects[-1].setdefault(key, match.start())
+            if first != match.start():
                 raise UsageError(
                     f"{source}, line {_line(text, match.start())}: duplicate key {key!r}, "
                     f"already on line {_line(text, first)}. Keep one."

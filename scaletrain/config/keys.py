@@ -11,8 +11,15 @@ from scaletrain.errors import suggest
 
 # Keys that the schema passes on without listing them, and other tools' words for ours.
 _UNLISTED = {
-    **{name: f"optimizer.{name}" for name in ("weight_decay", "betas", "eps", "momentum", "nesterov", "amsgrad")},
-    **{name: f"log.wandb.{name}" for name in ("project", "entity", "tags")},
+    "weight_decay": "optimizer.weight_decay",
+    "betas": "optimizer.betas",
+    "eps": "optimizer.eps",
+    "momentum": "optimizer.momentum",
+    "nesterov": "optimizer.nesterov",
+    "amsgrad": "optimizer.amsgrad",
+    "project": "log.wandb.project",
+    "entity": "log.wandb.entity",
+    "tags": "log.wandb.tags",
     "lr_scale": "optimizer.groups[].lr_scale",
     "match": "optimizer.groups[].match",
     "learning_rate": "optimizer.lr",
@@ -32,15 +39,23 @@ def suggest_key(key: str, known: Iterable[str], within: Sequence[str] = ()) -> s
     near_here = here.startswith("Did you mean")
     homes = _homes()
     if key not in homes and not near_here:
-        key = next(iter(get_close_matches(key, homes, n=1, cutoff=0.7)), key)
+        close = get_close_matches(key, homes, n=1, cutoff=0.7)
+        if close:
+            key = close[0]
     if key not in homes:
         return here
-    places = [place for place in homes[key] if within and place.startswith(f"{within[0]}.")] or homes[key]
+
+    places = homes[key]
+    if within:
+        in_same_section = [place for place in places if place.startswith(f"{within[0]}.")]
+        places = in_same_section or places
     if "." in places[0]:
         there = f"Did you mean {' or '.join(map(repr, places))}?"
     else:
         there = f"Did you mean {places[0]!r}, at the top level?"
-    return f"{here} {there}" if near_here and within else there
+    if near_here and within:
+        return f"{here} {there}"
+    return there
 
 
 def takes_text(names: Sequence[str]) -> bool:
@@ -70,24 +85,34 @@ def _homes() -> dict[str, list[str]]:
 
 
 def _inner(kind: Any, name: str) -> Any:
+    """The type of the key `name` in a value of the type `kind`."""
     section = _section(kind)
     if section and name in section.model_fields:
         return section.model_fields[name].annotation
-    return get_args(kind)[-1] if get_origin(kind) is dict else Any
+    if get_origin(kind) is dict:
+        return get_args(kind)[-1]
+    return Any
 
 
 def _section(kind: Any) -> type[Section] | None:
-    for own in _alternatives(kind):
-        if get_origin(own) is None and isinstance(own, type) and issubclass(own, Section):
-            return own
+    """The section that a value of the type `kind` may be."""
+    for alternative in _alternatives(kind):
+        if is_section(alternative):
+            return alternative
     return None
 
 
+def is_section(kind: Any) -> bool:
+    """Whether the type `kind` is a section itself, and no union or container of them."""
+    return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section)
+
+
 def _alternatives(kind: Any) -> Iterator[Any]:
+    """The members of a union, without their annotations."""
     if get_origin(kind) is Annotated:
         yield from _alternatives(get_args(kind)[0])
     elif get_origin(kind) in (Union, UnionType):
-        for own in get_args(kind):
-            yield from _alternatives(own)
+        for member in get_args(kind):
+            yield from _alternatives(member)
     else:
         yield kind

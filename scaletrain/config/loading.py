@@ -16,7 +16,7 @@ from scaletrain.config.adoption.launcher import adopt_launcher
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.folders import read_run
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
-from scaletrain.config.keys import suggest_key, takes_text
+from scaletrain.config.keys import is_section, suggest_key, takes_text
 from scaletrain.config.schema import Config, OpenSection, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password
@@ -25,7 +25,8 @@ from scaletrain.errors import UsageError, suggest
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_WORDS = {"true": True, "false": False, "null": None, "None": None}
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_WHOLE_NUMBER = r"[-+]?\d{1,30}"
 
 
 def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (), ranks: int | None = None) -> Config:
@@ -35,18 +36,21 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
     """
     if isinstance(sources, Config) and sources._adopted is not None and not overrides:
         return sources
+
     merged: dict[str, Any] = {}
-    for source in sources if isinstance(sources, list | tuple) else [sources]:
+    for source in _as_list(sources):
         merged = _add_layer(merged, _read(source))
     as_typed: dict[str, str] = {}
     for override in overrides:
         layer = _normalise(_parse_override(override), Config, f"--set {override}: ", ())
         merged = _add_layer(merged, layer)
         _note_spelling(override, layer, as_typed)
+
     draft = Draft(merged, ranks or launched_ranks())
     adopt_launcher(draft)
     adopt_deepspeed_file(draft)
     draft.settle_accumulation()
+
     try:
         config = Config.model_validate(draft.values)
     except ValidationError as error:
@@ -62,7 +66,9 @@ def given_values(value: Any) -> Any:
         return {key: given_values(item) for key, item in value if key in value.model_fields_set}
     if type(value) is dict:
         return {key: given_values(item) for key, item in value.items()}
-    return [given_values(item) for item in value] if type(value) is list else value
+    if type(value) is list:
+        return [given_values(item) for item in value]
+    return value
 
 
 def to_json(config: Config) -> dict[str, Any]:
@@ -77,7 +83,8 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     """One line for each key whose value differs between two stored configs."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in {**old, **new}:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+            inner_key = f"{key}.{name}" if key else name
+            yield from differences(old.get(name), new.get(name), inner_key)
     elif old != new:
         yield f"{key}: {json.dumps(old)} -> {json.dumps(new)}"
 
@@ -86,7 +93,9 @@ def by_name(sections: Mapping[str, T], names: Sequence[str], key: str, kind: str
     """The config's `key`, an object of sections, under the task's own `names`."""
     found = {}
     for written, section in sections.items():
-        matches = [written] if written in names else [name for name in names if str(name).lower() == written.lower()]
+        matches = [written]
+        if written not in names:
+            matches = [name for name in names if str(name).lower() == written.lower()]
         if len(matches) != 1:
             raise UsageError(f"{key}.{written}: no {kind} has that name. {suggest(written, map(str, names))}")
         if matches[0] in found:
@@ -96,22 +105,32 @@ def by_name(sections: Mapping[str, T], names: Sequence[str], key: str, kind: str
 
 
 def explain(error: ValidationError, key: str = "") -> str:
+    """A line for each of pydantic's complaints about the section at `key`."""
     lines = []
     for fault in error.errors():
-        where = ".".join(str(part) for part in (key, *fault["loc"]) if part != "") or "config"
+        parts = [str(part) for part in (key, *fault["loc"]) if part != ""]
+        where = ".".join(parts) or "config"
         if fault["type"] == "missing":
             lines.append(f"{where}: this key is required.")
         elif fault["type"] == "value_error":
             lines.append(f"{where}: {fault['ctx']['error']}")
         else:
-            wanted = "should be an object" if fault["type"] in ("model_type", "dict_type") else fault["msg"]
-            lines.append(
-                f"{where}: {wanted.removeprefix('Input ')}, not {json.dumps(fault['input'], default=repr):.80}."
-            )
+            wanted = fault["msg"].removeprefix("Input ")
+            if fault["type"] in ("model_type", "dict_type"):
+                wanted = "should be an object"
+            given = json.dumps(fault["input"], default=repr)
+            lines.append(f"{where}: {wanted}, not {given:.80}.")
     return "\n".join(lines)
 
 
+def _as_list(sources: Any) -> Sequence[Any]:
+    if isinstance(sources, list | tuple):
+        return sources
+    return [sources]
+
+
 def _read(source: Any) -> dict[str, Any]:
+    """One source as a layer: a dict with the schema's spelling of its keys."""
     if isinstance(source, Config):
         return given_values(source)
     if isinstance(source, Mapping):
@@ -122,6 +141,12 @@ def _read(source: Any) -> dict[str, Any]:
     if path.expanduser().is_dir():
         return _normalise(read_run(path.expanduser()), Config, f"{path}: ", ())
     layer = _normalise(read_json(path), Config, f"{path}: ", ())
+    _find_files_beside(path, layer)
+    return layer
+
+
+def _find_files_beside(path: Path, layer: dict[str, Any]) -> None:
+    """A task's file or a DeepSpeed file that isn't in the working folder may lie beside the config."""
     if isinstance(layer.get("task"), str):
         file = layer["task"].rpartition(":")[0]
         if file.endswith(".py") and not Path(file).exists() and (path.parent / file).exists():
@@ -129,24 +154,32 @@ def _read(source: Any) -> dict[str, Any]:
     file = _backend_keys(layer).get("deepspeed_config")
     if isinstance(file, str) and not os.path.exists(file) and os.path.exists(path.parent / file):
         layer["backend"]["deepspeed_config"] = str(path.parent / file)
-    return layer
 
 
 def _parse_override(override: str) -> dict[str, Any]:
+    """From "a.b=1" to {"a": {"b": 1}}."""
     key, equals, text = override.partition("=")
     names = key.strip().split(".")
     if not equals or not all(names):
         raise UsageError(f"--set {override}: write key=value, such as --set optimizer.lr=3e-4.")
-    value: Any = text
-    if text in _WORDS or text.lower() in ("true", "false"):
-        value = _WORDS.get(text, text.lower() == "true")
-    elif text.startswith(("{", "[", '"')):
-        value = parse_json(text, f"--set {key}")
-    elif not takes_text(names) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
-        value = int(text) if re.fullmatch(r"[-+]?\d{1,30}", text) else float(text)
+    value = _parse_value(text, key, names)
     for name in reversed(names):
         value = {name: value}
     return value
+
+
+def _parse_value(text: str, key: str, names: list[str]) -> Any:
+    if text in ("null", "None"):
+        return None
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text.startswith(("{", "[", '"')):
+        return parse_json(text, f"--set {key}")
+    if takes_text(names) or not re.fullmatch(_NUMBER, text):
+        return text
+    if re.fullmatch(_WHOLE_NUMBER, text):
+        return int(text)
+    return float(text)
 
 
 def _note_spelling(override: str, layer: dict[str, Any], as_typed: dict[str, str]) -> None:
@@ -166,59 +199,94 @@ def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any
     if len(path) > MAX_DEPTH:
         raise UsageError(f"{source}{path[0]} is nested deeper than {MAX_DEPTH} levels.")
     kind = _required(kind)
-    inner = get_args(kind)[-1] if get_origin(kind) in (dict, list) else Any
+    item_kind: Any = Any
+    if get_origin(kind) in (dict, list):
+        item_kind = get_args(kind)[-1]
     if type(value) is list:
-        return [_normalise(item, inner, source, (*path, str(i))) for i, item in enumerate(value)]
+        return [_normalise(item, item_kind, source, (*path, str(index))) for index, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return value
-    if get_origin(kind) is not None or not (isinstance(kind, type) and issubclass(kind, Section)):
-        return {key: _normalise(item, inner, source, (*path, str(key))) for key, item in value.items()}
+    if is_section(kind):
+        return _normalise_section(value, kind, source, path)
+    return {key: _normalise(item, item_kind, source, (*path, str(key))) for key, item in value.items()}
+
+
+def _normalise_section(
+    value: Mapping[Any, Any], section: type[Section], source: str, path: tuple[str, ...]
+) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for written, item in value.items():
-        key, where = str(written).strip().lower().replace("-", "_"), ".".join((*path, str(written)))
-        if key == "deepspeed_config" and kind is Config:
+        key = str(written).strip().lower().replace("-", "_")
+        where = ".".join((*path, str(written)))
+        if key == "deepspeed_config" and section is Config:
             raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
-        if key not in kind.model_fields:
-            if not issubclass(kind, OpenSection):
-                raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, kind.model_fields, path)}")
+        if key not in section.model_fields:
+            if not issubclass(section, OpenSection):
+                raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, section.model_fields, path)}")
             key = written
         if key in result:
             raise UsageError(f"{source}duplicate key {where!r}: it is also there in another spelling. Keep one.")
-        field = kind.model_fields.get("compile_options" if key == "compile" and kind is Config else key)
-        result[key] = _normalise(item, field.annotation if field else Any, source, (*path, key))
+        result[key] = _normalise(item, _field_kind(section, key), source, (*path, key))
     return result
+
+
+def _field_kind(section: type[Section], key: str) -> Any:
+    if key == "compile" and section is Config:  # an object there stands for the options
+        key = "compile_options"
+    if key in section.model_fields:
+        return section.model_fields[key].annotation
+    return Any
 
 
 def _required(kind: Any) -> Any:
     """The type that an optional one wraps."""
-    return get_args(kind)[0] if isinstance(kind, UnionType) and get_args(kind)[1:] == (NoneType,) else kind
+    if isinstance(kind, UnionType) and get_args(kind)[1:] == (NoneType,):
+        return get_args(kind)[0]
+    return kind
 
 
 def _backend_keys(layer: dict[str, Any]) -> dict[str, Any]:
-    return layer["backend"] if isinstance(layer.get("backend"), dict) else {}
+    backend = layer.get("backend")
+    if isinstance(backend, dict):
+        return backend
+    return {}
 
 
 def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """`layer` on top of `base`, without the keys of `base` that it supersedes."""
     try:
         layer = spell_out_compile(layer)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    for given, replaced in (("steps", "epochs"), ("epochs", "steps")):
-        if layer.get(given) is not None:
-            base = {key: value for key, value in base.items() if key != replaced}
+    base = dict(base)
+    if layer.get("steps") is not None:
+        base.pop("epochs", None)
+    if layer.get("epochs") is not None:
+        base.pop("steps", None)
     # A DeepSpeed file stands for a whole backend, so it replaces an earlier one and is replaced by a later one.
-    old, new = _backend_keys(base), _backend_keys(layer)
+    old = _backend_keys(base)
+    new = _backend_keys(layer)
     if new.get("deepspeed_config") or ("name" in new and old.get("deepspeed_config")):
-        base = {key: value for key, value in base.items() if key != "backend"}
+        base.pop("backend", None)
     return _merge(base, layer, Config)
 
 
 def _merge(base: Any, layer: Any, kind: Any) -> Any:
-    fields = getattr(kind := _required(kind), "model_fields", {})
-    if (shorthand := getattr(kind, "shorthand", None)) and isinstance(base, str | float):
+    """Objects merge key by key. Any other value of `layer` replaces that of `base`."""
+    kind = _required(kind)
+    shorthand = getattr(kind, "shorthand", None)
+    if shorthand and isinstance(base, str | float):
         base = {shorthand: base}
     if not (isinstance(base, dict) and isinstance(layer, dict)):
         return layer
-    inner = get_args(kind)[-1] if get_origin(kind) is dict else Any
-    merged = {k: _merge(base.get(k), v, fields[k].annotation if k in fields else inner) for k, v in layer.items()}
-    return base | merged
+    fields = getattr(kind, "model_fields", {})
+    merged = dict(base)
+    for key, value in layer.items():
+        if key in fields:
+            inner = fields[key].annotation
+        elif get_origin(kind) is dict:
+            inner = get_args(kind)[-1]
+        else:
+            inner = Any
+        merged[key] = _merge(base.get(key), value, inner)
+    return merged

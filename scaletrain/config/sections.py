@@ -10,18 +10,30 @@ from scaletrain.errors import suggest
 
 
 def whole_number(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    """An int in place of a float such as 1e3. Anything else is left for the schema to judge."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
 def path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Text in place of a path object."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def listed(value: Any) -> Any:
-    return [value] if type(value) in (str, int) else list(value) if isinstance(value, tuple) else value
+    """A list in place of a single name, a single number or a tuple."""
+    if type(value) in (str, int):
+        return [value]
+    if isinstance(value, tuple):
+        return list(value)
+    return value
 
 
 def bare_name(name: str) -> str:
+    """`name` in lower case and without separators, for comparing spellings."""
     return re.sub(r"[-_ ]", "", name.lower())
 
 
@@ -36,6 +48,7 @@ def choice(value: Any, choices: tuple[str, ...]) -> Any:
 
 
 def spelled(*choices: str) -> BeforeValidator:
+    """A validator that takes any spelling of one of `choices`."""
     return BeforeValidator(lambda value: choice(value, choices))
 
 
@@ -48,6 +61,8 @@ PathText = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeVali
 
 
 class Section(BaseModel):
+    """The base of the config and each of its sections: strict about types, and closed to unknown keys."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     shorthand: ClassVar[str | None] = None  # the key that a bare value stands for, as in "backend": "fsdp"
 
@@ -55,9 +70,12 @@ class Section(BaseModel):
     @classmethod
     def _expand(cls, value: Any) -> Any:
         bare = isinstance(value, str | os.PathLike) or type(value) in (int, float) or callable(value)
-        return {cls.shorthand: value} if cls.shorthand and bare else value
+        if cls.shorthand and bare:
+            return {cls.shorthand: value}
+        return value
 
     def _only(self, allowed: set[str], owner: str) -> None:
+        """Refuse any key outside `allowed` that differs from its default."""
         for key, spec in type(self).model_fields.items():
             if key not in allowed and getattr(self, key) != spec.default:
                 raise ValueError(f"{key!r} does not apply to {owner}. Remove it.")

@@ -4,8 +4,14 @@ import re
 
 from scaletrain.errors import UsageError
 
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 
 def parse_bytes(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())):
+    """The bytes in a size such as "500MB" or "80GiB"."""
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
         raise UsageError(f"{text!r} is not a size such as 500MB or 80GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    return int(float(number) * base ** _POWERS[prefix])

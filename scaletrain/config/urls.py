@@ -10,6 +10,7 @@ _TOKEN = re.compile(r"([?&][\w-]*(?:password|passwd|secret|token|sig|signature|k
 
 
 def hide_password(url: str) -> str:
+    """`url` with stars in place of its passwords and tokens."""
     links = _NEXT_IN_CHAIN.split(url)
     for pattern in (_PASSWORD, _TOKEN):
         links = [pattern.sub(rf"\1{_HIDDEN}", link) for link in links]
@@ -21,7 +22,9 @@ def hide_password_in(message: str, url: str) -> str:
     secrets = []
     for link in _NEXT_IN_CHAIN.split(url):
         secrets += [secret for _, secret in _PASSWORD.findall(link) + _TOKEN.findall(link)]
-    parts = [part for secret in secrets for part in re.split(r"[/?#@:\[\]]", secret)]
+    parts = []
+    for secret in secrets:
+        parts += re.split(r"[/?#@:\[\]]", secret)
     for text in sorted(filter(None, secrets + parts), key=len, reverse=True):
         message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", _HIDDEN, message, flags=re.IGNORECASE)
     return message

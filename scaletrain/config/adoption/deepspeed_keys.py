@@ -11,6 +11,7 @@ ZERO = "zero_optimization"
 
 
 def _under(section: str, kind: Any, names: str) -> dict[str, Any]:
+    """A table's entries for the space-separated `names` in `section`, each with the same type or value."""
     return {f"{section}.{name}".lstrip("."): kind for name in names.split()}
 
 
@@ -53,9 +54,22 @@ _IDLE = {
 _IDLE_SECTIONS = ("aio", "checkpoint")
 # Whole sections and keys that only say what DeepSpeed logs. They change no result, and get a note.
 _LOGGING = {
-    *("comms_config", "comms_logger", "monitor_config", "tensorboard", "wandb", "csv_monitor", "comet"),
-    *("flops_profiler", "timers", "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
-    *("log_level", f"{ZERO}.log_trace_cache_warnings", "activation_checkpointing.profile"),
+    "comms_config",
+    "comms_logger",
+    "monitor_config",
+    "tensorboard",
+    "wandb",
+    "csv_monitor",
+    "comet",
+    "flops_profiler",
+    "timers",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "dump_state",
+    "log_level",
+    f"{ZERO}.log_trace_cache_warnings",
+    "activation_checkpointing.profile",
 }
 # Refused unless they have this value, with which they do nothing.
 _NEUTRAL = {
@@ -69,17 +83,27 @@ _NEUTRAL = {
     "data_types.grad_accum_dtype": "fp32",
     "scheduler.params.last_batch_iteration": -1,
 }
+# Sections that are refused unless they are switched off.
 _FEATURES = {
-    *("amp", "autotuning", "compression_training", "curriculum_learning", "data_efficiency", "elasticity"),
-    *("hybrid_engine", "pipeline", "progressive_layer_drop", "sparse_attention", "tensor_parallel"),
-    *("torch_autocast", "activation_checkpointing"),
+    "amp",
+    "autotuning",
+    "compression_training",
+    "curriculum_learning",
+    "data_efficiency",
+    "elasticity",
+    "hybrid_engine",
+    "pipeline",
+    "progressive_layer_drop",
+    "sparse_attention",
+    "tensor_parallel",
+    "torch_autocast",
+    "activation_checkpointing",
 }
+# Other spellings that DeepSpeed accepts.
 _RENAMED = {
     "bfloat16.enabled": "bf16.enabled",
-    **{
-        f"{ZERO}.{old}": f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
-        for old in ("gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save")
-    },
+    f"{ZERO}.gather_16bit_weights_on_model_save": f"{ZERO}.stage3_gather_16bit_weights_on_model_save",
+    f"{ZERO}.stage3_gather_fp16_weights_on_model_save": f"{ZERO}.stage3_gather_16bit_weights_on_model_save",
     f"{ZERO}.cpu_offload_use_pin_memory": f"{ZERO}.offload_optimizer.pin_memory",
     **{key.replace("stage3_", ""): key for key in _TUNING if "stage3_" in key},
 }
@@ -96,28 +120,34 @@ def checked_settings(content: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The file's values by dotted key, in today's spelling. "auto" stays as it is."""
     settings: dict[str, Any] = {}
     for written, value in _leaves(content, ""):
-        key, where = _RENAMED.get(written.lower(), written.lower()), f"{source}: {written}"
+        key = _RENAMED.get(written.lower(), written.lower())
+        where = f"{source}: {written}"
         if key in _LOGGING:
             continue
         if key == ZERO and isinstance(value, bool):  # the oldest form
-            key, value = f"{ZERO}.stage", int(value)
+            key = f"{ZERO}.stage"
+            value = int(value)
         elif key in _OFFLOAD_SWITCHES:
             if _typed(value, bool, where) is not True:
                 continue
-            key, value = _OFFLOAD_SWITCHES[key], "cpu"
+            key = _OFFLOAD_SWITCHES[key]
+            value = "cpu"
+
+        section = key.partition(".")[0]
         if key in _KINDS:
-            if settings.setdefault(key, value := _typed(value, _KINDS[key], where)) != value and key not in _IDLE:
+            value = _typed(value, _KINDS[key], where)
+            first_value = settings.setdefault(key, value)
+            if first_value != value and key not in _IDLE:
                 raise UsageError(f"{where} contradicts another spelling of {key}. Keep one.")
         elif any(known.startswith(f"{key}.") for known in _KINDS):
             raise UsageError(f"{where} should be an object, not {json.dumps(value):.80}.")
-        elif key in _NEUTRAL or key.partition(".")[0] in _FEATURES:
+        elif key in _NEUTRAL or section in _FEATURES:
             if value not in (_NEUTRAL.get(key, "auto"), "auto"):
                 raise UsageError(f"{where} is {json.dumps(value):.80}, which scaletrain can't honour. Remove it.")
-        elif key.partition(".")[0] not in _IDLE_SECTIONS and not key.startswith(("optimizer.par", "scheduler.par")):
-            hint = suggest(key, [*_KINDS, *_NEUTRAL, *sorted(_LOGGING)])
-            raise UsageError(f"{where} is unknown, or not supported. {hint if 'mean' in hint else 'Remove it.'}")
-        else:
+        elif section in _IDLE_SECTIONS or key.startswith(("optimizer.par", "scheduler.par")):
             settings[key] = value
+        else:
+            raise _unknown_key(key, where)
     return settings
 
 
@@ -131,8 +161,8 @@ def logging_keys(content: Mapping[str, Any]) -> list[str]:
     """The keys and sections that ask DeepSpeed to log something."""
     keys = []
     for written, value in _leaves(content, ""):
-        enabled = value.get("enabled", True) if isinstance(value, Mapping) else value
-        if written.lower() in _LOGGING and value and enabled:
+        switched_off = isinstance(value, Mapping) and not value.get("enabled", True)
+        if written.lower() in _LOGGING and value and not switched_off:
             keys.append(written)
     return keys
 
@@ -141,28 +171,47 @@ def without_credentials(content: Mapping[str, Any]) -> dict[str, Any]:
     """A monitor's section may hold an `api_key`, which has no place in a run's files."""
     kept = {}
     for name, value in content.items():
-        if name != "api_key":
-            kept[name] = without_credentials(value) if isinstance(value, Mapping) else value
+        if name == "api_key":
+            continue
+        if isinstance(value, Mapping):
+            value = without_credentials(value)
+        kept[name] = value
     return kept
 
 
+def _unknown_key(key: str, where: str) -> UsageError:
+    hint = suggest(key, [*_KINDS, *_NEUTRAL, *sorted(_LOGGING)])
+    if "mean" not in hint:
+        hint = "Remove it."
+    return UsageError(f"{where} is unknown, or not supported. {hint}")
+
+
 def _leaves(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Each dotted key and its value. A logging section counts as one value, and a disabled feature as none."""
     for name, value in section.items():
-        if isinstance(value, Mapping) and f"{prefix}{name}" not in _KINDS and f"{prefix}{name}".lower() not in _LOGGING:
-            if not (name in _FEATURES and value.get("enabled") is False):
-                yield from _leaves(value, f"{prefix}{name}.")
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in _KINDS and key.lower() not in _LOGGING:
+            disabled = name in _FEATURES and value.get("enabled") is False
+            if not disabled:
+                yield from _leaves(value, f"{key}.")
         elif value is not None and not str(name).startswith("_"):  # "_comment" is a common stand-in for one
-            yield f"{prefix}{name}", value
+            yield key, value
 
 
 def _typed(value: Any, kind: Any, where: str) -> Any:
+    """`value` as the type `kind`, or "auto"."""
     if isinstance(value, str) and (kind is str or value.lower() == "auto"):
-        return value.lower() if value.lower() in ("auto", "cpu", "none", "nvme") else value
-    value = whole_number(value) if kind is int else value
+        if value.lower() in ("auto", "cpu", "none", "nvme"):
+            return value.lower()
+        return value
+    if kind is int:
+        value = whole_number(value)
     if kind is list:
         fits = isinstance(value, list) and len(value) == 2 and all(type(item) in (int, float) for item in value)
+    elif kind is float:
+        fits = type(value) in (int, float) and value >= 0
     else:
-        fits = type(value) in ((int, float) if kind is float else (kind,)) and value >= 0
+        fits = type(value) is kind and value >= 0
     if not fits:
         wanted = _WANTED.get(kind, "a list of two numbers")
         raise UsageError(f'{where} has the wrong type: it should be {wanted} or "auto", not {json.dumps(value):.80}.')

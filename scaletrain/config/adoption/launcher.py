@@ -1,12 +1,14 @@
 """What `accelerate launch` was told, in flags or in YAML. It hands that on in environment variables."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from scaletrain.config.adoption.draft import UNSET, Draft
+from scaletrain.config.adoption.draft import UNSET, Draft, backend_kind
+from scaletrain.config.backends import BACKENDS, BackendKind, backend_name
 from scaletrain.config.environment import accelerate_option, launcher_flag
 from scaletrain.config.jsonfile import read_json
-from scaletrain.config.sections import bare_name
 from scaletrain.errors import UsageError
 
 # FSDP1's strategies, in the order of their numbers: our backend, and whether blocks are resharded after their forward.
@@ -28,30 +30,20 @@ _REFUSED = {
 
 
 def adopt_launcher(draft: Draft) -> None:
+    """Take the launcher's settings into `draft`, and refuse those that can't be honoured."""
     for variable, title in _REFUSED.items():
         if _setting(variable):
             raise UsageError(f"The launcher asks for {title}, which scaletrain can't honour. Remove it.")
-    if precision := _setting("ACCELERATE_MIXED_PRECISION"):
-        if precision not in ("bf16", "fp16"):
-            raise UsageError(f"{_says('mixed_precision', precision)}, but scaletrain has only bf16 and fp16.")
-        draft.claim("precision", precision, _says("mixed_precision", precision))
-    if compiler := _setting("ACCELERATE_DYNAMO_BACKEND"):
-        if compiler.lower() != "inductor":
-            raise UsageError(f"{_says('dynamo_backend', compiler)}, but scaletrain compiles with inductor only.")
-        draft.claim("compile", True, _says("dynamo_backend", compiler))
-        _adopt_compile_options(draft)
-    # Outside DeepSpeed, Accelerate accepts this flag and then drops it.
-    steps = _setting("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or accelerate_option("gradient_accumulation_steps")
-    if steps:
-        origin = _says("gradient_accumulation_steps", steps)
-        draft.claim_accumulation(int(_number(steps, origin)), origin)
-    if limit := _setting("ACCELERATE_GRADIENT_CLIPPING"):
-        origin = _says("gradient_clipping", limit)
-        draft.claim("optimizer.clip_norm", _number(limit, origin) or None, origin)
+    _adopt_precision(draft)
+    _adopt_compile(draft)
+    _adopt_accumulation(draft)
+    _adopt_clipping(draft)
     if launcher_flag("ACCELERATE_USE_FSDP"):
-        _adopt_fsdp(draft)
+        _adopt_fsdp_strategy(draft)
+        _adopt_fsdp_blocks(draft)
     if launcher_flag("ACCELERATE_USE_DEEPSPEED"):
-        _adopt_deepspeed(draft)
+        _adopt_deepspeed_file(draft)
+        _adopt_zero_stage(draft)
 
 
 def zero_backend(stage: int, optimizer: str, parameters: str, source: str) -> str:
@@ -67,77 +59,159 @@ def zero_backend(stage: int, optimizer: str, parameters: str, source: str) -> st
         raise UsageError(f"{source}: offload_optimizer needs stage 2 or 3, not {stage}.")
     if stage == 3 and parameters == "cpu" and optimizer != "cpu":
         raise UsageError(f'{source}: offload_param needs offload_optimizer on the "cpu" as well.')
-    return f"zero{stage}" + "-offload" * (optimizer == "cpu") if stage else "ddp"
+    if stage == 0:
+        return "ddp"
+    name = backend_name("zero", stage, offload=optimizer == "cpu")
+    assert name is not None
+    return name
 
 
-def _adopt_compile_options(draft: Draft) -> None:
+def _adopt_precision(draft: Draft) -> None:
+    precision = _setting("ACCELERATE_MIXED_PRECISION")
+    if not precision:
+        return
+    origin = _says("mixed_precision", precision)
+    if precision not in ("bf16", "fp16"):
+        raise UsageError(f"{origin}, but scaletrain has only bf16 and fp16.")
+    draft.require("precision", precision, origin)
+
+
+def _adopt_compile(draft: Draft) -> None:
+    compiler = _setting("ACCELERATE_DYNAMO_BACKEND")
+    if not compiler:
+        return
+    origin = _says("dynamo_backend", compiler)
+    if compiler.lower() != "inductor":
+        raise UsageError(f"{origin}, but scaletrain compiles with inductor only.")
+    draft.require("compile", True, origin)
+
     mode = _setting("ACCELERATE_DYNAMO_MODE") or "default"
     if mode != "default":
         origin = _says("dynamo_mode", mode)
         if mode in _WITHOUT_CUDA_GRAPHS:
             origin += ", and CUDA graphs can't be used"
-        draft.claim("compile_options.mode", _WITHOUT_CUDA_GRAPHS.get(mode, mode), origin)
+        draft.require("compile_options.mode", _WITHOUT_CUDA_GRAPHS.get(mode, mode), origin)
     for option in ("fullgraph", "dynamic"):
         if launcher_flag(f"ACCELERATE_DYNAMO_USE_{option.upper()}"):
-            draft.claim(f"compile_options.{option}", True, _says(f"dynamo_use_{option}", "true"))
+            draft.require(f"compile_options.{option}", True, _says(f"dynamo_use_{option}", "true"))
 
 
-def _adopt_fsdp(draft: Draft) -> None:
+def _adopt_accumulation(draft: Draft) -> None:
+    # Outside DeepSpeed, Accelerate accepts this flag and then drops it.
+    steps = _setting("ACCELERATE_GRADIENT_ACCUMULATION_STEPS") or accelerate_option("gradient_accumulation_steps")
+    if steps:
+        origin = _says("gradient_accumulation_steps", steps)
+        draft.require_accumulation(int(_number(steps, origin)), origin)
+
+
+def _adopt_clipping(draft: Draft) -> None:
+    limit = _setting("ACCELERATE_GRADIENT_CLIPPING")
+    if limit:
+        origin = _says("gradient_clipping", limit)
+        draft.require("optimizer.clip_norm", _number(limit, origin) or None, origin)
+
+
+def _adopt_fsdp_strategy(draft: Draft) -> None:
     resharding = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").upper()  # FSDP1 keeps its strategy here too
     strategy = _setting("FSDP_SHARDING_STRATEGY") or "FULL_SHARD"
     if resharding not in ("TRUE", "FALSE", "NONE"):
         strategy = resharding
-    numbers = {str(number): name for number, name in enumerate(_STRATEGIES, 1)}
-    origin = _says("fsdp_sharding_strategy", strategy := numbers.get(strategy, strategy.upper()))
+    by_number = {str(number): name for number, name in enumerate(_STRATEGIES, 1)}
+    strategy = by_number.get(strategy, strategy.upper())
+    origin = _says("fsdp_sharding_strategy", strategy)
     if strategy not in _STRATEGIES:
         raise UsageError(f"{origin}, which is none of {', '.join(_STRATEGIES)}.")
+
     name, reshards = _STRATEGIES[strategy]
+    kind = BACKENDS[name]
+    shards_over_all_ranks = kind.shards_parameters and not kind.hybrid
     if launcher_flag("FSDP_OFFLOAD_PARAMS"):
-        if name != "fsdp":
+        if not shards_over_all_ranks:
             raise UsageError(f"{origin}, but fsdp_offload_params works with FULL_SHARD and SHARD_GRAD_OP only.")
-        draft.claim("backend.name", "fsdp-offload", "the launcher asks for FSDP with fsdp_offload_params")
-    elif name == "fsdp":  # also what the launcher says when it was told nothing, so any of the family fits
-        draft.claim("backend.name", name, "the launcher asks for FSDP", lambda ours: "sdp" in str(ours).lower())
+        draft.require("backend.name", "fsdp-offload", "the launcher asks for FSDP with fsdp_offload_params")
+    elif shards_over_all_ranks:  # also what the launcher says when it was told nothing, so any of the family fits
+        _require_backend(draft, name, "the launcher asks for FSDP", lambda ours: ours.engine == "fsdp")
     else:
-        draft.claim("backend.name", name, origin)
-    if name != "ddp" and (not reshards or resharding == "FALSE"):
-        cause = _says("fsdp_reshard_after_forward", "false") if reshards else origin
-        draft.claim("backend.reshard_after_forward", False, cause)
+        draft.require("backend.name", name, origin)
+
+    if not kind.shards_parameters:
+        return
+    if not reshards:
+        draft.require("backend.reshard_after_forward", False, origin)
+    elif resharding == "FALSE":
+        draft.require("backend.reshard_after_forward", False, _says("fsdp_reshard_after_forward", "false"))
+
+
+def _adopt_fsdp_blocks(draft: Draft) -> None:
     if launcher_flag("FSDP_ACTIVATION_CHECKPOINTING"):
-        draft.claim("activation_checkpointing", True, _says("fsdp_activation_checkpointing", "true"), bool)
-    if classes := _setting("FSDP_TRANSFORMER_CLS_TO_WRAP"):
+        draft.require("activation_checkpointing", True, _says("fsdp_activation_checkpointing", "true"), fits=bool)
+    classes = _setting("FSDP_TRANSFORMER_CLS_TO_WRAP")
+    if classes:
         names = [name.strip() for name in classes.split(",")]
-        draft.claim("blocks", names, _says("fsdp_transformer_layer_cls_to_wrap", classes))
-    if (policy := _setting("FSDP_AUTO_WRAP_POLICY")) and policy.upper() != "TRANSFORMER_BASED_WRAP":
+        draft.require("blocks", names, _says("fsdp_transformer_layer_cls_to_wrap", classes))
+    policy = _setting("FSDP_AUTO_WRAP_POLICY")
+    if policy and policy.upper() != "TRANSFORMER_BASED_WRAP":
         draft.notes.append(f"{_says('fsdp_auto_wrap_policy', policy)}, but models are sharded block by block")
 
 
-def _adopt_deepspeed(draft: Draft) -> None:
-    if path := _setting("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
-        content = read_json(Path(path))
-        ours = draft.get("backend.deepspeed_config")
-        if ours is not UNSET and content != (read_json(Path(ours)) if isinstance(ours, str) else ours):
-            raise draft.conflict(_says("deepspeed_config_file", path), "backend.deepspeed_config")
-        draft.offer("backend.deepspeed_config", path, _says("deepspeed_config_file", path))
-    stage = _setting("ACCELERATE_DEEPSPEED_ZERO_STAGE")
-    devices = [os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{what}_DEVICE") for what in ("OPTIMIZER", "PARAM")]
-    if stage is None and not any(devices):
-        if draft.get("backend.deepspeed_config") is UNSET:
-            origin = "the launcher asks for DeepSpeed"
-            draft.claim("backend.name", "zero2", origin, lambda ours: str(ours).lower().startswith("zero"))
+def _adopt_deepspeed_file(draft: Draft) -> None:
+    path = _setting("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    if not path:
         return
-    origin = _says("zero_stage", stage or "2") + f" with offload_optimizer_device {devices[0]}" * bool(devices[0])
-    name = zero_backend(int(_number(stage or "2", origin)), *(device or "none" for device in devices), "The launcher")  # type: ignore[call-arg]
-    draft.claim("backend.name", name, origin, lambda ours: not devices[0] and bare_name(str(ours)) == f"{name}offload")
-    if name == "zero3-offload":
-        origin = _says("offload_param_device", devices[1] or "none")
-        (draft.claim if devices[1] else draft.offer)("backend.offload_parameters", devices[1] == "cpu", origin)
+    origin = _says("deepspeed_config_file", path)
+    theirs = read_json(Path(path))
+    ours = draft.get("backend.deepspeed_config")
+    if isinstance(ours, str):
+        ours = read_json(Path(ours))
+    if ours is not UNSET and theirs != ours:
+        raise draft.conflict(origin, "backend.deepspeed_config")
+    draft.set_default("backend.deepspeed_config", path, origin)
+
+
+def _adopt_zero_stage(draft: Draft) -> None:
+    stage = _setting("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+    optimizer_device = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE")
+    parameter_device = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE")
+    if stage is None and not optimizer_device and not parameter_device:
+        if draft.get("backend.deepspeed_config") is UNSET:
+            _require_backend(draft, "zero2", "the launcher asks for DeepSpeed", lambda ours: ours.engine == "zero")
+        return
+
+    stage = stage or "2"
+    origin = _says("zero_stage", stage)
+    if optimizer_device:
+        origin += f" with offload_optimizer_device {optimizer_device}"
+    number = int(_number(stage, origin))
+    name = zero_backend(number, optimizer_device or "none", parameter_device or "none", "The launcher")
+    if optimizer_device:
+        draft.require("backend.name", name, origin)
+    else:  # offloading was left open
+        _require_backend(draft, name, origin, lambda ours: ours.engine == "zero" and ours.stage == number)
+
+    if "offload_parameters" in BACKENDS[name].keys:
+        origin = _says("offload_param_device", parameter_device or "none")
+        if parameter_device:
+            draft.require("backend.offload_parameters", parameter_device == "cpu", origin)
+        else:
+            draft.set_default("backend.offload_parameters", False, origin)
+
+
+def _require_backend(draft: Draft, name: str, origin: str, also_fits: Callable[[BackendKind], bool]) -> None:
+    """Require the backend `name`, unless the config has one that `also_fits`."""
+
+    def fits(written: Any) -> bool:
+        kind = backend_kind(written)
+        return kind is None or also_fits(kind)  # the schema refuses an unknown name, and suggests a known one
+
+    draft.require("backend.name", name, origin, fits)
 
 
 def _setting(variable: str) -> str | None:
     """None where the launcher was told nothing, which it has several words for."""
     value = os.environ.get(variable, "")
-    return None if value.lower() in ("", "no", "none", "false", "auto") else value
+    if value.lower() in ("", "no", "none", "false", "auto"):
+        return None
+    return value
 
 
 def _says(key: str, value: str) -> str:
