@@ -21,24 +21,32 @@ from scaletrain.cli.commands import (
 from scaletrain.cli.failure import explain
 from scaletrain.version import VERSION
 
+# In the order of the help.
+_COMMANDS = (init, train, submit, eval, report, export, inspect, plan, find_lr, find_batch_size, verify, doctor)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="scaletrain", description="The same training on DDP, FSDP and ZeRO.")
-    parser.add_argument("--version", action="version", version=f"scaletrain {VERSION}")
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (init, train, submit, eval, report, export, inspect, plan, find_lr, find_batch_size, verify, doctor):
-        summary = command.__doc__
-        subparser = commands.add_parser(
-            command.__name__.rpartition(".")[2].replace("_", "-"), help=summary, description=summary
-        )
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
-    arguments.words = list(sys.argv[1:] if argv is None else argv)
+    """Run the command that `argv` names, and return its exit code."""
+    if argv is None:
+        argv = sys.argv[1:]
+    arguments = _parser().parse_args(argv)
+    arguments.words = list(argv)  # for the ranks that --nproc starts
     try:
         return arguments.run(arguments)
     except Exception as error:
         return explain(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="scaletrain", description="The same training on DDP, FSDP and ZeRO.")
+    parser.add_argument("--version", action="version", version=f"scaletrain {VERSION}")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        name = command.__name__.rpartition(".")[2].replace("_", "-")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser

@@ -14,6 +14,7 @@ _OUR_RANK = "SCALETRAIN_NPROC"  # set for the ranks that --nproc starts, which s
 
 
 def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    """Add the CONFIG arguments and --set."""
     parser.add_argument(
         "configs",
         nargs="*" if optional else "+",
@@ -28,6 +29,7 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
 
 
 def at_least(least: int, **options: float | None) -> None:
+    """Refuse any of the `options` that is given and below `least`."""
     for name, value in options.items():
         if value is not None and not value >= least:
             raise UsageError(f"--{name.replace('_', '-')} should be {least} or more, not {value}.")
@@ -49,11 +51,13 @@ def start_ranks(arguments: argparse.Namespace, config: Config | None = None) -> 
 
     if config is not None:
         check_task(config)
-    return launch(arguments.nproc, arguments.words, getattr(arguments, "max_restarts", 0), {_OUR_RANK: "1"})
+    max_restarts = getattr(arguments, "max_restarts", 0)
+    return launch(arguments.nproc, arguments.words, max_restarts, {_OUR_RANK: "1"})
 
 
 def config_of(arguments: argparse.Namespace) -> Config:
-    return load_config(arguments.configs, arguments.set, arguments.nproc if starts_ranks(arguments) else None)
+    """The command's config, for the number of ranks that will run it."""
+    return load_config(arguments.configs, arguments.set, forked_ranks(arguments))
 
 
 def check_task(config: Config) -> None:
@@ -67,10 +71,21 @@ def check_task(config: Config) -> None:
 
 
 def forked_ranks(arguments: argparse.Namespace) -> int | None:
-    """--nproc, for the tools that fork their own ranks."""
-    return arguments.nproc if starts_ranks(arguments) else None
+    """--nproc, if this process is to start the ranks."""
+    if starts_ranks(arguments):
+        return arguments.nproc
+    return None
+
+
+def is_main_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def show(arguments: argparse.Namespace, findings: Any, text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(findings, indent=2) if arguments.json else text)
+    """On rank 0, print `text`, or with --json the `findings`."""
+    if not is_main_rank():
+        return
+    if arguments.json:
+        print(json.dumps(findings, indent=2))
+    else:
+        print(text)

@@ -20,7 +20,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     from scaletrain.tools.doctor import describe, examine
 
-    findings, speaks = examine(arguments.folder)
-    if speaks:
-        print(json.dumps(findings, indent=2) if arguments.json else describe(findings), flush=True)
-    return int(speaks and bool(findings["problems"]))
+    findings, this_rank_reports = examine(arguments.folder)
+    if not this_rank_reports:
+        return 0
+    if arguments.json:
+        print(json.dumps(findings, indent=2), flush=True)
+    else:
+        print(describe(findings), flush=True)
+    return int(bool(findings["problems"]))

@@ -3,12 +3,11 @@
 import argparse
 import json
 import math
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from scaletrain.cli.common import add_config, add_nproc, config_of, start_ranks, starts_ranks
+from scaletrain.cli.common import add_config, add_nproc, config_of, is_main_rank, start_ranks, starts_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +28,23 @@ def run(arguments: argparse.Namespace) -> int:
     from scaletrain.reporting.console import table
     from scaletrain.trainer.standalone import evaluate
 
-    checkpoint = best_checkpoint(Path(config.output_dir).expanduser()) if arguments.best else arguments.checkpoint
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    checkpoint = arguments.checkpoint
+    if arguments.best:
+        checkpoint = best_checkpoint(Path(config.output_dir).expanduser())
+    other_output = sys.stderr if arguments.json else sys.stdout
+    with redirect_stdout(other_output):
         metrics = evaluate(config, checkpoint=checkpoint)
-    if os.environ.get("RANK", "0") == "0":
-        storable = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        print(
-            json.dumps(storable)
-            if arguments.json
-            else table([(name, f"{value:.7g}") for name, value in metrics.items()])
-        )
+    if not is_main_rank():
+        return 0
+    if arguments.json:
+        print(json.dumps({name: _finite_or_none(value) for name, value in metrics.items()}))
+    else:
+        print(table([(name, f"{value:.7g}") for name, value in metrics.items()]))
     return 0
+
+
+def _finite_or_none(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    if math.isfinite(value):
+        return value
+    return None

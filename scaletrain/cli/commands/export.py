@@ -27,7 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
     from scaletrain.distributed.device import DTYPES
     from scaletrain.reporting.console import human_bytes
 
-    checkpoint = open_newest(best_checkpoint(arguments.source) if arguments.best else arguments.source)
+    source = arguments.source
+    if arguments.best:
+        source = best_checkpoint(source)
+    checkpoint = open_newest(source)
     files = export(
         checkpoint,
         arguments.out,

@@ -20,12 +20,11 @@ def run(arguments: argparse.Namespace) -> int:
     from scaletrain.tools.batch_finder import find_batch_size
 
     found = find_batch_size(config, nproc=forked_ranks(arguments), limit=arguments.limit, margin=arguments.margin)
-    lines = [
-        f"{trial['micro_batch_size']:>6}  {'fits' if trial['fits'] else 'out of memory'}" for trial in found["trials"]
-    ]
-    lines += [
-        "With the margin, and evened out over the batch:",
-        json.dumps({"micro_batch_size": found["micro_batch_size"]}),
-    ]
+    lines = []
+    for trial in found["trials"]:
+        outcome = "fits" if trial["fits"] else "out of memory"
+        lines.append(f"{trial['micro_batch_size']:>6}  {outcome}")
+    lines.append("With the margin, and evened out over the batch:")
+    lines.append(json.dumps({"micro_batch_size": found["micro_batch_size"]}))
     show(arguments, found, "\n".join(lines))
     return 0

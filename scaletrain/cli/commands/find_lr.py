@@ -1,10 +1,10 @@
 """Raise the learning rate step by step, and suggest the one at which the loss falls fastest."""
 
 import argparse
-import os
 from pathlib import Path
+from typing import Any
 
-from scaletrain.cli.common import add_config, add_nproc, config_of, forked_ranks, show
+from scaletrain.cli.common import add_config, add_nproc, config_of, forked_ranks, is_main_rank, show
 from scaletrain.errors import UsageError, explained
 
 
@@ -20,21 +20,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config, plot = config_of(arguments), arguments.plot
+    config = config_of(arguments)
+    plot = arguments.plot
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
         raise UsageError(f"--plot should name a .png, .svg or .pdf file in a folder that exists, not {str(plot)!r}.")
 
     from scaletrain.reporting.report.charts import draw_range_test
     from scaletrain.tools.lr_finder import find_lr
 
-    options = {name: getattr(arguments, name) for name in ("optimizer", "min_lr", "max_lr", "steps")}
-    found = find_lr(config, nproc=forked_ranks(arguments), **options)
-    lines = [f"No suggestion. {found['reason']}"]
-    if found["suggestion"]:
-        lines = [f"Suggested rate for {found['optimizer']}: {found['suggestion']:.2g}, where the loss falls fastest."]
-    lines += [f"The loss is lowest at {found['minimum']:.2g}."] if found["minimum"] else []
-    show(arguments, found, "\n".join([*lines, *[f"The curve is in {plot}."] * bool(found["curve"])]))
-    if found["curve"] and os.environ.get("RANK", "0") == "0":
+    found = find_lr(
+        config,
+        nproc=forked_ranks(arguments),
+        optimizer=arguments.optimizer,
+        min_lr=arguments.min_lr,
+        max_lr=arguments.max_lr,
+        steps=arguments.steps,
+    )
+    show(arguments, found, _describe(found, plot))
+    if found["curve"] and is_main_rank():
         with explained(f"write {plot}"):
             draw_range_test(found, plot)
     return 0
+
+
+def _describe(found: dict[str, Any], plot: Path) -> str:
+    if found["suggestion"]:
+        lines = [f"Suggested rate for {found['optimizer']}: {found['suggestion']:.2g}, where the loss falls fastest."]
+    else:
+        lines = [f"No suggestion. {found['reason']}"]
+    if found["minimum"]:
+        lines.append(f"The loss is lowest at {found['minimum']:.2g}.")
+    if found["curve"]:
+        lines.append(f"The curve is in {plot}.")
+    return "\n".join(lines)

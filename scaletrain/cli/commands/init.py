@@ -47,7 +47,16 @@ _CONFIG = {
     "eval": {"every_steps": 100},
     "log": {"every_steps": 50},
 }
-_OPTIONS = ["--nodes=1", "--ntasks-per-node=2", "--gpus-per-node=2", "--cpus-per-task=4", "--time=12:00:00"]
+_SBATCH_OPTIONS = [
+    "--nodes=1",
+    "--ntasks-per-node=2",
+    "--gpus-per-node=2",
+    "--cpus-per-task=4",
+    "--time=12:00:00",
+    "--signal=TERM@120",
+    "--requeue",
+    "--open-mode=append",
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,15 +65,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.folder
-    options = [*_OPTIONS, "--signal=TERM@120", "--requeue", "--open-mode=append"]
-    job = Job(options, [], sys.executable, folder.absolute(), folder.absolute(), 2, 0, through_accelerate=False)
+    job = Job(
+        options=_SBATCH_OPTIONS,
+        setup=[],
+        python=sys.executable,
+        working_folder=folder.absolute(),
+        folder=folder.absolute(),
+        ranks_per_node=2,
+        max_restarts=0,
+        through_accelerate=False,
+    )
     files = {"task.py": _TASK, "config.json": json.dumps(_CONFIG, indent=2) + "\n", "train.sbatch": job.script()}
-    if taken := [name for name in files if os.path.lexists(folder / name)]:
-        raise UsageError(f"{folder / taken[0]} exists, and nothing is overwritten. Name another folder.")
+    for name in files:
+        if os.path.lexists(folder / name):
+            raise UsageError(f"{folder / name} exists, and nothing is overwritten. Name another folder.")
     with explained(f"write to {folder}", UsageError):
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             (folder / name).write_bytes(os.fsencode(text))
-    print(f"Wrote {', '.join(files)}. Next:\n  cd {shlex.quote(str(folder))}\n  scaletrain train config.json")
-    print("  scaletrain train config.json --nproc 2 --set backend=fsdp --set steps=600\n  sbatch train.sbatch")
+    print(f"Wrote {', '.join(files)}. Next:")
+    print(f"  cd {shlex.quote(str(folder))}")
+    print("  scaletrain train config.json")
+    print("  scaletrain train config.json --nproc 2 --set backend=fsdp --set steps=600")
+    print("  sbatch train.sbatch")
     return 0

@@ -2,8 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from scaletrain.errors import ScaletrainError
+
+if TYPE_CHECKING:
+    from scaletrain.checkpoint.manifest import Manifest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,42 +20,64 @@ def run(arguments: argparse.Namespace) -> int:
     from scaletrain.checkpoint.folder.store import Store, find_checkpoints
     from scaletrain.checkpoint.reader import Checkpoint
     from scaletrain.checkpoint.tensorfile import DamagedError
-    from scaletrain.reporting.console import human_bytes
 
-    manifest, failed, best = None, False, Store(arguments.source).best().get("step")
+    best_step = Store(arguments.source).best().get("step")
+    newest = None
+    failed = False
     for path in reversed(find_checkpoints(arguments.source)):
         try:
             checkpoint = Checkpoint(path)
-            checkpoint.verify() if arguments.verify else checkpoint.check_files()
+            if arguments.verify:
+                checkpoint.verify()
+            else:
+                checkpoint.check_files()
         except ScaletrainError as error:
-            print(f"{path.name}  {'DAMAGED' if isinstance(error, DamagedError) else 'UNREADABLE'}: {error}")
+            state = "DAMAGED" if isinstance(error, DamagedError) else "UNREADABLE"
+            print(f"{path.name}  {state}: {error}")
             failed = True
             continue
-        manifest, layout = checkpoint.manifest, checkpoint.manifest.layout
-        facts = [f"step {manifest.step}", human_bytes(manifest.nbytes)]
-        facts += [f"{layout.backend} on {layout.ranks} rank(s), {layout.precision}", f"{manifest.saved_at[:19]} UTC"]
-        print(
-            "  ".join(
-                [
-                    path.name,
-                    *facts,
-                    *["milestone"] * manifest.milestone,
-                    *["best"] * (manifest.step == best),
-                    *["verified"] * arguments.verify,
-                ]
-            )
-        )
+        newest = checkpoint.manifest
+        print(_summary(path, checkpoint.manifest, best_step, arguments.verify))
     for path in Store(arguments.source).damaged():
         print(f"{path.name}  set aside")
-    if manifest:
-        data = manifest.data
-        whole = "a stream" if data.size is None else f"{data.size:,}"
-        print(f"\nAt step {manifest.step}: epoch {data.epoch + 1}, example {data.offset:,} of {whole}")
-        for name, model in manifest.models.items():
-            tensors = [manifest.tensors[key] for key in set(model.tensors.values())]
-            size = human_bytes(sum(tensor.nbytes for tensor in tensors))
-            print(f"model {name}: {sum(tensor.numel for tensor in tensors):,} values in {len(tensors)} tensors, {size}")
-        for name, optimizer in manifest.optimizers.items():
-            print(f"optimizer {name}: {optimizer.type}, {len(optimizer.groups)} group(s)")
-        print("written with " + ", ".join(f"{name} {version}" for name, version in manifest.libraries.items()))
+    if newest:
+        _print_contents(newest)
     return int(failed)
+
+
+def _summary(path: Path, manifest: "Manifest", best_step: int | None, verified: bool) -> str:
+    from scaletrain.reporting.console import human_bytes
+
+    layout = manifest.layout
+    facts = [
+        path.name,
+        f"step {manifest.step}",
+        human_bytes(manifest.nbytes),
+        f"{layout.backend} on {layout.ranks} rank(s), {layout.precision}",
+        f"{manifest.saved_at[:19]} UTC",
+    ]
+    if manifest.milestone:
+        facts.append("milestone")
+    if manifest.step == best_step:
+        facts.append("best")
+    if verified:
+        facts.append("verified")
+    return "  ".join(facts)
+
+
+def _print_contents(manifest: "Manifest") -> None:
+    from scaletrain.reporting.console import human_bytes
+
+    data = manifest.data
+    whole = "a stream"
+    if data.size is not None:
+        whole = f"{data.size:,}"
+    print(f"\nAt step {manifest.step}: epoch {data.epoch + 1}, example {data.offset:,} of {whole}")
+    for name, model in manifest.models.items():
+        tensors = [manifest.tensors[key] for key in set(model.tensors.values())]
+        values = sum(tensor.numel for tensor in tensors)
+        size = human_bytes(sum(tensor.nbytes for tensor in tensors))
+        print(f"model {name}: {values:,} values in {len(tensors)} tensors, {size}")
+    for name, optimizer in manifest.optimizers.items():
+        print(f"optimizer {name}: {optimizer.type}, {len(optimizer.groups)} group(s)")
+    print("written with " + ", ".join(f"{name} {version}" for name, version in manifest.libraries.items()))

@@ -19,42 +19,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     at_least(1, ranks=arguments.ranks)
-    config = load_config(arguments.configs, arguments.set, arguments.ranks) if arguments.configs else None
+    config = None
+    if arguments.configs:
+        config = load_config(arguments.configs, arguments.set, arguments.ranks)
 
     from scaletrain.tools.planner import plan
 
-    options = {name: getattr(arguments, name) for name in ("ranks", "memory", "params", "precision")}
-    report = plan(config, **options)
+    report = plan(
+        config, ranks=arguments.ranks, memory=arguments.memory, params=arguments.params, precision=arguments.precision
+    )
     show(arguments, report, _describe(report))
     return 0
 
 
 def _describe(report: dict[str, Any]) -> str:
-    from scaletrain.reporting.console import human_bytes, table
+    from scaletrain.reporting.console import human_bytes
 
     backends = {name: entry for name, entry in report.items() if name not in ("recommended", "note")}
-    columns = ["weights", "gradients", "optimizer", "buffers", "host", "communicated"]
-    rows = [["for each rank", *columns]]
-    rows += [[name, *(human_bytes(entry[f"{key}_bytes"]) for key in columns)] for name, entry in backends.items()]
+    common = report["ddp"]  # for the figures that are the same on every backend
+    has_budget = "recommended" in report
     lines = [
-        table(rows),
-        f"A checkpoint takes {human_bytes(report['ddp']['checkpoint_bytes'])}. Traffic is for one step.",
-        f"Background saves take another {human_bytes(report['ddp']['save_buffer_bytes'])} of each rank's host memory.",
+        _state_table(backends),
+        f"A checkpoint takes {human_bytes(common['checkpoint_bytes'])}. Traffic is for one step.",
+        f"Background saves take another {human_bytes(common['save_buffer_bytes'])} of each rank's host memory.",
     ]
     for key, title in (("without_checkpointing", "Without"), ("with_checkpointing", "With")):
-        if first := report["ddp"].get(key):
-            lines.append(f"\n{title} activation checkpointing, at micro-batches of {first['micro_batch_size']}:")
-            rows = [["", "activations", "peak", "largest micro-batch" * ("recommended" in report)]]
-            for name, entry in backends.items():
-                largest = "refused" if "refused" in entry else str(entry[key].get("largest_micro_batch", ""))
-                rows.append(
-                    [name, *(human_bytes(entry[key][f"{size}_bytes"]) for size in ("activation", "peak")), largest]
-                )
-            lines.append(table(rows))
-    lines += [entry["refused"] for entry in backends.values() if "refused" in entry][:1]
+        if common.get(key):
+            lines.append(f"\n{title} activation checkpointing, at micro-batches of {common[key]['micro_batch_size']}:")
+            lines.append(_activation_table(backends, key, has_budget))
+    refusals = [entry["refused"] for entry in backends.values() if "refused" in entry]
+    if refusals:
+        lines.append(refusals[0])
     lines.append(report.get("note", ""))
-    if "recommended" not in report:
-        return "\n".join([*lines, "Add --memory to see what fits."])
-    if not report["recommended"]:
-        return "\n".join([*lines, "Nothing fits. Use more ranks, bf16, shorter examples or smaller blocks."])
-    return "\n".join([*lines, "Likely the fastest that fits:", json.dumps(report["recommended"])])
+
+    if not has_budget:
+        lines.append("Add --memory to see what fits.")
+    elif not report["recommended"]:
+        lines.append("Nothing fits. Use more ranks, bf16, shorter examples or smaller blocks.")
+    else:
+        lines.append("Likely the fastest that fits:")
+        lines.append(json.dumps(report["recommended"]))
+    return "\n".join(lines)
+
+
+def _state_table(backends: dict[str, Any]) -> str:
+    from scaletrain.reporting.console import human_bytes, table
+
+    columns = ["weights", "gradients", "optimizer", "buffers", "host", "communicated"]
+    rows = [["for each rank", *columns]]
+    for name, entry in backends.items():
+        sizes = [human_bytes(entry[f"{column}_bytes"]) for column in columns]
+        rows.append([name, *sizes])
+    return table(rows)
+
+
+def _activation_table(backends: dict[str, Any], key: str, has_budget: bool) -> str:
+    from scaletrain.reporting.console import human_bytes, table
+
+    last_title = "largest micro-batch" if has_budget else ""
+    rows = [["", "activations", "peak", last_title]]
+    for name, entry in backends.items():
+        figures = entry[key]
+        largest = str(figures.get("largest_micro_batch", ""))
+        if "refused" in entry:
+            largest = "refused"
+        rows.append([name, human_bytes(figures["activation_bytes"]), human_bytes(figures["peak_bytes"]), largest])
+    return table(rows)

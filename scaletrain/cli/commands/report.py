@@ -14,7 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from scaletrain.reporting.report.page import page
 
-    out = arguments.out or (arguments.runs[0] if len(arguments.runs) == 1 else Path()) / "report.html"
+    if arguments.out:
+        out = arguments.out
+    elif len(arguments.runs) == 1:
+        out = arguments.runs[0] / "report.html"
+    else:
+        out = Path("report.html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out should name an .html file, not {str(out)!r}.")
     with explained("make the report", UsageError):

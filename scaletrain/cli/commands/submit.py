@@ -46,35 +46,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     at_least(1, nodes=arguments.nodes, ranks_per_node=arguments.ranks_per_node, warn_seconds=arguments.warn_seconds)
     at_least(0, max_restarts=arguments.max_restarts)
-    if not (match := re.fullmatch(r"(?:[\w.-]+:)?([0-9]+)", arguments.gpus_per_node)):
-        raise UsageError(f"--gpus-per-node should look like 8 or h100:8, not {arguments.gpus_per_node!r}.")
-    gpus = int(match[1])
+    gpus = _gpu_count(arguments.gpus_per_node)
     per_node = arguments.ranks_per_node or gpus or 1
     if 0 < gpus < per_node:
         raise UsageError(f"--ranks-per-node is {per_node}, but each rank needs one of the {gpus} GPU(s) to itself.")
-    config = load_config(arguments.configs, arguments.set, arguments.nodes * per_node)
+    ranks = arguments.nodes * per_node
+    config = load_config(arguments.configs, arguments.set, ranks)
+
     output = Path(config.output_dir).expanduser().absolute()
     folder = output / "slurm" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    through_accelerate = arguments.launcher == "accelerate" and arguments.nodes * per_node > 1
-    options = [f"--job-name={arguments.job_name or output.name}", f"--nodes={arguments.nodes}"]
-    options += [f"--ntasks-per-node={1 if through_accelerate else per_node}"]
-    options += [f"--gpus-per-node={arguments.gpus_per_node}"] * bool(gpus)
-    if arguments.cpus_per_task is None:  # SLURM's default of one core would starve the ranks and their loaders
-        arguments.cpus_per_task = (4 if gpus else 1) * (per_node if through_accelerate else 1)
-    options += [f"--{name.replace('_', '-')}={value}" for name in _PLAIN if (value := getattr(arguments, name))]
-    options += [*_timing(arguments), "--requeue", "--open-mode=append", f"--output={log_pattern(folder)}"]
-    options += map(_passed_on, arguments.sbatch)
+    through_accelerate = arguments.launcher == "accelerate" and ranks > 1
+    options = [f"--job-name={arguments.job_name or output.name}"]
+    options += _resources(arguments, gpus, per_node, through_accelerate)
+    options += _timing(arguments)
+    options += ["--requeue", "--open-mode=append", f"--output={log_pattern(folder)}"]
+    options += [_passed_on(option) for option in arguments.sbatch]
     require_password(config.checkpoint.mirror or "")
     check_task(config)
+
     job = Job(
-        options,
-        arguments.setup,
-        sys.executable,
-        Path.cwd(),
-        folder,
-        per_node,
-        arguments.max_restarts,
-        through_accelerate,
+        options=options,
+        setup=arguments.setup,
+        python=sys.executable,
+        working_folder=Path.cwd(),
+        folder=folder,
+        ranks_per_node=per_node,
+        max_restarts=arguments.max_restarts,
+        through_accelerate=through_accelerate,
     )
     if arguments.dry_run:
         print(job.script(), end="")
@@ -84,8 +82,39 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _gpu_count(gpus_per_node: str) -> int:
+    match = re.fullmatch(r"(?:[\w.-]+:)?([0-9]+)", gpus_per_node)
+    if not match:
+        raise UsageError(f"--gpus-per-node should look like 8 or h100:8, not {gpus_per_node!r}.")
+    return int(match[1])
+
+
+def _resources(arguments: argparse.Namespace, gpus: int, ranks_per_node: int, through_accelerate: bool) -> list[str]:
+    """sbatch's options for what the job runs on."""
+    if through_accelerate:  # one task on each node starts that node's ranks
+        tasks_per_node = 1
+        ranks_per_task = ranks_per_node
+    else:
+        tasks_per_node = ranks_per_node
+        ranks_per_task = 1
+    options = [f"--nodes={arguments.nodes}", f"--ntasks-per-node={tasks_per_node}"]
+    cores_per_rank = 1
+    if gpus:
+        options.append(f"--gpus-per-node={arguments.gpus_per_node}")
+        cores_per_rank = 4
+    if arguments.cpus_per_task is None:  # SLURM's default of one core would starve the ranks and their loaders
+        arguments.cpus_per_task = cores_per_rank * ranks_per_task
+    for name in _PLAIN:
+        value = getattr(arguments, name)
+        if value:
+            options.append(f"--{name.replace('_', '-')}={value}")
+    return options
+
+
 def _timing(arguments: argparse.Namespace) -> list[str]:
-    if not (seconds := parse_duration(arguments.time)):
+    """sbatch's options for the time limit, and for the signal that leaves time to save before it."""
+    seconds = parse_duration(arguments.time)
+    if not seconds:
         raise UsageError(f"--time should look like 90 (minutes), 12:00:00 or 2-00:00:00, not {arguments.time!r}.")
     warning = arguments.warn_seconds or max(1, min(120, seconds // 4))
     if warning >= min(seconds, 2**16):
@@ -94,14 +123,18 @@ def _timing(arguments: argparse.Namespace) -> list[str]:
 
 
 def _passed_on(option: str) -> str:
-    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z-]+)(=.*)?", option, re.DOTALL)):
+    """The value of one --sbatch, as an option of sbatch."""
+    match = re.fullmatch(r"(?:--)?([a-z][a-z-]+)(=.*)?", option, re.DOTALL)
+    if not match:
         raise UsageError(f"--sbatch takes a long option, such as --sbatch=--mail-type=END, not {option!r}.")
-    if match[1] in _OURS:
-        raise UsageError(f"--sbatch can't set --{match[1]}, which the job depends on. See scaletrain submit --help.")
-    return f"--{match[1]}{match[2] or ''}"
+    name, value = match.groups(default="")
+    if name in _OURS:
+        raise UsageError(f"--sbatch can't set --{name}, which the job depends on. See scaletrain submit --help.")
+    return f"--{name}{value}"
 
 
 def _submit(job: Job, config: str) -> str:
+    """Write the job's folder, queue the job, and return its number."""
     if not shutil.which("sbatch"):
         raise UsageError("There is no sbatch on this machine. Submit from a login node, or look with --dry-run.")
     with explained(f"write to {job.folder}", UsageError):
@@ -111,7 +144,8 @@ def _submit(job: Job, config: str) -> str:
             file.write(config)
         if job.through_accelerate:
             (job.folder / "accelerate.yaml").write_text(ACCELERATE_SETTINGS)
-        (script := job.folder / "job.sbatch").write_bytes(os.fsencode(job.script()))
+        script = job.folder / "job.sbatch"
+        script.write_bytes(os.fsencode(job.script()))
     unwritable = [option for option in job.options if not fits_a_directive(option)]
     result = subprocess.run(["sbatch", "--parsable", *unwritable, script], capture_output=True, text=True)
     if result.returncode:

@@ -1,6 +1,7 @@
 """Train a few steps on each backend, with a resume in the middle, and compare them with one process."""
 
 import argparse
+from typing import Any
 
 from scaletrain.cli.common import add_config, at_least, show
 from scaletrain.config.loading import load_config
@@ -19,7 +20,6 @@ def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 past the tolerance."""
     at_least(1, nproc=arguments.nproc)
 
-    from scaletrain.reporting.console import human_bytes, table
     from scaletrain.tools.verification import default_ranks, verify
 
     config = load_config(arguments.configs, arguments.set, arguments.nproc or default_ranks())
@@ -27,21 +27,41 @@ def run(arguments: argparse.Namespace) -> int:
     found = verify(
         config, backends=backends, nproc=arguments.nproc, steps=arguments.steps, tolerance=arguments.tolerance
     )
-    rows = [["", "weights", "largest", "grad norm", "ms/step", "memory", ""]]
-    for own in found["runs"]:
-        if "error" in own:
-            rows.append([own["name"], *[""] * 5, "FAILED"])
-            continue
-        gaps = [
-            "NaN" if own[key] is None else f"{own[key]:.1e}"
-            for key in ("weights", "largest_weight_difference", "grad_norm")
-        ]
-        costs = [f"{1000 * own['step_seconds']:.0f}", human_bytes(own["memory_bytes"])]
-        rows.append([own["name"], *gaps, *costs, "ok" if own["passed"] else "DIFFERS"])
-    lines = [table(rows), "`weights` is their difference as a share of how far they moved.", *found["remarks"]]
-    lines += [f"{own['name']}: {own['error']}" for own in found["runs"] if "error" in own]
-    lines += [f"Likely cause: {cause}" for cause in found["causes"]]
-    show(
-        arguments, found, "\n".join([*lines, f"{'Passed' if found['passed'] else 'Failed'} at {found['tolerance']:g}."])
-    )
+    show(arguments, found, _describe(found))
     return int(not found["passed"])
+
+
+def _describe(found: dict[str, Any]) -> str:
+    from scaletrain.reporting.console import table
+
+    rows = [["", "weights", "largest", "grad norm", "ms/step", "memory", ""]]
+    rows += [_row(trial) for trial in found["runs"]]
+    lines = [table(rows), "`weights` is their difference as a share of how far they moved."]
+    lines += found["remarks"]
+    lines += [f"{trial['name']}: {trial['error']}" for trial in found["runs"] if "error" in trial]
+    lines += [f"Likely cause: {cause}" for cause in found["causes"]]
+    outcome = "Passed" if found["passed"] else "Failed"
+    lines.append(f"{outcome} at {found['tolerance']:g}.")
+    return "\n".join(lines)
+
+
+def _row(trial: dict[str, Any]) -> list[str]:
+    from scaletrain.reporting.console import human_bytes
+
+    if "error" in trial:
+        return [trial["name"], "", "", "", "", "", "FAILED"]
+    return [
+        trial["name"],
+        _difference(trial["weights"]),
+        _difference(trial["largest_weight_difference"]),
+        _difference(trial["grad_norm"]),
+        f"{1000 * trial['step_seconds']:.0f}",
+        human_bytes(trial["memory_bytes"]),
+        "ok" if trial["passed"] else "DIFFERS",
+    ]
+
+
+def _difference(value: float | None) -> str:
+    if value is None:
+        return "NaN"
+    return f"{value:.1e}"
