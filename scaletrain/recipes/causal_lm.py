@@ -25,7 +25,7 @@ Batch = dict[str, torch.Tensor]
 
 
 class CausalLM(st.Task):
-    """`model` is a name on the Hugging Face hub or a folder. `data` is text or JSON Lines."""
+    """Fine-tunes `model`, a name on the Hugging Face hub or a folder, on `data`, which is text or JSON Lines."""
 
     def __init__(
         self,
@@ -37,24 +37,36 @@ class CausalLM(st.Task):
     ) -> None:
         if max_length < 2 or lora_rank < 0:
             raise st.UsageError("task_args: max_length must be 2 or more, and lora_rank 0 or more.")
-        self.name, self.max_length, self.lora_rank, self.sample_prompt = model, max_length, lora_rank, sample_prompt
+        self.name = model
+        self.max_length = max_length
+        self.lora_rank = lora_rank
+        self.sample_prompt = sample_prompt
         self.documents = read_documents(data)
         try:
-            self.pretrained, self.tokenizer = Pretrained(model), AutoTokenizer.from_pretrained(model)
+            self.pretrained = Pretrained(model)
+            self.tokenizer = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise st.UsageError(f"task_args.model: can't open {model!r}: {str(error).splitlines()[0]}") from None
 
     def build(self) -> Any:
-        model = self.pretrained.blank() if self.pretrained.complete else AutoModelForCausalLM.from_pretrained(self.name)
+        model = self._base_model()
         model.name_or_path = model.config.name_or_path = self.name  # an adapter's export points there
-        if self.max_length > (limit := getattr(model.config, "max_position_embeddings", self.max_length)):
+        limit = getattr(model.config, "max_position_embeddings", self.max_length)
+        if self.max_length > limit:
             raise st.UsageError(f"task_args.max_length is {self.max_length}, but {self.name} takes {limit} at most.")
         if not self.lora_rank:
             return model
         from peft import LoraConfig, get_peft_model
 
-        size = {"r": self.lora_rank, "lora_alpha": 2 * self.lora_rank}
-        return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules=lora_targets(model), **size))
+        lora = LoraConfig(
+            task_type="CAUSAL_LM", target_modules=lora_targets(model), r=self.lora_rank, lora_alpha=2 * self.lora_rank
+        )
+        return get_peft_model(model, lora)
+
+    def _base_model(self) -> Any:
+        if self.pretrained.complete:
+            return self.pretrained.blank()  # its weights are read later, one tensor at a time
+        return AutoModelForCausalLM.from_pretrained(self.name)
 
     def models(self) -> dict[str, st.Model]:
         with tempfile.TemporaryDirectory() as folder:  # so that the export holds the tokenizer too
@@ -66,39 +78,51 @@ class CausalLM(st.Task):
         return {"lm": st.Model(self.build, files=files)}
 
     def init_lora(self, module: Any) -> None:
+        """Gives the adapters their first values, which the pretrained weights don't hold."""
         if hasattr(module, "reset_lora_parameters"):
             module.reset_lora_parameters("default", True)
 
     def data(self) -> dict[str, st.Data]:
-        prompts = self.tokenizer([prompt for prompt, _ in self.documents], verbose=False)["input_ids"]
-        texts = self.tokenizer([text for _, text in self.documents], add_special_tokens=False, verbose=False)[
-            "input_ids"
-        ]
-        examples, cut = [], 0
-        for (written, _), prompt, text in zip(self.documents, prompts, texts, strict=True):
-            text += [self.tokenizer.eos_token_id] * (self.tokenizer.eos_token_id is not None)
-            tokens, labels = torch.tensor(prompt + text), torch.tensor([IGNORED] * len(prompt) + text)
+        prompts = self.tokenizer([prompt for prompt, _ in self.documents], verbose=False)
+        texts = self.tokenizer([text for _, text in self.documents], add_special_tokens=False, verbose=False)
+        examples = []
+        cut_short = 0
+        for (prompt, _), prompt_ids, text_ids in zip(
+            self.documents, prompts["input_ids"], texts["input_ids"], strict=True
+        ):
+            if self.tokenizer.eos_token_id is not None:
+                text_ids.append(self.tokenizer.eos_token_id)
+            tokens = torch.tensor(prompt_ids + text_ids)
+            labels = torch.tensor([IGNORED] * len(prompt_ids) + text_ids)
             # Plain text goes on in further examples. A completion would lose its prompt there, so it is cut short.
-            cut += bool(written) and len(tokens) > self.max_length
-            for start in range(0, 1 if written else len(tokens) - 1, self.max_length - 1):
-                examples.append((tokens[start : start + self.max_length], labels[start : start + self.max_length]))
-        if cut:
-            log.warning("%d example(s) are longer than max_length, %d tokens, and are cut short.", cut, self.max_length)
+            if prompt:
+                examples.append((tokens[: self.max_length], labels[: self.max_length]))
+                if len(tokens) > self.max_length:
+                    cut_short += 1
+            else:
+                for start in range(0, len(tokens) - 1, self.max_length - 1):
+                    end = start + self.max_length
+                    examples.append((tokens[start:end], labels[start:end]))
+        if cut_short:
+            log.warning(
+                "%d example(s) are longer than max_length, %d tokens, and are cut short.", cut_short, self.max_length
+            )
         return {"train": st.Data(examples, collate=self.collate, length=lambda index: len(examples[index][0]))}
 
     def collate(self, examples: list[tuple[torch.Tensor, torch.Tensor]]) -> Batch:
         """Padding follows the text, where causal attention never looks, so it needs no mask."""
         tokens, labels = zip(*examples, strict=True)
         return {
-            "tokens": pad_sequence(list(tokens), True)[:, :-1],
-            "labels": pad_sequence(list(labels), True, IGNORED)[:, 1:],
+            "tokens": pad_sequence(list(tokens), batch_first=True)[:, :-1],
+            "labels": pad_sequence(list(labels), batch_first=True, padding_value=IGNORED)[:, 1:],
         }
 
     def count(self, batch: Batch) -> int:
         return int((batch["labels"] != IGNORED).sum())
 
     def flops(self, batch: Batch) -> float:
-        return (4 if self.lora_rank else 6) * self.pretrained.size * batch["tokens"].numel()
+        per_parameter = 4 if self.lora_rank else 6  # frozen weights need no gradient
+        return per_parameter * self.pretrained.size * batch["tokens"].numel()
 
     def loss(self, batch: Batch, ctx: st.Context) -> torch.Tensor:
         tokens = batch["tokens"]
@@ -122,6 +146,8 @@ def lora_targets(model: Any) -> list[str] | str | None:
     if model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
         return None
     names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    targets = ["q_proj", "v_proj"] if {"q_proj", "v_proj"} <= names else "all-linear"
+    targets: list[str] | str = "all-linear"
+    if {"q_proj", "v_proj"} <= names:
+        targets = ["q_proj", "v_proj"]
     log.info("peft lists no LoRA targets for %s, so they are: %s.", model.config.model_type, targets)
     return targets

@@ -12,40 +12,59 @@ Batch = list[torch.Tensor]  # images and their digits
 
 
 class Generator(nn.Module):
+    """Draws an image of each given digit from noise."""
+
     def __init__(self, noise: int = 32, width: int = 256) -> None:
         super().__init__()
         self.noise = noise
         self.layers = nn.Sequential(
-            *(nn.Linear(noise + 10, width), nn.LayerNorm(width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
-            *(nn.Linear(width, 64), nn.Sigmoid()),
+            nn.Linear(noise + 10, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, 64),
+            nn.Sigmoid(),
         )
 
     def forward(self, digits: torch.Tensor) -> torch.Tensor:
         noise = torch.randn(len(digits), self.noise, device=digits.device)
-        return self.layers(torch.cat([noise, 3.0 * F.one_hot(digits, 10)], dim=1)).view(-1, 1, 8, 8)
+        inputs = torch.cat([noise, 3.0 * F.one_hot(digits, 10)], dim=1)
+        return self.layers(inputs).view(-1, 1, 8, 8)
 
 
 class Critic(nn.Module):
+    """The discriminator, with a score for each digit."""
+
     def __init__(self, width: int = 256) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            *(spectral_norm(nn.Linear(64, width)), nn.LeakyReLU(0.2)),
-            *(spectral_norm(nn.Linear(width, width)), nn.LeakyReLU(0.2)),
+            spectral_norm(nn.Linear(64, width)),
+            nn.LeakyReLU(0.2),
+            spectral_norm(nn.Linear(width, width)),
+            nn.LeakyReLU(0.2),
             nn.Linear(width, 10),
         )
 
     def forward(self, images: torch.Tensor, digits: torch.Tensor) -> torch.Tensor:
         """How real each image looks as its digit."""
-        return self.layers(2 * images.flatten(1) - 1).gather(1, digits[:, None]).float()
+        scores = self.layers(2 * images.flatten(1) - 1)
+        return scores.gather(1, digits[:, None]).float()
 
 
 class DigitsGAN(st.Task):
+    """Updates the generator and then the critic in each step, with the non-saturating loss."""
+
     def __init__(self, noise: int = 32, width: int = 256) -> None:
-        self.noise, self.width = noise, width
+        self.noise = noise
+        self.width = width
 
     def models(self) -> dict[str, st.Model]:
-        return {"g": st.Model(lambda: Generator(self.noise, self.width)), "d": st.Model(lambda: Critic(self.width))}
+        return {
+            "g": st.Model(lambda: Generator(self.noise, self.width)),
+            "d": st.Model(lambda: Critic(self.width)),
+        }
 
     def data(self) -> dict[str, st.Data]:
         return {"train": st.Data(sample_digits())}
@@ -56,14 +75,17 @@ class DigitsGAN(st.Task):
 
     def generator_loss(self, batch: Batch, ctx: st.Context) -> torch.Tensor:
         _, digits = batch
-        fake = ctx.cache["fake"] = ctx.models["g"](digits)  # kept for the critic, which saves a forward
+        fake = ctx.models["g"](digits)
+        ctx.cache["fake"] = fake  # kept for the critic, which saves a forward
         return F.softplus(-ctx.models["d"](fake, digits)).mean()
 
     def critic_loss(self, batch: Batch, ctx: st.Context) -> torch.Tensor:
         images, digits = batch
-        real, fake = ctx.models["d"](torch.cat([images, ctx.cache["fake"]]), digits.repeat(2)).chunk(2)
+        scores = ctx.models["d"](torch.cat([images, ctx.cache["fake"]]), digits.repeat(2))
+        real, fake = scores.chunk(2)
         ctx.log(accuracy=torch.cat([real > 0, fake < 0]).float().mean())
         return F.softplus(-real).mean() + F.softplus(fake).mean()
 
     def evaluate(self, ev: st.Evaluation) -> None:
-        ev.images("digits", ev.models["g"](torch.arange(10, device=ev.device).repeat(8)), columns=10)
+        digits = torch.arange(10, device=ev.device).repeat(8)
+        ev.images("digits", ev.models["g"](digits), columns=10)

@@ -13,31 +13,45 @@ import scaletrain as st
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: causal self-attention, then an MLP."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
-        self.qkv, self.attention_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.mlp_in, self.mlp_out = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+        self.attention_norm = nn.LayerNorm(width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width, bias=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp_in = nn.Linear(width, 4 * width, bias=False)
+        self.mlp_out = nn.Linear(4 * width, width, bias=False)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each is (batch, head, position, channel)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         x = x + self.dropout(self.attention_out(attended))
-        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+        hidden = F.gelu(self.mlp_in(self.mlp_norm(x)))
+        return x + self.dropout(self.mlp_out(hidden))
 
 
 class Transformer(nn.Module):
+    """A decoder-only transformer over bytes, with its output layer tied to its embedding."""
+
     def __init__(self, layers: int, heads: int, width: int, context: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(context, width)
+        self.tokens = nn.Embedding(256, width)
+        self.positions = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
-        self.norm, self.head = nn.LayerNorm(width, bias=False), nn.Linear(width, 256, bias=False)
+        self.norm = nn.LayerNorm(width, bias=False)
+        self.head = nn.Linear(width, 256, bias=False)
         self.head.weight = self.tokens.weight
         for name, parameter in self.named_parameters():
-            if parameter.ndim == 2:  # layers that add to the residual stream start smaller, the more there are
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers) if "_out" in name else 0.02)
+            if parameter.ndim == 2:
+                std = 0.02
+                if "_out" in name:  # layers that add to the residual stream start smaller, the more there are
+                    std /= math.sqrt(2 * layers)
+                nn.init.normal_(parameter, std=std)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
@@ -50,7 +64,9 @@ class Windows:
     """Runs of `context` + 1 bytes, starting every `stride` bytes."""
 
     def __init__(self, text: np.ndarray, context: int, stride: int) -> None:
-        self.text, self.context, self.stride = text, context, stride
+        self.text = text
+        self.context = context
+        self.stride = stride
 
     def __len__(self) -> int:
         return (len(self.text) - self.context - 1) // self.stride + 1
@@ -61,7 +77,7 @@ class Windows:
 
 
 class GPT(st.Task):
-    """`text` is a file; the default is Python's own reference text. Its last tenth is held out."""
+    """Predicts the next byte of the file `text`, or else of Python's own reference text. A last tenth is held out."""
 
     def __init__(
         self,
@@ -76,7 +92,8 @@ class GPT(st.Task):
             raise st.UsageError("task_args: sizes must be positive, heads must divide width, and dropout be below 1.")
         if text is not None and not Path(text).is_file():
             raise st.UsageError(f"task_args.text: there is no file {text!r}.")
-        self.text, self.context = text, context
+        self.text = text
+        self.context = context
         self.flops_per_token = 6 * width * (12 * layers * width + 256) + 12 * layers * width * context
         self.build = lambda: Transformer(layers, heads, width, context, dropout)
 
@@ -84,9 +101,13 @@ class GPT(st.Task):
         return {"gpt": st.Model(self.build, blocks=[Block])}
 
     def data(self) -> dict[str, st.Data]:
-        text = np.frombuffer("\n".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
-        if self.text is not None:
-            if (size := Path(self.text).stat().st_size) < (needed := 10 * (self.context + 1)):
+        if self.text is None:
+            reference = "\n".join(topics[name] for name in sorted(topics))
+            text = np.frombuffer(reference.encode(), np.uint8)
+        else:
+            size = Path(self.text).stat().st_size
+            needed = 10 * (self.context + 1)
+            if size < needed:
                 raise st.UsageError(f"{self.text} has {size} bytes, and a context of {self.context} needs {needed}.")
             text = np.memmap(self.text, np.uint8, "r")  # mapped, so that the file may be larger than memory
         cut = len(text) - len(text) // 10

@@ -14,8 +14,10 @@ class Pretrained:
     """Called with a name in the model's state dict, it reads that tensor. `complete` says that it has them all."""
 
     def __init__(self, name: str) -> None:
-        patterns = ["model.safetensors*", "model-*.safetensors", "*config.json"]
-        self.folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=patterns))
+        self.folder = Path(name)
+        if not self.folder.is_dir():
+            patterns = ["model.safetensors*", "model-*.safetensors", "*config.json"]
+            self.folder = Path(snapshot_download(name, allow_patterns=patterns))
         with torch.device("meta"):
             model = self.blank()
         self.size = model.num_parameters()
@@ -28,6 +30,7 @@ class Pretrained:
         self.complete = all(id(parameter) in stored for parameter in model.parameters())
 
     def blank(self) -> PreTrainedModel:
+        """The model from its config alone, without the pretrained weights."""
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))
         if (self.folder / "generation_config.json").exists():
             model.generation_config = GenerationConfig.from_pretrained(self.folder)
@@ -35,4 +38,6 @@ class Pretrained:
 
     def __call__(self, key: str) -> torch.Tensor | None:
         key = key.removeprefix("base_model.model.").replace(".base_layer", "")  # peft's additions
-        return self.readers[key]() if key in self.readers else None
+        if key not in self.readers:
+            return None
+        return self.readers[key]()
