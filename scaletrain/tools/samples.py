@@ -19,25 +19,33 @@ class Demanding:
     """The longest examples where lengths are known, or else the first."""
 
     def __init__(self, data: Data, most: int) -> None:
-        self._data, self._examples = data, list[Any]()
+        self._data = data
+        self._examples: list[Any] = []
         self.longest: float | None = None
         if is_stream(data.dataset):
             self._source: Iterator[Any] = (example for example in data.dataset if example is not None)
             return
         indices = range(0, len(data.dataset), 1 + len(data.dataset) // _MOST_MEASURED)
-        chosen = heapq.nlargest(most, indices, key=data.length) if data.length else indices
-        self.longest = float(data.length(chosen[0])) if data.length else None
-        self._source = sound_examples(data, chosen)
+        if data.length:
+            longest_first = heapq.nlargest(most, indices, key=data.length)
+            self.longest = float(data.length(longest_first[0]))
+            self._source = sound_examples(data, longest_first)
+        else:
+            self._source = sound_examples(data, indices)
 
     def micro_batch(self, size: int) -> Any:
-        self._examples += islice(self._source, max(0, size - len(self._examples)))
+        """`size` examples, collated. They repeat if the set has fewer."""
+        missing = max(0, size - len(self._examples))
+        self._examples += islice(self._source, missing)
         if not self._examples:
             raise UsageError("The training set is empty. Check its path and filters.")
-        return collated(self._data, list(islice(cycle(self._examples), size)), Position(0, 0, 0), 0)
+        examples = list(islice(cycle(self._examples), size))
+        return collated(self._data, examples, Position(0, 0, 0), 0)
 
     def telling_steps(self, config: Config) -> list[int]:
         """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
-        data, total = self._data, config.steps or 10**6  # a stream's epochs give no number
+        data = self._data
+        total = config.steps or 10**6  # a stream's epochs give no number
         if config.epochs and not is_stream(data.dataset):
             order = Order(len(data.dataset), config.batch_size, False, data.drop_last, 0)
             total = order.steps_until(config.epochs, Position(0, 0, 0))

@@ -1,8 +1,8 @@
 """Measures a task's models and activations without allocating them, by running its step on tensors without values."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,6 +39,8 @@ _EXAMPLES = 7  # odd, so that no activation is likely to have a weight's shape
 
 @dataclass(frozen=True)
 class Survey:
+    """What one trace of a task shows: the sizes of its models, and what an example costs."""
+
     sizes: dict[str, Sizes]
     activations: dict[bool, float]  # bytes for an example, without checkpointing and, if there are blocks, with it
     flops: float = 0.0  # for an example in a step
@@ -50,14 +52,14 @@ class Survey:
 
 
 def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
-    """It runs the task's step, which may change the task, so it belongs in a process of its own."""
+    """Trace the task's step. That may change the task, so it belongs in a subprocess."""
     examples = Demanding(checked_sets(task.data(), config, config.seed)["train"], _EXAMPLES)
-    specs = {name: own if isinstance(own, Model) else Model(own) for name, own in task.models().items()}
+    specs = {name: _as_model(spec) for name, spec in task.models().items()}
     size = 0
     try:
-        models = _models(task, specs, config, dtype, hollow=True)
+        models = _build_models(task, specs, config, dtype, meta=True)
         size = sum(total for total, _ in models.sizes.values())
-        return _measure(task, models, config, dtype, examples, FakeTensorMode(allow_non_fake_inputs=True))
+        return _measure(task, models, config, dtype, examples, fake=True)
     except ScaletrainError:
         raise
     except Exception as error:
@@ -66,80 +68,138 @@ def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
                 f"The task's step needs real values ({type(error).__name__}: {error}), and its models are too large to "
                 f"build here. Plan from their size alone: scaletrain plan --params {size}"
             ) from error
-    return replace(
-        _measure(task, _models(task, specs, config, dtype, False), config, dtype, examples, None), allocated=True
-    )
+    real_models = _build_models(task, specs, config, dtype, meta=False)
+    return replace(_measure(task, real_models, config, dtype, examples, fake=False), allocated=True)
 
 
-def _models(task: Task, specs: dict[str, Model], config: Config, dtype: torch.dtype, hollow: bool) -> Models:
-    plain = {
-        name: replace(own, build=partial(_own_copy, own.build, hollow), weights=None, init=None, meta=hollow)
-        for name, own in specs.items()
+def _as_model(spec: Any) -> Model:
+    if isinstance(spec, Model):
+        return spec
+    return Model(spec)
+
+
+def _build_models(task: Task, specs: dict[str, Model], config: Config, dtype: torch.dtype, meta: bool) -> Models:
+    """The task's models without their stored weights. With `meta`, on the meta device."""
+    plain_specs = {
+        name: replace(spec, build=partial(_private_copy, spec.build, meta), weights=None, init=None, meta=meta)
+        for name, spec in specs.items()
     }
-    (stand_in := copy(task)).models = lambda: plain  # type: ignore[method-assign]
-    return Models(
-        stand_in, config.model_copy(update={"weights": {}, "activation_checkpointing": False}), dtype, True, fills=False
-    )
+    stand_in = copy(task)
+    stand_in.models = lambda: plain_specs  # type: ignore[method-assign]
+    plain_config = config.model_copy(update={"weights": {}, "activation_checkpointing": False})
+    return Models(stand_in, plain_config, dtype, True, fills=False)
 
 
-def _own_copy(build: Any, hollow: bool) -> Any:
+def _private_copy(build: Any, meta: bool) -> Any:
     """Tracing changes a module, and a builder may return one that was built before."""
-    module = build if isinstance(build, nn.Module) or not callable(build) else build()
+    module = build
+    if callable(build) and not isinstance(build, nn.Module):
+        module = build()
     if not isinstance(module, nn.Module):
         return module  # Models names the mistake
-    if module is not build and (not hollow or all(p.is_meta for p in module.parameters())):
+    if module is not build and (not meta or all(parameter.is_meta for parameter in module.parameters())):
         return module
-    return deepcopy(module, {id(p): like(p, "meta") for p in module.parameters()} if hollow else {})
+    if not meta:
+        return deepcopy(module)
+    return deepcopy(module, {id(parameter): like(parameter, "meta") for parameter in module.parameters()})
 
 
-def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, fake: Any) -> Survey:
+def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, fake: bool) -> Survey:
+    """With `fake`, the step runs on tensors without values."""
     batch = examples.micro_batch(_EXAMPLES)
-    anywhere = config.model_copy(update={"backend": config.backend.model_copy(update={"name": "ddp"})})
-    specs = plan_optimizers(task, anywhere, models, _CPU)
-    averaged = (config.ema.optimizers or list(specs)) if config.ema else []
-    sizes = {
-        part.name: _sizes(part, specs[part.name].traits.slot_bytes, part.name in averaged) for part in models.parts
-    }
+    ddp = config.backend.model_copy(update={"name": "ddp"})  # which refuses no optimizer
+    optimizers = plan_optimizers(task, config.model_copy(update={"backend": ddp}), models, _CPU)
+    sizes = _all_sizes(models, optimizers, config)
+
+    def trace_steps() -> tuple[float, _Step]:
+        """The peak bytes of an example's activations, and the step with the most work."""
+        traces: dict[Any, _Trace] = {}
+        steps = [_Step(index, config.steps, models, batch, dtype, traces) for index in examples.telling_steps(config)]
+        for step in steps:
+            task.train_step(step)  # type: ignore[arg-type]
+        peak_bytes = max((trace.peak_bytes for trace in traces.values()), default=0)
+        return peak_bytes / _EXAMPLES, max(steps, key=lambda step: step.flops)
+
+    activations = {}
+    with ExitStack() as stack:
+        if fake:
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+            for module in models.modules.values():
+                swap_tensors(list(module.modules()), lambda tensor: like(tensor, "cpu"))
+        activations[False], busiest = trace_steps()
+        if any(models.blocks.values()):
+            _checkpoint_blocks(models, every=int(config.activation_checkpointing or 1))
+            activations[True], _ = trace_steps()
+
+    cached = [leaf for leaf in tree_leaves(dict(busiest.cache)) if isinstance(leaf, torch.Tensor)]
+    return Survey(
+        sizes=sizes,
+        activations=activations,
+        flops=busiest.flops / _EXAMPLES,
+        kept=sum(tensor.numel() * tensor.itemsize for tensor in cached) / _EXAMPLES,
+        updates=busiest.updates,
+        optimizers=[(part, optimizers[part.name].plan) for part in models.parts],
+        longest=examples.longest,
+    )
+
+
+def _checkpoint_blocks(models: Models, every: int) -> None:
+    for name, module in models.modules.items():
+        turn_off_attention_cache(module)
+        for block in models.blocks[name][::every]:
+            checkpoint_in_place(block, _CPU)
+
+
+def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) -> dict[str, Sizes]:
+    """The sizes of each trained part and of each frozen model."""
+    averaged = []
+    if config.ema:
+        averaged = config.ema.optimizers or list(optimizers)
+    sizes = {}
+    for part in models.parts:
+        sizes[part.name] = _sizes(part, optimizers[part.name].traits.slot_bytes, ema=part.name in averaged)
     sharded = {part.name for part in models.frozen_parts(True)}
     for name in models.modules.keys() - models.trained.keys():
         part = whole_part(name, models.modules[name], models.blocks[name], False)
-        sizes[name] = replace(_sizes(part, 0, False), shard=name in sharded)
-    activations, first = {}, None
-    with fake or nullcontext():
-        for module in models.modules.values() if fake else ():
-            swap_tensors(list(module.modules()), lambda tensor: like(tensor, "cpu"))
-        for recompute in (False, True)[: 1 + any(models.blocks.values())]:
-            for name, module in models.modules.items() if recompute else ():
-                turn_off_attention_cache(module)
-                for block in models.blocks[name][:: int(config.activation_checkpointing or 1)]:
-                    checkpoint_in_place(block, _CPU)
-            traced: dict[Any, tuple[int, float]] = {}
-            steps = [
-                _Step(index, config.steps, models, batch, dtype, traced) for index in examples.telling_steps(config)
-            ]
-            for step in steps:
-                task.train_step(step)  # type: ignore[arg-type]
-            activations[recompute] = max((peak for peak, _ in traced.values()), default=0) / _EXAMPLES
-            first = first or max(steps, key=lambda step: step.flops)
-    assert first is not None
-    kept = sum(t.numel() * t.itemsize for t in tree_leaves(dict(first.cache)) if isinstance(t, torch.Tensor))
-    plans = [(part, specs[part.name].plan) for part in models.parts]
-    return Survey(sizes, activations, first.flops / _EXAMPLES, kept / _EXAMPLES, first.updates, plans, examples.longest)
+        sizes[name] = replace(_sizes(part, slot_bytes=0, ema=False), shard=name in sharded)
+    return sizes
 
 
 def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
     parameters = list(part.parameters().values())
-    blocks = [sum(p.numel() for p in block.parameters()) for block in part.blocks]
-    total, trainable = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
-    largest = max((p.numel() for p in parameters), default=0)
-    outside = max(0, total - sum(blocks))
-    width = sum(p.numel() * p.itemsize for p in parameters) / total if total else 4
-    block = max(blocks, default=0)
-    return Sizes(total, trainable, block, outside, largest, slot_bytes, ema, part.shard, part.needs_fp32, width)
+    blocks = [_numel(block.parameters()) for block in part.blocks]
+    total = _numel(parameters)
+    width = 4.0
+    if total:
+        width = sum(parameter.numel() * parameter.itemsize for parameter in parameters) / total
+    return Sizes(
+        total=total,
+        trainable=_numel(parameter for parameter in parameters if parameter.requires_grad),
+        block=max(blocks, default=0),
+        outside=max(0, total - sum(blocks)),
+        tensor=max((parameter.numel() for parameter in parameters), default=0),
+        slot_bytes=slot_bytes,
+        ema=ema,
+        shard=part.shard,
+        needs_fp32=part.needs_fp32,
+        width=width,
+    )
+
+
+def _numel(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """The cost of one update's forward and backward."""
+
+    peak_bytes: int
+    flops: float
 
 
 class _Step:
-    """Stands in for st.Step."""
+    """Stands in for st.Step. The steps of one measurement share their `traces`."""
 
     def __init__(
         self,
@@ -148,13 +208,21 @@ class _Step:
         models: Models,
         batch: Any,
         dtype: torch.dtype,
-        traced: dict[Any, Any],
+        traces: dict[Any, _Trace],
     ) -> None:
-        self.epoch, self.total_steps, self.models = 0, total_steps or index + 1, models.modules
-        self.index, self.optimizers = index, [part.name for part in models.parts]
-        self.cache, self.flops, self.updates = Cache(), 0.0, dict[str, int]()
-        self._models, self._batch, self._dtype, self._traced = models, batch, dtype, traced
-        self._first_of_its_kind = not traced or len(models.parts) > 1  # with one optimizer, one trace stands for all
+        self.index = index
+        self.epoch = 0
+        self.total_steps = total_steps or index + 1
+        self.models = models.modules
+        self.optimizers = [part.name for part in models.parts]
+        self.cache = Cache()
+        self.flops = 0.0
+        self.updates: dict[str, int] = {}
+        self._models = models
+        self._batch = batch
+        self._dtype = dtype
+        self._traces = traces
+        self._first_of_its_kind = not traces or len(models.parts) > 1  # with one optimizer, one trace stands for all
 
     def constrain(self, name: str, fn: Any) -> None:
         pass
@@ -164,21 +232,27 @@ class _Step:
 
     def update(self, name: str | Sequence[str], fn: Callable[..., Any], count: Any = None) -> None:
         names = (name,) if isinstance(name, str) else tuple(name)
-        key = names, self.index if self._first_of_its_kind else 0, sum(self.updates.values())
-        if key not in self._traced or self._first_of_its_kind:
-            self._traced[key] = self._trace(names, fn)
-        self.flops += self._traced[key][1]
-        self.updates |= {one: self.updates.get(one, 0) + 1 for one in names}
+        step = self.index if self._first_of_its_kind else 0
+        key = (names, step, sum(self.updates.values()))
+        if key not in self._traces or self._first_of_its_kind:
+            self._traces[key] = self._trace(names, fn)
+        self.flops += self._traces[key].flops
+        self.updates |= {optimizer: self.updates.get(optimizer, 0) + 1 for optimizer in names}
 
-    def _trace(self, names: tuple[str, ...], fn: Callable[..., Any]) -> tuple[int, float]:
+    def _trace(self, names: tuple[str, ...], fn: Callable[..., Any]) -> _Trace:
         models = self._models
-        others = [
-            p for part in models.parts if part.name not in names for p in part.parameters().values() if p.requires_grad
-        ]
-        parameters = [p for module in models.modules.values() for p in module.parameters()]
+        others = []  # trainable, but not in this update
+        for part in models.parts:
+            if part.name not in names:
+                others += [parameter for parameter in part.parameters().values() if parameter.requires_grad]
+        parameters: list[nn.Parameter] = []
+        for module in models.modules.values():
+            parameters += module.parameters()
+        weight_shapes = {tuple(sorted(parameter.shape)) for parameter in parameters}
+
         for parameter in others:
             parameter.requires_grad = False
-        with _Meter({tuple(sorted(p.shape)) for p in parameters}) as meter:
+        with _Meter(weight_shapes) as meter:
             with autocast(_CPU, self._dtype):
                 ctx = Context(models.modules, self.index, _CPU, self.cache, total_steps=self.total_steps)
                 loss = call_loss(fn, to_device(self._batch, _CPU), ctx)
@@ -188,7 +262,7 @@ class _Step:
             parameter.requires_grad = True
         for parameter in parameters:
             parameter.grad = None
-        return meter.peak, meter.flops
+        return _Trace(meter.peak, meter.flops)
 
 
 class _Meter(TorchDispatchMode):
@@ -196,8 +270,10 @@ class _Meter(TorchDispatchMode):
 
     def __init__(self, weight_shapes: set[tuple[int, ...]]) -> None:
         super().__init__()
-        self.peak, self.flops = 0, 0.0
-        self._weight_shapes, self._live = weight_shapes, dict[int, int]()
+        self.peak = 0
+        self.flops = 0.0
+        self._weight_shapes = weight_shapes
+        self._live: dict[int, int] = {}  # bytes, by the storage's id
         self._now = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -206,14 +282,16 @@ class _Meter(TorchDispatchMode):
             self.flops += flop_registry[func._overloadpacket](*args, **(kwargs or {}), out_val=out)
         if func.is_view or func._schema.is_mutable:
             return out
-        for tensor in out if isinstance(out, tuple | list) else [out]:
+        outputs = out if isinstance(out, tuple | list) else [out]
+        for tensor in outputs:
             if isinstance(tensor, torch.Tensor) and not tensor.is_sparse:
                 self._add(tensor)
         return out
 
     def _add(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        if (key := id(storage)) not in self._live and tuple(sorted(tensor.shape)) not in self._weight_shapes:
+        key = id(storage)
+        if key not in self._live and tuple(sorted(tensor.shape)) not in self._weight_shapes:
             self._live[key] = storage.nbytes()
             self._now += self._live[key]
             self.peak = max(self.peak, self._now)

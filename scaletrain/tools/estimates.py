@@ -1,0 +1,158 @@
+"""Estimates of a rank's memory and of a step's time, for one task on one backend."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from scaletrain.backends import shards_frozen
+from scaletrain.backends.footprint import Footprint, footprint
+from scaletrain.config.schema import BackendConfig
+from scaletrain.tools.tracing import Survey
+
+_NODE = 8  # ranks
+# These only rank the settings. They are round figures for a recent GPU, its network, its bus and its host.
+_FP32_FLOPS = 5e13
+_MIXED_PRECISION_FLOPS = 4e14
+_NETWORK = 5e10  # bytes a second, as are the next two
+_BUS = 2e10
+_HOST = 1e10
+_MICRO_BATCH_SECONDS = 0.005
+
+
+class Candidate(NamedTuple):
+    """Config keys that fit in the memory, and the likely seconds of a step with them."""
+
+    seconds: float
+    settings: dict[str, Any]
+
+
+def evened(size: int, share: int) -> int:
+    """The smallest micro-batch that needs no more gradient accumulation than `size` does."""
+    rounds = math.ceil(share / size)
+    return math.ceil(share / rounds)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A task on one backend.
+
+    `share` is a rank's part of the batch, and `mixed` says that it runs in mixed precision. In the methods, `micro` is
+    the micro-batch size, and `recompute` stands for activation checkpointing.
+    """
+
+    survey: Survey
+    backend: BackendConfig
+    ranks: int
+    share: int
+    mixed: bool
+    gather_once: bool
+
+    def candidates(self, budget: float, micro: int | None) -> Iterator[Candidate]:
+        """The settings that fit in `budget` bytes. Without `micro`, the plan picks a size."""
+        settings: dict[str, Any] = {"backend": self.backend.name}
+        tuning = self.backend.model_dump(exclude={"name"}, exclude_defaults=True)
+        if tuning:
+            settings["backend"] = {"name": self.backend.name} | tuning
+        if self.gather_once:
+            settings["gather_once"] = True
+        for recompute in self.survey.activations:
+            largest = self.largest_micro_batch(recompute, budget)
+            if largest >= (micro or 1):
+                size = micro or evened(largest, self.share)
+                choice = settings | {"activation_checkpointing": recompute, "micro_batch_size": size}
+                yield Candidate(self._seconds(size, recompute), choice)
+        if not self.survey.activations and self._peak(1, False) <= budget:
+            yield Candidate(self._seconds(1, False), settings)
+
+    def state_figures(self, micro: int) -> dict[str, Any]:
+        """The plan's figures that don't depend on activations."""
+        total = self._total(micro)
+        checkpoint = 0.0
+        for sizes in self.survey.sizes.values():
+            if sizes.trainable:
+                ema_bytes = 4 if sizes.ema else 0
+                checkpoint += 4 * sizes.total + sizes.trainable * (sizes.slot_bytes + ema_bytes)
+        return {
+            "state_bytes": round(total.state),
+            "weights_bytes": round(total.weights),
+            "gradients_bytes": round(total.gradients),
+            "optimizer_bytes": round(total.optimizer),
+            "buffers_bytes": round(total.buffers),
+            "host_bytes": round(total.host),
+            "communicated_bytes": round(self._traffic(micro, "sent")),
+            "checkpoint_bytes": round(checkpoint),
+            "save_buffer_bytes": round(checkpoint / self.ranks),
+        }
+
+    def activation_figures(self, micro: int, recompute: bool) -> dict[str, int]:
+        return {
+            "micro_batch_size": micro,
+            "activation_bytes": round(micro * self.survey.activations[recompute]),
+            "peak_bytes": round(self._peak(micro, recompute)),
+        }
+
+    def largest_micro_batch(self, recompute: bool, budget: float) -> int:
+        """Found by bisection. 0 if none fits."""
+        if self._peak(self.share, recompute) <= budget:
+            return self.share
+        fits = 0
+        too_large = self.share
+        while too_large - fits > 1:
+            middle = (fits + too_large) // 2
+            if self._peak(middle, recompute) <= budget:
+                fits = middle
+            else:
+                too_large = middle
+        return fits
+
+    def _peak(self, micro: int, recompute: bool) -> float:
+        total = self._total(micro)
+        activations = micro * self.survey.activations.get(recompute, 0)
+        if not recompute:
+            activations += total.casts
+        if micro >= self.share:  # gradients then grow as the activations go
+            activations -= total.freed
+        return total.state + total.buffers + max(0, activations) + self.share * self.survey.kept
+
+    def _seconds(self, micro: int, recompute: bool) -> float:
+        flops = _MIXED_PRECISION_FLOPS if self.mixed else _FP32_FLOPS
+        compute = self.share * self.survey.flops / flops + _MICRO_BATCH_SECONDS * self._rounds(micro)
+        if recompute:
+            compute *= 4 / 3
+        waits = self._traffic(micro, "sent") / _NETWORK + self._traffic(micro, "moved") / _BUS
+        return compute + waits + self._total(micro).host / _HOST
+
+    def _traffic(self, micro: int, kind: str) -> float:
+        """The bytes that a step has "sent" to other ranks, or "moved" to and from the host."""
+        updates = self.survey.updates or {}
+        footprints = self._footprints(micro)
+        return sum(getattr(part, kind) * max(1, updates.get(name, 1)) for name, part in footprints.items())
+
+    def _total(self, micro: int) -> Footprint:
+        return sum(self._footprints(micro).values(), Footprint())
+
+    def _footprints(self, micro: int) -> dict[str, Footprint]:
+        group = self._group_size()
+        rounds = self._rounds(micro)
+        footprints = {}
+        for name, sizes in self.survey.sizes.items():
+            backend = self.backend
+            if not sizes.trainable and not shards_frozen(backend, self.ranks):
+                backend = BackendConfig()
+            footprints[name] = footprint(backend, sizes, self.ranks, group, self.mixed, rounds, self.gather_once)
+        return footprints
+
+    def _rounds(self, micro: int) -> int:
+        """The micro-batches in a step."""
+        return math.ceil(self.share / micro)
+
+    def _group_size(self) -> int:
+        """The ranks that share one copy under hybrid sharding."""
+        if self.backend.group_size:
+            return min(self.backend.group_size, self.ranks)
+        if self.ranks > _NODE and self.ranks % _NODE == 0:
+            return _NODE
+        if self.ranks > 2 and self.ranks % 2 == 0:
+            return self.ranks // 2
+        return self.ranks

@@ -1,0 +1,203 @@
+"""The short runs that `verify` makes of a task, and how far two of them end apart."""
+
+import json
+import math
+import random
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from scaletrain.checkpoint.folder.store import open_newest
+from scaletrain.checkpoint.reader import Checkpoint
+from scaletrain.config.loading import given_values, load_config
+from scaletrain.config.schema import Config
+from scaletrain.launch.subprocesses import Note, run_in_subprocesses
+from scaletrain.reporting.metrics.log import METRICS
+from scaletrain.seeds import seed_all
+from scaletrain.task import Context, Task, overrides
+from scaletrain.tools.automatic import train
+from scaletrain.trainer.tasks import build_task
+
+_CHUNK = 2**22  # values that are compared at a time
+
+
+class Trials:
+    """Named runs of one task, each in subprocesses and with an output folder under `folder`."""
+
+    def __init__(self, config: Config, task: Task | type[Task] | None, folder: Path, steps: int, nproc: int) -> None:
+        self._task = task
+        self._folder = folder
+        self._steps = steps
+        self._batch = config.batch_size
+        self._micro = math.ceil(config.batch_size / nproc)
+        if isinstance(config.micro_batch_size, int):
+            self._micro = config.micro_batch_size
+        self._base = given_values(config) | {
+            "backend": "ddp",
+            "micro_batch_size": self._micro,
+            "stop_at_step": steps,
+            "log": {"every_steps": 1},
+            "checkpoint": {"keep": 1},
+            "resume_from": None,
+            "max_minutes": None,
+            "early_stopping": None,
+            "profile": [],
+            "eval": given_values(config.eval) | {"max_examples": self._micro, "at_start": False},
+        }
+        self._folders: dict[str, Path] = {}
+
+    def save_first_weights(self) -> None:
+        """A run that stops before its first step. `compare` measures from it how far the weights moved."""
+        self.run("start", max_minutes=1e-9)
+
+    def run(
+        self, name: str, nproc: int = 1, resumed: bool = False, no_dropout: bool = False, **changes: Any
+    ) -> list[str]:
+        """Train with `changes` to the config, and return the facts that `_observed` noted."""
+        self._folders[name] = self._folder / str(len(self._folders))
+        config = self._base | changes | {"output_dir": self._folders[name]}
+
+        def train_until(stop: int, note: Note) -> None:
+            loaded = load_config(config | {"stop_at_step": stop})
+            seed_all(loaded.seed)
+            train(loaded, _observed(build_task(loaded, self._task), note, no_dropout))
+
+        if resumed:  # in fresh processes, as a real resume is
+            run_in_subprocesses(partial(train_until, self._steps // 2), nproc).result()
+        outcome = run_in_subprocesses(partial(train_until, self._steps), nproc)
+        outcome.result()
+        return outcome.notes
+
+    def split_differently(self) -> dict[str, Any] | None:
+        """Compare two micro-batch sizes, with dropout off. None if the loss still draws noise."""
+        other = min(self._micro, self._batch) // 2 or 2
+        if self._base.get("micro_batch_tokens"):
+            other = 1
+        name = f"micro-batches of {other}, no dropout"
+        if "noise" in self.run("no dropout", no_dropout=True):
+            return None
+        self.run(name, no_dropout=True, micro_batch_size=other)
+        return self.compare(name, "no dropout")
+
+    def compare(self, name: str, reference: str) -> dict[str, Any]:
+        """How the run `name` differs from the run `reference`, and what it cost."""
+        weights, largest = _weight_differences(
+            self._checkpoint(name), self._checkpoint(reference), self._checkpoint("start")
+        )
+        rows = self._metrics(name)
+        return {
+            "name": name,
+            "weights": weights if math.isfinite(weights) else None,
+            "largest_weight_difference": largest,
+            "grad_norm": _largest_norm_gap(rows, self._metrics(reference)),
+            "step_seconds": statistics.median(row["speed/step_seconds"] for row in rows),
+            "memory_bytes": rows[-1].get("memory/device_peak_bytes") or rows[-1]["memory/process_peak_bytes"],
+        }
+
+    def precision(self, name: str) -> str:
+        """What the run really used, where the config may say "auto"."""
+        return self._checkpoint(name).manifest.layout.precision
+
+    def _checkpoint(self, name: str) -> Checkpoint:
+        return open_newest(self._folders[name])
+
+    def _metrics(self, name: str) -> list[dict[str, Any]]:
+        lines = (self._folders[name] / METRICS).read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+
+def _weight_differences(trial: Checkpoint, reference: Checkpoint, start: Checkpoint) -> tuple[float, float]:
+    """The distance of two runs' weights as a share of how far they moved, and the largest single difference."""
+    keys: set[str] = set()
+    for model in reference.manifest.models.values():
+        keys.update(model.tensors.values())
+    squared_distance = squared_movement = largest = 0.0
+    for key in keys:
+        stored = reference.manifest.tensors[key]
+        is_float = stored.dtype.startswith(("F", "BF"))
+        has_start = key in start.manifest.tensors and start.manifest.tensors[key].numel == stored.numel
+        for first in range(0, stored.numel, _CHUNK):
+            end = min(first + _CHUNK, stored.numel)
+            actual = trial.read_range(key, first, end).double()
+            expected = reference.read_range(key, first, end).double()
+            squared_distance += float((actual - expected).square().sum())
+            largest = max(largest, float((actual - expected).abs().max()))
+            origin = expected
+            if has_start:
+                origin = start.read_range(key, first, end).double()
+            if is_float:
+                squared_movement += float((expected - origin).square().sum())
+    if not squared_movement:
+        return float(squared_distance > 0), largest
+    return math.sqrt(squared_distance / squared_movement), largest
+
+
+def _largest_norm_gap(rows: list[dict[str, Any]], reference_rows: list[dict[str, Any]]) -> float:
+    gaps = []
+    for row, reference in zip(rows, reference_rows, strict=True):
+        for key in reference:
+            if key.endswith("/grad_norm"):
+                gaps.append(_relative_gap(row.get(key), reference[key]))
+    return max(gaps, default=0.0)
+
+
+def _relative_gap(actual: float | None, expected: float | None) -> float:
+    if actual == expected:
+        return 0.0
+    if actual is None or expected is None:
+        return 1.0
+    return abs(actual - expected) / max(actual, expected)
+
+
+def _observed(task: Task, note: Note, no_dropout: bool) -> Task:
+    """Has each loss report what bears on a difference: "BatchNorm", "noise" and "count"."""
+    train_step = task.train_step
+    noted = set()
+
+    def note_once(fact: str) -> None:
+        if fact not in noted:
+            noted.add(fact)
+            note(fact)
+
+    def observed_loss(fn: Callable[..., Any], batch: Any, ctx: Context) -> Any:
+        for model in ctx.models.values():
+            for module in model.modules():
+                if isinstance(module, _BatchNorm) and module.training:
+                    note_once("BatchNorm")
+                # cuDNN's RNNs have no backward in eval mode.
+                if no_dropout and not isinstance(module, _BatchNorm | torch.nn.RNNBase):
+                    module.training = False
+        before = _random_state(ctx.device)
+        loss = fn(batch, ctx)
+        if _random_state(ctx.device) != before:
+            note_once("noise")
+        return loss
+
+    def observed_step(step: Any) -> None:
+        update = step.update
+
+        def observed_update(name: Any, fn: Callable[..., Any], count: Any = None) -> Any:
+            if count or overrides(task, "count"):
+                note_once("count")
+            return update(name, partial(observed_loss, fn), count)
+
+        step.update = observed_update
+        train_step(step)
+
+    task.train_step = observed_step  # type: ignore[method-assign]
+    return task
+
+
+def _random_state(device: torch.device) -> list[Any]:
+    """Changes with any draw from the generators of Python, NumPy or torch."""
+    numpy_position = np.random.get_state()[2]  # type: ignore[index]
+    state = [random.getstate(), numpy_position, torch.get_rng_state().tolist()]
+    if device.type == "cuda":
+        state.append(torch.cuda.get_rng_state(device).tolist())
+    return state
