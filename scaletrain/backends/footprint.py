@@ -1,15 +1,20 @@
 """What each backend keeps in memory and sends, by arithmetic on a model's sizes."""
 
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from scaletrain.backends.engine import HALF_WEIGHTS_FROM
 from scaletrain.config.adoption.deepspeed_keys import ZERO, tuning
+from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
 
-MIN_BUCKET, _MAX_BUCKET = 2**22, 2**27  # elements
+MIN_BUCKET = 2**22  # elements
+_MAX_BUCKET = 2**27
+_BUCKET_KEY = f"{ZERO}.reduce_bucket_size"
 
 
 def zero_bucket(total: int, block: int) -> int:
+    """The elements of ZeRO's gradient bucket, for a model of `total` whose largest block has `block`."""
     return min(total, max(MIN_BUCKET, min(block, _MAX_BUCKET)))
 
 
@@ -44,7 +49,7 @@ class Footprint:
     moved: float = 0  # to and from the host, in an update
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Footprint(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def state(self) -> float:
@@ -55,83 +60,183 @@ def footprint(
     config: BackendConfig, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int, gather_once: bool = False
 ) -> Footprint:
     """`group` ranks share a copy under hsdp, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
-    backend, total, trained = config.name, sizes.total, sizes.trainable
-    wanted = config.half_weights
-    if wanted is None:
-        wanted = total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32
-    half = mixed and wanted and bool(trained)
-    slots = trained * (sizes.slot_bytes + 4 * sizes.ema)
-    ring, casts = (ranks - 1) / ranks, max(0, sizes.width - 2) * total * mixed
-    if backend.startswith("zero") and trained:
-        stage = min(int(backend[4]), 3 if sizes.shard else 2)
-        half = half and (stage > 1 or rounds == 1 or bool(config.half_weights))
-        return _zero(stage, config, sizes, ranks, half, mixed, rounds, gather_once)
-    if not sizes.shard or backend.startswith("ddp"):
-        spread = ranks if backend == "ddp-zero1" else 1
-        return Footprint(
-            weights=sizes.width * total,
-            gradients=4 * trained,
-            optimizer=trained * (sizes.slot_bytes / spread + 4 * sizes.ema),
-            buffers=4 * sizes.tensor * bool(trained),
-            casts=casts,
-            freed=4 * trained * (ranks == 1),
-            sent=(3 if spread > 1 else 2) * 4 * trained * ring,
-        )
-    shards, width = group if backend == "hsdp" else ranks, 2 if half else sizes.width
-    # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
-    gathered = (
-        total + sizes.block if gather_once or not config.reshard_after_forward else 3 * sizes.block + sizes.outside
-    )
-    buffers = width * gathered + bool(trained) * (width + 4) * max(sizes.block, sizes.outside)
-    gathers = 1 if gather_once else (2 if config.reshard_after_forward else 1) * rounds
-    sent = (gathers * width * total + rounds * 4 * trained) * (shards - 1) / shards
-    sent += 8 * trained / shards * (1 - shards / ranks)  # between hsdp's groups
-    weights, casts = sizes.width * total / shards, casts * (not half)
-    if backend.endswith("offload") and config.offload_parameters:
-        moved = (gathers * 4 * total + rounds * 4 * trained) / shards
-        return Footprint(
-            host=weights + (4 * trained + slots) / shards, buffers=buffers, casts=casts, sent=sent, moved=moved
-        )
-    gradients = 4 * trained / shards
-    return Footprint(weights, gradients, slots / shards, 0, buffers, casts, gradients, sent)
+    kind = BACKENDS[config.name]
+    if kind.engine == "zero" and sizes.trainable:
+        return _zero(config, sizes, ranks, mixed, rounds, gather_once)
+    if kind.engine == "ddp" or not sizes.shard:
+        return _replicated(config, sizes, ranks, mixed)
+    shards = ranks
+    if kind.hybrid:
+        shards = group
+    return _fsdp(config, sizes, ranks, shards, mixed, rounds, gather_once)
+
+
+def deepspeed_tuning(config: BackendConfig) -> dict[str, Any]:
+    """The tuning keys of the user's DeepSpeed file, if there is one, by their dotted paths."""
+    if isinstance(config.deepspeed_config, dict):
+        return tuning(config.deepspeed_config)
+    return {}
 
 
 def keys_left_out(config: BackendConfig) -> list[str]:
     """The keys of a DeepSpeed file that size its memory, and that `footprint` has no arithmetic for."""
-    given = tuning(config.deepspeed_config) if isinstance(config.deepspeed_config, dict) else {}
-    sizes = [key for key, value in given.items() if type(value) is int]
-    return [key.removeprefix(f"{ZERO}.") for key in sizes if key != f"{ZERO}.reduce_bucket_size"]
+    sizes = [key for key, value in deepspeed_tuning(config).items() if type(value) is int]
+    return [key.removeprefix(f"{ZERO}.") for key in sizes if key != _BUCKET_KEY]
 
 
-def _zero(
-    stage: int, config: BackendConfig, sizes: Sizes, ranks: int, half: bool, mixed: bool, rounds: int, gather_once: bool
+def _replicated(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool) -> Footprint:
+    kind = BACKENDS[config.name]
+    trained = sizes.trainable
+    state_shards = 1
+    if kind.engine == "ddp" and kind.shards_optimizer_state:
+        state_shards = ranks
+    trips = 2  # round the ring, for an all-reduce
+    if state_shards > 1:
+        trips = 3  # the stepped weights are sent too
+    buffers = 0
+    if trained:
+        buffers = 4 * sizes.tensor
+    freed = 0
+    if ranks == 1:  # DDP would keep its buckets
+        freed = 4 * trained
+    return Footprint(
+        weights=sizes.width * sizes.total,
+        gradients=4 * trained,
+        optimizer=trained * (sizes.slot_bytes / state_shards + _ema_bytes(sizes)),
+        buffers=buffers,
+        casts=_autocast_bytes(sizes, mixed),
+        freed=freed,
+        sent=trips * 4 * trained * _share_sent(ranks),
+    )
+
+
+def _fsdp(
+    config: BackendConfig, sizes: Sizes, ranks: int, shards: int, mixed: bool, rounds: int, gather_once: bool
 ) -> Footprint:
-    gathers = 1 if gather_once else 2 * rounds
-    total, trained, width, ring = sizes.total, sizes.trainable, 2 if half else 4, (ranks - 1) / ranks
-    bucket, casts = _bucket(config, sizes), 2 * total * (mixed and not half)
-    optimizer = trained * (4 + sizes.slot_bytes + 4 * sizes.ema) / ranks
-    if stage == 3:
-        weights, gradients, freed = width * total / ranks, 4 * trained / ranks, 0.0
-        buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
-        buffers += width * total if gather_once else 0
-        sent = (gathers * width * total + rounds * 4 * trained) * ring
+    total = sizes.total
+    trained = sizes.trainable
+    width = sizes.width  # of a gathered weight
+    casts = _autocast_bytes(sizes, mixed)
+    if _has_half_weights(config, sizes, mixed):
+        width = 2
+        casts = 0
+
+    # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
+    gathered = 3 * sizes.block + sizes.outside
+    if gather_once or not config.reshard_after_forward:
+        gathered = total + sizes.block
+    buffers = width * gathered
+    if trained:
+        buffers += (width + 4) * max(sizes.block, sizes.outside)
+
+    if gather_once:
+        gathers = 1
+    elif config.reshard_after_forward:
+        gathers = 2 * rounds
     else:
-        weights, gradients = width * total, width * trained if stage == 1 else 4 * trained / ranks
-        freed, buffers = gradients, 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
-        sent = (8 * (rounds if stage == 2 else 1) + width) * trained * ring
-    if not config.name.endswith("offload"):
-        return Footprint(weights, gradients, optimizer, 0, buffers, casts, freed, sent)
-    away = weights if stage == 3 and config.offload_parameters else 0
-    host = optimizer + gradients + away
-    moved = rounds * gradients + width * total / ranks + gathers * away
-    return Footprint(weights - away, gradients * (stage == 3), 0, host, buffers, casts, 0, sent, moved)
+        gathers = rounds
+    sent = (gathers * width * total + rounds * 4 * trained) * (shards - 1) / shards
+    sent += 8 * trained / shards * (1 - shards / ranks)  # between hsdp's groups
+
+    weights = sizes.width * total / shards
+    state = trained * (sizes.slot_bytes + _ema_bytes(sizes))
+    if BACKENDS[config.name].offload and config.offload_parameters:
+        host = weights + (4 * trained + state) / shards
+        moved = (gathers * 4 * total + rounds * 4 * trained) / shards
+        return Footprint(host=host, buffers=buffers, casts=casts, sent=sent, moved=moved)
+    gradients = 4 * trained / shards
+    return Footprint(weights, gradients, state / shards, buffers=buffers, casts=casts, freed=gradients, sent=sent)
+
+
+def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: int, gather_once: bool) -> Footprint:
+    kind = BACKENDS[config.name]
+    total = sizes.total
+    trained = sizes.trainable
+    stage = kind.stage
+    if not sizes.shard:
+        stage = min(stage, 2)
+    exact_sums = stage > 1 or rounds == 1
+    width = 4
+    casts = 0
+    if _has_half_weights(config, sizes, mixed) and (exact_sums or config.half_weights):
+        width = 2
+    elif mixed:
+        casts = 2 * total
+    gathers = 2 * rounds
+    if gather_once:
+        gathers = 1
+    bucket = _bucket(config, sizes)
+    optimizer = trained * (4 + sizes.slot_bytes + _ema_bytes(sizes)) / ranks
+
+    gradients = 4 * trained / ranks
+    if stage == 3:
+        weights = width * total / ranks
+        freed = 0.0
+        buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
+        if gather_once:
+            buffers += width * total
+        sent = (gathers * width * total + rounds * 4 * trained) * _share_sent(ranks)
+    else:
+        reductions = rounds
+        if stage == 1:
+            gradients = width * trained
+            reductions = 1
+        weights = width * total
+        freed = gradients
+        buffers = 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
+        sent = (8 * reductions + width) * trained * _share_sent(ranks)
+    if not kind.offload:
+        return Footprint(weights, gradients, optimizer, buffers=buffers, casts=casts, freed=freed, sent=sent)
+
+    weights_on_host: float = 0
+    gradients_on_device: float = 0
+    if stage == 3:
+        gradients_on_device = gradients
+        if config.offload_parameters:
+            weights_on_host = weights
+    return Footprint(
+        weights=weights - weights_on_host,
+        gradients=gradients_on_device,
+        host=optimizer + gradients + weights_on_host,
+        buffers=buffers,
+        casts=casts,
+        sent=sent,
+        moved=rounds * gradients + width * total / ranks + gathers * weights_on_host,
+    )
+
+
+def _has_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool) -> bool:
+    if not mixed or not sizes.trainable:
+        return False
+    if config.half_weights is not None:
+        return config.half_weights
+    return sizes.total >= HALF_WEIGHTS_FROM and not sizes.needs_fp32
+
+
+def _autocast_bytes(sizes: Sizes, mixed: bool) -> float:
+    """Weights that are stored in 16 bits need no copy."""
+    if not mixed:
+        return 0
+    return max(0, sizes.width - 2) * sizes.total
+
+
+def _ema_bytes(sizes: Sizes) -> int:
+    """For each trainable element."""
+    if sizes.ema:
+        return 4
+    return 0
+
+
+def _share_sent(ranks: int) -> float:
+    """The share of a tensor that each rank sends in one trip round a ring: an all-gather or a reduce-scatter."""
+    return (ranks - 1) / ranks
 
 
 def _bucket(config: BackendConfig, sizes: Sizes) -> int:
     """In elements. DeepSpeed allocates a bucket whole, however small the model."""
-    given = tuning(config.deepspeed_config) if isinstance(config.deepspeed_config, dict) else {}
-    if f"{ZERO}.reduce_bucket_size" in given:
-        return given[f"{ZERO}.reduce_bucket_size"]
+    given = deepspeed_tuning(config)
+    if _BUCKET_KEY in given:
+        return given[_BUCKET_KEY]
     if config.bucket_mb:
         return int(config.bucket_mb * 2**20 / 4)
     return zero_bucket(sizes.total, sizes.block or sizes.total)

@@ -8,6 +8,8 @@ import torch
 
 from scaletrain.errors import abridge
 
+_MOST_NAMES = 4  # in an event
+
 
 def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
     """The tensors in which `loss.backward()` will accumulate a gradient."""
@@ -30,5 +32,8 @@ def gradient_event(optimizer: str, unreached: Sequence[str]) -> str:
     """Words for which parameters a backward leaves out, that differ whenever the sets do."""
     if not unreached:
         return f"has a gradient for every parameter of {optimizer}"
-    fingerprint = f" (set {zlib.crc32(' '.join(unreached).encode()):08x})" if len(unreached) > 4 else ""
-    return f"has no gradient for {abridge(unreached, 4)}{fingerprint}"
+    event = f"has no gradient for {abridge(unreached, _MOST_NAMES)}"
+    if len(unreached) > _MOST_NAMES:
+        fingerprint = zlib.crc32(" ".join(unreached).encode())
+        event += f" (set {fingerprint:08x})"
+    return event

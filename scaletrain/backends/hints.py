@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from scaletrain.errors import UsageError
 
+_LIBRARY_FOLDERS = ("/torch/", "/deepspeed/", "/scaletrain/")
 _OUTSIDE = (
     "A sharded parameter was used outside its own module's call, as a penalty over parameters() does. "
     "Use weight_decay, or declare the model with shard=False."
@@ -47,6 +48,7 @@ _HINTS = {
 
 
 def repeated_backward(name: str, backend: str) -> UsageError:
+    """The error for a parameter whose gradient arrives twice in one backward."""
     return UsageError(
         f"{name} gets its gradient in several backwards of their own, which {backend} can't add up. That happens when "
         "it is used more than once in a loss, and under checkpoint(..., use_reentrant=True). Pass False, or set "
@@ -56,13 +58,28 @@ def repeated_backward(name: str, backend: str) -> UsageError:
 
 @contextmanager
 def with_hints() -> Iterator[None]:
+    """Turn an error with a known symptom into a UsageError that names the fix."""
     try:
         yield
     except (RuntimeError, AttributeError, AssertionError) as error:
         text = str(error)
-        if (hint := next((hint for symptom, hint in _HINTS.items() if symptom in text), None)) is None:
+        hint = _hint_for(text)
+        if hint is None:
             raise
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not any(f"/{name}/" in f.filename for name in ("torch", "deepspeed", "scaletrain"))]
-        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        raise UsageError(f"{hint} (torch said{where}: {text.splitlines()[0]:.200})") from error
+        first_line = text.splitlines()[0]
+        raise UsageError(f"{hint} (torch said{_place_in_task(error)}: {first_line:.200})") from error
+
+
+def _hint_for(text: str) -> str | None:
+    for symptom, hint in _HINTS.items():
+        if symptom in text:
+            return hint
+    return None
+
+
+def _place_in_task(error: Exception) -> str:
+    """Words for the innermost line of the task's own that the error came through, if there is one."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(folder in frame.filename for folder in _LIBRARY_FOLDERS):
+            return f" at {frame.filename}, line {frame.lineno}"
+    return ""

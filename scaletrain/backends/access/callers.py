@@ -26,13 +26,18 @@ def called_by_task() -> bool:
 
 def _is_in_a_mode(frame: FrameType) -> bool:
     """A TorchFunctionMode, or its helper, passes on the calls of engines too."""
-    return any(own is not None and own.f_code.co_name == "__torch_function__" for own in (frame, frame.f_back))
+    if frame.f_code.co_name == "__torch_function__":
+        return True
+    caller = frame.f_back
+    return caller is not None and caller.f_code.co_name == "__torch_function__"
 
 
 def belongs_to_task(hook: Any) -> bool:
+    """Whether a hook was defined outside the engines."""
     while isinstance(hook, partial):
         hook = hook.func
-    return not (getattr(hook, "__module__", None) or "").startswith(_ENGINES)
+    module = getattr(hook, "__module__", None) or ""
+    return not module.startswith(_ENGINES)
 
 
 def is_engine_attribute(key: str) -> bool:

@@ -16,11 +16,13 @@ def guard_conversions(engine: Engine) -> None:
     """Skip a conversion that would change nothing, since torch would still swap the shards. Refuse any other."""
     dtypes = {piece.view.dtype for piece in engine.values.values()}
     probes = [torch.empty(0, dtype=dtype, device=engine.world.device) for dtype in dtypes]
-    titles, backend = engine.part.titles, engine.setting.config.name
+    titles = engine.part.titles
+    backend = engine.setting.config.name
 
     def apply(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         if module not in titles:  # a copy
-            return getattr(type(module), MODULE_CONVERT_METHOD)(module, convert, *args, **kwargs)
+            usual = getattr(type(module), MODULE_CONVERT_METHOD)
+            return usual(module, convert, *args, **kwargs)
         if any(convert(probe) is not probe for probe in probes):
             raise UsageError(
                 f"The task moves or casts {titles[module]} during the run, which {backend} can't follow. "
@@ -29,6 +31,7 @@ def guard_conversions(engine: Engine) -> None:
         return module
 
     for module in titles:
-        if next(module.parameters(), None) is not None:
+        has_parameters = next(module.parameters(), None) is not None
+        if has_parameters:
             setattr(module, MODULE_CONVERT_METHOD, MethodType(apply, module))
             engine.setting.cleanup.callback(vars(module).pop, MODULE_CONVERT_METHOD, None)

@@ -19,6 +19,8 @@ _DATA: Any = torch.Tensor.data
 
 @dataclass
 class _Alias:
+    """A `parameter.data` that the task has read."""
+
     parameter: torch.Tensor
     tensor: weakref.ref[torch.Tensor]
     counter: torch.Tensor  # shares that tensor's version but not its memory, which may be gathered weights
@@ -38,8 +40,9 @@ class DataWrites:
         """The ids of the parameters that were written to since the last call."""
         written = set(map(id, self._assigned))
         for alias in self._aliases:
-            if version_of(alias.counter) != alias.version:
-                alias.version = version_of(alias.counter)
+            version = version_of(alias.counter)
+            if version != alias.version:
+                alias.version = version
                 written.add(id(alias.parameter))
         self._aliases = [alias for alias in self._aliases if alias.tensor() is not None]
         self._assigned = []

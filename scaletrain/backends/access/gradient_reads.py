@@ -32,8 +32,8 @@ def warning_of_gradient_reads(task_is_running: Callable[[], bool]) -> Iterator[N
         gradient = _GRAD.__get__(tensor)
         if gradient is None and not warned and task_is_running() and isinstance(tensor, nn.Parameter):
             caller = sys._getframe(1).f_globals.get("__name__", "")
-            warned = caller == "torch.nn.utils.clip_grad" or not caller.startswith(_LIBRARIES)
-            if warned:
+            if caller == "torch.nn.utils.clip_grad" or not caller.startswith(_LIBRARIES):
+                warned = True
                 log.warning(
                     "The task reads a parameter's .grad, which is None outside step.update, so clipping or logging it "
                     "there does nothing. Use the optimizer's clip_norm or clip_value, or parameter.register_hook."

@@ -30,8 +30,19 @@ MayWrite = Callable[[Engine, str, torch.Tensor], None]  # gets a parameter's nam
 
 # Operations that need no values. Of the properties, only the last two sets need more than the parameter itself.
 _FLAGS = {
-    *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "__hash__", "__repr__"),
-    *("is_floating_point", "is_complex", "is_inference", "element_size", "get_device", "data_ptr", "untyped_storage"),
+    "__hash__",
+    "__repr__",
+    "data_ptr",
+    "element_size",
+    "get_device",
+    "is_complex",
+    "is_floating_point",
+    "is_inference",
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "requires_grad_",
+    "retain_grad",
+    "untyped_storage",
 }
 _SIZES = {"shape", "ndim", "nbytes", "size", "numel", "nelement", "dim", "ndimension", "__len__"}
 _VIEWS = {"data", "T", "mT", "H", "mH", "real"}
@@ -40,6 +51,8 @@ _MOST_IDLE_BYTES = 2**28  # of loans that the task may have let go of
 
 @dataclass
 class Loan:
+    """An all-gathered copy of a sharded parameter, which the task reads and writes in its place."""
+
     engine: Engine
     name: str
     whole: torch.Tensor
@@ -52,14 +65,17 @@ class Loan:
 
 
 class Lender:
-    """Between `open` and `close`, sharded parameters act as whole ones."""
+    """Between `open` and `close`, sharded parameters act as whole ones.
+
+    A stand-in is a tensor that the task finds in the place of such a parameter, and that may lack its values.
+    """
 
     def __init__(self, engines: Sequence[Engine], world: World) -> None:
         self.needed_in_backward = False  # whether a recomputation could tell the difference, since the last `open`
         self._world = world
-        self._homes: dict[int, tuple[Engine, str]] = {}
+        self._homes: dict[int, tuple[Engine, str]] = {}  # by a stand-in's id: its engine and its name
         self._stand_ins: list[tuple[weakref.ref[torch.Tensor], type, type]] = []  # with their own class and ours
-        self._classes: dict[type, type] = {}
+        self._classes: dict[type, type] = {}  # from a stand-in's own class to our subclass of it
         self._loans: dict[str, Loan] = {}
         self._idle_bytes = 0
         self._announce: Callable[[str], None] = lambda event: None
@@ -72,26 +88,30 @@ class Lender:
 
     def open(self, announce: Callable[[str], None], may_write: MayWrite, in_loss: bool) -> None:
         """`announce` precedes each collective, and `may_write` raises for a change that can't be kept."""
-        self._announce, self._may_write, self._in_loss = announce, may_write, in_loss
+        self._announce = announce
+        self._may_write = may_write
+        self._in_loss = in_loss
         self.needed_in_backward = False
         self._loans = {name: loan for name, loan in self._loans.items() if loan.is_held()}
         for loan in self._loans.values():  # the task has kept views of these, which should follow the updates
             loan.whole.copy_(self._fetch(loan.engine, loan.name))
-            loan.checksum, loan.version = checksum(loan.whole), version_of(loan.whole)
+            loan.checksum = checksum(loan.whole)
+            loan.version = version_of(loan.whole)
         self.reopen()
 
     def reopen(self) -> None:
         """On the terms of the last `open`, and with the loans as they are."""
-        for reference, _, lending in self._stand_ins:
+        for reference, _, lending_class in self._stand_ins:
             tensor = reference()
             if tensor is not None:
-                tensor.__class__ = lending
+                tensor.__class__ = lending_class
 
     def close(self) -> None:
-        for reference, own, _ in self._stand_ins:
+        """Give the stand-ins their own classes back."""
+        for reference, original_class, _ in self._stand_ins:
             tensor = reference()
             if tensor is not None:
-                tensor.__class__ = own
+                tensor.__class__ = original_class
 
     def settle(self) -> None:
         """Keep what the task wrote to its loans, and free those that it has let go of."""
@@ -108,18 +128,20 @@ class Lender:
                 self._write_back(loan)
 
     def _write_back(self, loan: Loan) -> None:
-        now, loan.version = checksum(loan.whole), version_of(loan.whole)
-        if now == loan.checksum:
+        new_checksum = checksum(loan.whole)
+        loan.version = version_of(loan.whole)
+        if new_checksum == loan.checksum:
             return
         self._may_write(loan.engine, loan.name, loan.whole)
         self._announce(f"changes {loan.name}")
-        require_same_change(loan.name, now, self._world)
+        require_same_change(loan.name, new_checksum, self._world)
         loan.engine.overwrite(loan.name, loan.whole)
-        loan.checksum = now
+        loan.checksum = new_checksum
 
-    def _lending_class(self, own: type) -> type:
-        if own in self._classes:
-            return self._classes[own]
+    def _lending_class(self, base: type) -> type:
+        """A subclass of `base` that sends the task's operations to `_run`."""
+        if base in self._classes:
+            return self._classes[base]
 
         @torch.compiler.disable
         def torch_function(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,11 +156,14 @@ class Lender:
 
         def deepcopy(tensor: torch.Tensor, memo: dict[int, Any]) -> nn.Parameter:
             with DisableTorchFunctionSubclass():
-                return nn.Parameter(self._borrow(*self._homes[id(tensor)]).whole.clone(), tensor.requires_grad)
+                engine, name = self._homes[id(tensor)]
+                loan = self._borrow(engine, name)
+                return nn.Parameter(loan.whole.clone(), tensor.requires_grad)
 
         members = {"__slots__": (), "__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}
-        self._classes[own] = type(own)(own.__name__, (own,), members)
-        return self._classes[own]
+        metaclass = type(base)
+        self._classes[base] = metaclass(base.__name__, (base,), members)
+        return self._classes[base]
 
     def _needs_no_loan(self, function: Any, args: Any, kwargs: Any) -> bool:
         """A quick answer for the usual case, in which a layer computes with its own gathered parameters."""
@@ -149,11 +174,12 @@ class Lender:
                 return False
             if self._is_stand_in(value):
                 engine, name = self._homes[id(value)]
-                if engine.live_parameter(name, False) is not value:
+                if engine.live_parameter(name, needs_gradient=False) is not value:
                     return False
         return True
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call `function` with each stand-in replaced by the cheapest tensor that gives plain torch's result."""
         operation = function.__name__
         is_property = operation in ("__get__", "__set__")
         sets = operation == "__set__"
@@ -162,29 +188,32 @@ class Lender:
         if sets and operation == "data" and self._is_stand_in(args[0]):
             return self._assign(args[0], args[1])
 
-        given: list[tuple[torch.Tensor, torch.Tensor]] = []
+        substitutes: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with the stand-in that it replaces
 
         def substitute(value: Any) -> Any:
             if not self._is_stand_in(value):
                 return value
             engine, name = self._homes[id(value)]
+            is_first_argument = bool(args) and value is args[0]
             if operation in _SIZES:
                 self.needed_in_backward = True
                 other = torch.empty(engine.shapes[name], dtype=value.dtype, device="meta")
-            elif operation == "device" or _needs_only_the_kind(operation, value is args[0] if args else False):
+            elif operation == "device" or _needs_only_the_kind(operation, is_first_argument):
                 other = torch.empty(0, dtype=value.dtype, device=self._world.device)
             elif operation in _FLAGS or (is_property and operation not in _VIEWS):
                 other = engine.parameters[name]
             else:
                 other = self._values(engine, name, differentiable=operation not in ("data", "detach"))
-            given.append((other, value))
+            substitutes.append((other, value))
             return other
 
         if operation == "data":  # the same tensor, but with the loan's version
             function = torch.Tensor.detach
         result = function(*tree_map(substitute, args), **tree_map(substitute, kwargs))
         if operation.endswith("_"):  # in place, so the caller expects the parameter itself back
-            return next((value for other, value in given if other is result), result)
+            for other, stand_in in substitutes:
+                if other is result:
+                    return stand_in
         return result
 
     def _is_stand_in(self, value: Any) -> bool:
@@ -193,9 +222,10 @@ class Lender:
     def _values(self, engine: Engine, name: str, differentiable: bool) -> torch.Tensor:
         self.needed_in_backward = True
         needs_gradient = differentiable and torch.is_grad_enabled() and engine.parameters[name].requires_grad
-        live = engine.live_parameter(name, needs_gradient) if self._in_loss else None
-        if live is not None and differentiable:
-            return live
+        if self._in_loss:
+            live = engine.live_parameter(name, needs_gradient)
+            if live is not None and differentiable:
+                return live
         view = self._borrow(engine, name).whole.detach()
         if needs_gradient:
             view.requires_grad_().register_hook(lambda _: _refuse_gradient(name))
@@ -210,7 +240,7 @@ class Lender:
             raise engine.replaced(name)
         loan = self._borrow(engine, name)
         loan.whole = value.detach().to(loan.whole, copy=True, memory_format=torch.contiguous_format)
-        loan.version = -1
+        loan.version = -1  # no tensor's, so the loan counts as written to
 
     def _borrow(self, engine: Engine, name: str) -> Loan:
         if name not in self._loans:
@@ -223,25 +253,26 @@ class Lender:
 
     def _fetch(self, engine: Engine, name: str) -> torch.Tensor:
         with torch.inference_mode(False), torch.no_grad():
-            live = engine.live_parameter(name, False) if self._in_loss or not engine.half_weights else None
-            if live is not None:
-                return live.detach().clone()
+            if self._in_loss or not engine.half_weights:  # outside a loss, the task should see unrounded weights
+                live = engine.live_parameter(name, needs_gradient=False)
+                if live is not None:
+                    return live.detach().clone()
             self._announce(f"reads {name}")
             return engine.gather(name, engine.values[name].view)
 
 
-def require_same_change(name: str, own: int, world: World) -> None:
+def require_same_change(name: str, own_checksum: int, world: World) -> None:
     """Each rank keeps its own range of a changed parameter, so different changes would be spliced together."""
-    if len(set(world.all_gather_integers(own))) > 1:
+    if len(set(world.all_gather_integers(own_checksum))) > 1:
         raise UsageError(
             f"The task gives {name} different values on different ranks, as a change that depends on a micro-batch "
             "does. Make it a buffer, or compute the change from what all ranks share."
         )
 
 
-def _needs_only_the_kind(operation: str, first: bool) -> bool:
+def _needs_only_the_kind(operation: str, is_first_argument: bool) -> bool:
     """Whether only the dtype and the device matter, as in `x.to(parameter)` and `parameter.new_zeros(3)`."""
-    if first:
+    if is_first_argument:
         return operation == "new" or operation.startswith("new_")
     return operation in ("to", "type_as")
 

@@ -4,7 +4,7 @@ Between updates, parameters are ordinary tensors on every backend. A loss runs o
 working copies, so a write there is kept only where it has plain torch's effect. Any other is refused.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -28,12 +28,13 @@ _FIRST_STEPS = 2  # of a start, in which reads of `.grad` are looked for
 
 
 class Access:
-    """Surrounds the task's code."""
+    """Surrounds the task's code, and carries its writes to parameters over to the pieces or refuses them."""
 
     def __init__(
         self, engines: Sequence[Engine], models: Mapping[str, nn.Module], world: World, cleanup: ExitStack
     ) -> None:
-        self._engines, self._world = engines, world
+        self._engines = engines
+        self._world = world
         self._lender = Lender(engines, world)
         cleanup.callback(self._lender.close)
         self._data = DataWrites(cleanup)
@@ -51,6 +52,7 @@ class Access:
                 guard_conversions(engine)
 
     def end_step(self) -> None:
+        """Raises if the step has replaced a parameter."""
         for engine in self._engines:
             engine.check_in_place()
         self._steps += 1
@@ -59,7 +61,7 @@ class Access:
 
     def leave_update(self, announce: Announce) -> None:
         """Hand the parameters to `train_step`."""
-        self._piece_versions = [[version_of(tensor) for tensor in own] for own in self._optimizer_tensors]
+        self._piece_versions = [_versions(tensors) for tensors in self._optimizer_tensors]
         self._data.watching = True
         self._lender.open(announce, lambda engine, name, values: None, in_loss=False)
 
@@ -71,6 +73,11 @@ class Access:
         """Carry what `train_step` has written over to the pieces."""
         self.stop_watching()
         through_data = self._data.take()
+        self._follow_optimizer_tensors(through_data, announce)
+        self._lender.settle()
+        self._keep_writes_to_copies(through_data, announce)
+
+    def _follow_optimizer_tensors(self, through_data: set[int], announce: Announce) -> None:
         for engine, tensors, versions in zip(self._engines, self._optimizer_tensors, self._piece_versions, strict=True):
             pairs = enumerate(zip(tensors, versions, strict=True))
             written = [
@@ -78,7 +85,8 @@ class Access:
             ]
             if written:
                 engine.follow_pieces(written, announce)
-        self._lender.settle()
+
+    def _keep_writes_to_copies(self, through_data: set[int], announce: Announce) -> None:
         for engine in self._engines:
             for name, copy in engine.written_copies(through_data).items():
                 if engine.half_weights or not copy.numel():
@@ -100,17 +108,26 @@ class Access:
                 raise _repeated_write(name)
 
         several = not (first and last)
-        versions = [version_of(tensor) for tensor in self._whole.values()] if several else []
+        versions = []
+        if several:
+            versions = _versions(self._whole.values())
         if first:
             self._samples = {}
         with self._watching(announce, may_write):
             yield
         through_data = self._data.take()
         self._check_copies(through_data)
-        for (name, tensor), version in zip(self._whole.items(), versions, strict=False):
+        if several:
+            self._check_repeated_writes(versions, through_data)
+
+    def _check_repeated_writes(self, versions: list[int], through_data: set[int]) -> None:
+        """Every micro-batch that writes to a whole parameter must leave it as the first of them did."""
+        for (name, tensor), version in zip(self._whole.items(), versions, strict=True):
             if version_of(tensor) != version or id(tensor) in through_data:
-                now = tensor.detach().reshape(-1)[:: 1 + tensor.numel() // _SAMPLE].clone()
-                if not torch.allclose(self._samples.setdefault(name, now), now, _ROUNDING, 0, equal_nan=True):
+                stride = 1 + tensor.numel() // _SAMPLE
+                sample = tensor.detach().reshape(-1)[::stride].clone()
+                first_sample = self._samples.setdefault(name, sample)
+                if not torch.allclose(first_sample, sample, rtol=_ROUNDING, atol=0, equal_nan=True):
                     raise _repeated_write(name)
 
     @contextmanager
@@ -128,6 +145,8 @@ class Access:
 
     @contextmanager
     def evaluation(self, announce: Announce) -> Iterator[None]:
+        """Surrounds a forward without gradients, in which no sharded parameter may change."""
+
         def may_write(engine: Engine, name: str, values: torch.Tensor) -> None:
             raise engine.lost_write(name)
 
@@ -147,30 +166,36 @@ class Access:
 
     def _check_copies(self, through_data: set[int]) -> None:
         """A write that was undone again, or that changed nothing, does no harm."""
-        for engine in self._engines if through_data else ():
+        if not through_data:
+            return
+        for engine in self._engines:
             for name, copy in engine.working_copies().items():
                 if id(copy) in through_data and not engine.matches(name, copy):
                     raise engine.lost_write(name)
 
 
+def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [version_of(tensor) for tensor in tensors]
+
+
 def _whole_parameters(engines: Sequence[Engine], models: Mapping[str, nn.Module]) -> dict[str, torch.Tensor]:
     """Those that the forward uses directly, so that a write to them lasts."""
-    elsewhere = {
-        id(tensor)
-        for engine in engines
-        for name, tensor in engine.parameters.items()
-        if engine.values[name].view is not tensor
-    }
+    left_out = set()
+    for engine in engines:
+        for name, parameter in engine.parameters.items():
+            if engine.values[name].view is not parameter:
+                left_out.add(id(parameter))
     # `max_norm` shortens the rows that a micro-batch reads, which comes to the same however the batch is cut.
-    for module in (module for model in models.values() for module in model.modules()):
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            elsewhere.update(map(id, module.parameters()))
-    return {
-        f"{name}/{key}": tensor
-        for name, model in models.items()
-        for key, tensor in model.named_parameters()
-        if id(tensor) not in elsewhere
-    }
+    for model in models.values():
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                left_out.update(id(parameter) for parameter in module.parameters())
+    whole: dict[str, torch.Tensor] = {}
+    for model_name, model in models.items():
+        for key, parameter in model.named_parameters():
+            if id(parameter) not in left_out:
+                whole[f"{model_name}/{key}"] = parameter
+    return whole
 
 
 def _repeated_write(name: str) -> UsageError:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from scaletrain.config.backends import BACKENDS
 from scaletrain.errors import UsageError
 from scaletrain.torch_internals import step_hook_table, tree_map
 
@@ -22,14 +23,16 @@ class ModelUse(TorchFunctionMode):
     """Gives trial steps copies of the models' parameters, and notes when they ask for one."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._ids = {id(parameter) for model in models for parameter in model.parameters()}
+        self._ids: set[int] = set()
+        for model in models:
+            self._ids.update(id(parameter) for parameter in model.parameters())
         self._in_pre_hook = False
-        self._before_step = False
-        self._from_step_on = False
-        self._by_identity = False
+        self._before_step = False  # whether a pre-hook has used a parameter
+        self._from_step_on = False  # whether the step or a post-hook has
+        self._by_identity = False  # whether the optimizer keeps a list of them
 
     def watching(self, create: Create) -> Create:
-        """For trials."""
+        """Like `create`, for trials: its optimizers step under this mode."""
 
         def watched(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
             optimizer = create(groups)
@@ -55,13 +58,22 @@ class ModelUse(TorchFunctionMode):
                 f"The optimizer of {name!r} keeps a list of the model's own parameters, but on {backend} it steps "
                 "shards, and would find none of them there. Tell them apart with the config's `groups`, or use ddp."
             )
-        on_zero = backend.startswith("zero")
-        if (self._before_step and on_zero) or (self._from_step_on and (on_zero or backend == "ddp-zero1")):
+        if self._sees_stale_parameters(backend):
             raise UsageError(
                 f"The step of the optimizer of {name!r}, or a hook on it, uses a model's own parameters. On {backend} "
                 "they don't follow the step until it is over. Do that in train_step, after step.update. For "
                 "gradients, use clip_norm, clip_value or parameter.register_hook."
             )
+
+    def _sees_stale_parameters(self, backend: str) -> bool:
+        kind = BACKENDS.get(backend)
+        if kind is None:  # "auto"
+            return False
+        if kind.engine == "zero":
+            return self._before_step or self._from_step_on
+        if kind.engine == "ddp" and kind.shards_optimizer_state:
+            return self._from_step_on
+        return False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*tree_map(self._harmless, args), **tree_map(self._harmless, kwargs or {}))
@@ -84,17 +96,27 @@ class ModelUse(TorchFunctionMode):
 
     def _lists_parameters(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether an attribute, a group's entry or a variable of its `step` holds parameters, or their ids."""
-        places = [*vars(optimizer).values(), *(value for group in optimizer.param_groups for value in group.values())]
+        places = list(vars(optimizer).values())
+        for group in optimizer.param_groups:
+            places += group.values()
         places += _closed_over(type(optimizer).step)
-        members = (member for place in places if isinstance(place, Mapping | set | list | tuple) for member in place)
-        return any(id(member) in self._ids or (type(member) is int and member in self._ids) for member in members)
+        collections = [place for place in places if isinstance(place, Mapping | set | list | tuple)]
+        return any(self._holds_parameter(collection) for collection in collections)
+
+    def _holds_parameter(self, collection: Iterable[Any]) -> bool:
+        for member in collection:
+            is_its_id = type(member) is int and member in self._ids
+            if is_its_id or id(member) in self._ids:
+                return True
+        return False
 
 
 def _closed_over(function: Any) -> list[Any]:
-    """Through its decorators too."""
+    """The values in the closures of a function, and of those that it wraps."""
     found = []
     while function is not None:
-        for cell in getattr(function, "__closure__", None) or ():
+        cells = getattr(function, "__closure__", None) or ()
+        for cell in cells:
             with suppress(ValueError):  # a variable that has no value yet
                 found.append(cell.cell_contents)
         function = getattr(function, "__wrapped__", None)

@@ -11,15 +11,20 @@ Settings = list[dict[str, Any]]  # one for each group, and then the attributes
 
 def read_settings(optimizer: torch.optim.Optimizer) -> Settings:
     """A copy, which later changes leave alone."""
-    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    settings = []
+    for group in optimizer.param_groups:
+        settings.append({key: _copy(value) for key, value in group.items() if key != "params"})
     attributes = {key: value for key, value in vars(optimizer).items() if isinstance(value, int | float | torch.Tensor)}
     attributes.pop(OPTIMIZER_STEPPED_MARK, None)  # a scheduler's mark, which must stay set
-    return [{key: _copy(value) for key, value in own.items()} for own in (*groups, attributes)]
+    settings.append({key: _copy(value) for key, value in attributes.items()})
+    return settings
 
 
 def write_settings(optimizer: torch.optim.Optimizer, settings: Settings) -> None:
-    for live, own in zip((*optimizer.param_groups, vars(optimizer)), settings, strict=True):
-        for key, value in own.items():
+    """Put back what `read_settings` returned."""
+    places = [*optimizer.param_groups, vars(optimizer)]
+    for live, saved in zip(places, settings, strict=True):
+        for key, value in saved.items():
             present = live.get(key)
             if torch.is_tensor(present) and torch.is_tensor(value) and present.shape == value.shape:
                 present.detach().copy_(value)  # others may refer to it
@@ -30,4 +35,6 @@ def write_settings(optimizer: torch.optim.Optimizer, settings: Settings) -> None
 def _copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    return list(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(value)
+    return value

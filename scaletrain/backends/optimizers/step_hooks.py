@@ -22,5 +22,5 @@ def groups_narrowed_to(optimizer: torch.optim.Optimizer, tensors: Iterable[torch
     try:
         yield
     finally:
-        for group, own in zip(optimizer.param_groups, members, strict=True):
-            group["params"] = own
+        for group, all_members in zip(optimizer.param_groups, members, strict=True):
+            group["params"] = all_members
