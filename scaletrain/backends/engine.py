@@ -5,93 +5,34 @@ unused parameters and checkpoints behave the same on all of them.
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
-from itertools import accumulate
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from scaletrain.backends.hints import COPIED
-from scaletrain.backends.optimizers.model_use import Create, ModelUse
 from scaletrain.backends.optimizers.shard_state import ShardState
-from scaletrain.config.schema import BackendConfig
-from scaletrain.distributed.lockstep import Lockstep
-from scaletrain.distributed.world import World
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
-from scaletrain.torch_internals import foreach_mul_, foreach_norm, parameter_table, version_of
+from scaletrain.torch_internals import parameter_table, version_of
 
 # Below this, 16-bit copies save too little to be worth their rounding.
 HALF_WEIGHTS_FROM = 16_000_000
 
 
-@dataclass(frozen=True)
-class Part:
-    """What one optimizer owns. Parameters are found through `homes`, because FSDP replaces them."""
-
-    name: str
-    modules: list[nn.Module]
-    blocks: list[nn.Module]
-    titles: dict[nn.Module, str]  # every submodule's name, for messages
-    homes: dict[str, tuple[nn.Module, str]]
-    loose: list[str]  # parameters that were named on their own, outside `modules`
-    shard: bool
-    meta: bool  # its parameters have no values yet, and take no memory until they are written to
-    needs_fp32: bool  # it has layers that mix their weights with fp32 buffers
-
-    def parameters(self) -> dict[str, Any]:
-        return {name: parameter_table(module)[key] for name, (module, key) in self.homes.items()}
-
-
-@dataclass(frozen=True)
-class OptimizerPlan:
-    title: str
-    groups: list[tuple[list[str], dict[str, Any]]]  # parameter names, and the group's own settings
-    create: Create
-    elementwise: bool  # it steps a flat range of a parameter as it would step the whole
-    independent: bool  # it steps a parameter without looking at the others
-    norm_type: float
-    model_use: ModelUse | None = None  # what its trials have shown
-
-    def groups_over(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-        return [{"params": [tensors[name] for name in names], **settings} for names, settings in self.groups]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What the engines of a run share."""
-
-    config: BackendConfig
-    world: World
-    dtype: torch.dtype
-    accumulates: bool  # an update has several micro-batches on a rank
-    gather_once: bool  # sharded weights stay gathered between them
-    lockstep: Lockstep
-    cleanup: ExitStack  # unwinds when the run ends
-
-
-class Shell(nn.Module):
-    """What a backend wraps: its forward is the whole loss function, so users call their own modules freely."""
-
-    def __init__(self, part: Part) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(part.modules)
-        parameters = part.parameters()
-        for index, name in enumerate(part.loose):
-            self.register_parameter(f"loose{index}", parameters[name])
-
-    def forward(self, call: Callable[[], Any]) -> Any:
-        return call()
-
-
 class Engine(ABC):
+    """One optimizer's modules under DDP, FSDP or DeepSpeed. A piece is the range of a parameter that this rank holds.
+
+    An update calls, for each micro-batch: `before_pass`, `accumulating`, `forward`, `before_backward` and `after_pass`.
+    Then come `measure_gradient`, `grad_norm`, and either `step` or `discard`. The other methods serve evaluation, and
+    the task's own reads and writes of parameters.
+    """
+
     title: str
     values: dict[str, Piece]  # by parameter name; a trainable one's view is the tensor that the optimizer steps
     optimizer: torch.optim.Optimizer
@@ -101,11 +42,14 @@ class Engine(ABC):
     shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
-        self.part, self.plan, self.setting, self.world = part, plan, setting, setting.world
+        self.part = part
+        self.plan = plan
+        self.setting = setting
+        self.world = setting.world
         self.parameters = part.parameters()
-        self.shapes = {name: tuple(p.shape) for name, p in self.parameters.items()}
-        self.trainable = [name for name, p in self.parameters.items() if p.requires_grad]
-        self._versions: dict[str, int] = {}
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        self.trainable = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        self._versions: dict[str, int] = {}  # of the working copies, when they were last looked at
         self.before_gather: Callable[[], None] = _do_nothing  # brings the task's writes to the pieces
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
@@ -148,6 +92,7 @@ class Engine(ABC):
         raise self.inner_backward(name)
 
     def inner_backward(self, name: str) -> UsageError:
+        """The error for a `backward()` of the task's that this engine can't count."""
         return UsageError(
             f"The task calls backward() itself, and that reaches {name}, which {self.setting.config.name} can't count. "
             "Return the sum of the losses, and use torch.autograd.grad for a gradient with respect to an input."
@@ -214,7 +159,7 @@ class Engine(ABC):
         return False
 
     def gather(self, name: str, piece: torch.Tensor) -> torch.Tensor:
-        """A whole tensor from every rank's `piece`, which has the range of the parameter's own."""
+        """All-gather a whole tensor from every rank's `piece`, which has the range of the parameter's own."""
         value = self.values[name]
         whole = torch.zeros(math.prod(value.shape), dtype=piece.dtype, device=self.world.device)
         if not value.replica:
@@ -224,8 +169,11 @@ class Engine(ABC):
         return whole.view(value.shape).clone()
 
     def own_range(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        """The elements of `whole` that correspond to this rank's piece, in that piece's shape."""
         value = self.values[name]
-        return whole.detach().reshape(-1)[value.start : value.start + value.view.numel()].view(value.view.shape)
+        flat = whole.detach().reshape(-1)
+        end = value.start + value.view.numel()
+        return flat[value.start : end].view(value.view.shape)
 
     def overwrite(self, name: str, whole: torch.Tensor) -> None:
         """Give a parameter new values, which every rank has whole. It needs no collective."""
@@ -235,15 +183,17 @@ class Engine(ABC):
         """Whether a working copy is still there, and agrees with this rank's piece."""
         if tuple(copy.shape) != self.shapes[name] or copy.untyped_storage().nbytes() < copy.nbytes:
             return False
-        own = self.own_range(name, copy)
-        return torch.allclose(own, self.values[name].view.detach().to(own), rtol=rtol, atol=0, equal_nan=True)
+        copied = self.own_range(name, copy)
+        piece = self.values[name].view.detach().to(copied)
+        return torch.allclose(copied, piece, rtol=rtol, atol=0, equal_nan=True)
 
     def written_copies(self, through_data: Collection[int] = ()) -> dict[str, torch.Tensor]:
         """The working copies that were written to since the last call. torch counts writes in a tensor's version."""
         written = {}
         for name, tensor in self.working_copies().items():
             version = version_of(tensor)
-            if self._versions.setdefault(name, version) != version or id(tensor) in through_data:
+            last_seen = self._versions.setdefault(name, version)
+            if version != last_seen or id(tensor) in through_data:
                 self._versions[name] = version
                 written[name] = tensor
         return written
@@ -256,11 +206,13 @@ class Engine(ABC):
     def check_in_place(self) -> None:
         """A parameter that the task put in the place of ours would be neither trained nor saved."""
         for name, (module, key) in self.part.homes.items():
-            own, present = self.parameters[name], parameter_table(module).get(key)
-            if present is not own and present is not self.working_copies().get(name, own):
+            ours = self.parameters[name]
+            present = parameter_table(module).get(key)
+            if present is not ours and present is not self.working_copies().get(name, ours):
                 raise self.replaced(name)
 
     def lost_write(self, name: str, fix: str | None = None) -> UsageError:
+        """The error for a write that would reach only a working copy."""
         fix = fix or (
             "Change it in train_step, before or after step.update, or in step.constrain. Use a buffer for what the "
             "forward updates."
@@ -271,6 +223,7 @@ class Engine(ABC):
         )
 
     def replaced(self, name: str) -> UsageError:
+        """The error for a parameter that is gone from its module, or has another shape."""
         return UsageError(
             f"The task replaces, renames or resizes {name} during the run, so it would be neither trained nor saved. "
             "Give the model its final form in the builder, and change values with copy_() in train_step."
@@ -307,13 +260,26 @@ class Engine(ABC):
             return False
         if self.setting.config.half_weights is not None:
             return self.setting.config.half_weights
-        return not self.part.needs_fp32 and sum(map(math.prod, self.shapes.values())) >= HALF_WEIGHTS_FROM
+        return not self.part.needs_fp32 and self._total_elements() >= HALF_WEIGHTS_FROM
+
+    def _total_elements(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    def _bytes_per_working_element(self) -> int:
+        if self.half_weights:
+            return 2
+        return 4
 
 
 def smallest(sizes: Mapping[str, int], room: int) -> set[str]:
     """The names of the smallest `sizes` that fit in `room` together."""
-    names = sorted(sizes, key=sizes.__getitem__)
-    return {name for name, total in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True) if total <= room}
+    chosen = set()
+    for name in sorted(sizes, key=lambda name: sizes[name]):
+        room -= sizes[name]
+        if room < 0:
+            break
+        chosen.add(name)
+    return chosen
 
 
 def gradient_norms(engines: Sequence[Engine]) -> dict[str, float]:
@@ -321,7 +287,8 @@ def gradient_norms(engines: Sequence[Engine]) -> dict[str, float]:
     measures = [engine.measure_gradient() for engine in engines]
     if len(engines) > 1:
         device = engines[0].world.device
-        numbers = torch.cat([measure.to(device, non_blocking=True) for measure in measures]).tolist()
+        on_device = [measure.to(device, non_blocking=True) for measure in measures]
+        numbers = torch.cat(on_device).tolist()
     else:
         numbers = measures[0].tolist()
     norms = {}
@@ -333,51 +300,5 @@ def gradient_norms(engines: Sequence[Engine]) -> dict[str, float]:
     return norms
 
 
-def local_norm(tensors: Sequence[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
-    """The norm of `tensors` taken together, as one element on `device`."""
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    dense = [t for t in dense if t.numel()]
-    if not dense:
-        return torch.zeros(1, device=device)
-    norms = foreach_norm(dense, norm_type)
-    return torch.linalg.vector_norm(torch.stack(norms), norm_type, keepdim=True).to(device, non_blocking=True)
-
-
-def step_scaled(
-    optimizer: torch.optim.Optimizer, tensors: Sequence[torch.Tensor], factor: float, clip_value: float | None
-) -> None:
-    if factor != 1 and (gradients := [t.grad for t in tensors if t.grad is not None]):
-        foreach_mul_(gradients, factor)
-    if clip_value is not None:
-        _clamp_gradients(tensors, clip_value)
-    optimizer.step()
-
-
-def _clamp_gradients(tensors: Sequence[torch.Tensor], limit: float) -> None:
-    for tensor in tensors:
-        if tensor.grad is not None and tensor.grad.is_sparse:
-            tensor.grad = tensor.grad.coalesce()
-            tensor.grad.values().clamp_(-limit, limit)
-        elif tensor.grad is not None:
-            tensor.grad.clamp_(-limit, limit)
-
-
-def keep_recurrent_weights_in_place(part: Part) -> None:
-    """On a GPU, `flatten_parameters` moves a recurrent layer's weights out of the memory that the engine updates."""
-    for module in part.titles:
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
-            # cuDNN then copies them for each call, and would advise calling that method every time.
-            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-
-
 def _do_nothing() -> None:
     pass
-
-
-def match_norm_inputs(shell: Shell, device: torch.device) -> None:
-    """Let norm layers with 16-bit weights take fp32 inputs on a CPU, as autocast does on a GPU."""
-    if device.type == "cpu":
-        for module in shell.modules():
-            if isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
-                module.register_forward_pre_hook(lambda norm, args: tuple(x.to(norm.weight.dtype) for x in args))

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import nn
 
 from scaletrain.backends.access.callers import belongs_to_task
-from scaletrain.backends.engine import Engine, local_norm
+from scaletrain.backends.engine import Engine
+from scaletrain.backends.gradients import local_norm
 from scaletrain.errors import UsageError, abridge
 from scaletrain.torch_internals import gradient_hook_tables
 
 Table = dict[int, Any]  # torch keeps a tensor's hooks of one kind by their handles' numbers
+Tables = tuple[Table | None, Table | None]  # hooks that take the gradient, and hooks that take the parameter
 
 tables_of = gradient_hook_tables
 
@@ -25,7 +27,8 @@ class _Deferred:
     """Keeps a hook's place in its table, so that its handle can still remove it."""
 
     def __init__(self, hook: Callable[[torch.Tensor], Any], takes_parameter: bool) -> None:
-        self.hook, self.takes_parameter = hook, takes_parameter
+        self.hook = hook
+        self.takes_parameter = takes_parameter
 
     def __call__(self, _: torch.Tensor) -> None:
         return None
@@ -34,7 +37,7 @@ class _Deferred:
 class GradientHooks:
     """The hooks on one optimizer's parameters."""
 
-    def __init__(self, engine: Engine, built: dict[str, tuple[Table | None, Table | None]]) -> None:
+    def __init__(self, engine: Engine, built: dict[str, Tables]) -> None:
         """`built` holds each parameter's `tables_of`, from before the engine took it."""
         self._engine = engine
         self._tables: dict[str, dict[int, Table]] = {}  # those with a hook of the task's, by their ids
@@ -43,13 +46,17 @@ class GradientHooks:
         engine.setting.cleanup.callback(self._restore)
 
     def counts(self) -> dict[str, int]:
+        """How many hooks the task has on each parameter that ever had one."""
         return {name: len(self._hooks(name)) for name in self._tables}
 
     def collect(self, first: bool) -> None:
         """Take over the hooks that were added since the last backward. `first` is for an update's first."""
         for name, tensor in self._engine.hook_bearers():
             tables = tables_of(tensor)
-            if (tables[0] or tables[1]) and self._defer(name, tables) and not first:
+            if not (tables[0] or tables[1]):
+                continue
+            found_new = self._defer(name, tables)
+            if found_new and not first:
                 raise UsageError(
                     f"The loss adds a hook to {name} in each micro-batch, but hooks get the whole batch's gradient. "
                     "Add it once, in the builder, or hook the tensor that the forward computes from the parameter."
@@ -77,7 +84,9 @@ class GradientHooks:
     def _call(self, name: str, piece: torch.Tensor, scale: float) -> bool:
         """Returns whether the hooks have changed the gradient."""
         engine = self._engine
-        scaled = engine.gather(name, piece.float()) if engine.shards_gradients else piece
+        scaled = piece
+        if engine.shards_gradients:
+            scaled = engine.gather(name, piece.float())
         gradient = scaled / scale
         for deferred in self._hooks(name):
             if deferred.takes_parameter:
@@ -85,12 +94,15 @@ class GradientHooks:
             else:
                 with torch.no_grad():
                     changed = deferred.hook(gradient)
-                gradient = gradient if changed is None else changed
+                if changed is not None:
+                    gradient = changed
         if tuple(gradient.shape) != engine.shapes[name]:
             raise UsageError(f"A hook on {name} returns the shape {tuple(gradient.shape)}. It should keep the shape.")
         if not gradient.is_sparse and torch.equal(gradient, scaled / scale):
             return False
-        piece.copy_((engine.own_range(name, gradient) if engine.shards_gradients else gradient) * scale)
+        if engine.shards_gradients:
+            gradient = engine.own_range(name, gradient)
+        piece.copy_(gradient * scale)
         return True
 
     def _call_with_parameter(self, name: str, hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor) -> Any:
@@ -98,10 +110,12 @@ class GradientHooks:
         parameter = engine.parameters[name]
         if engine.shards_gradients:
             parameter = nn.Parameter(engine.gather(name, engine.values[name].view))
-        held, parameter.grad = parameter.grad, gradient
+        held = parameter.grad
+        parameter.grad = gradient
         with torch.no_grad():
             hook(parameter)
-        changed, parameter.grad = parameter.grad, held
+        changed = parameter.grad
+        parameter.grad = held
         if changed is None or not engine.matches(name, parameter):
             raise UsageError(
                 f"A hook on {name} clears its gradient or steps it, but step.update does that. "
@@ -110,34 +124,49 @@ class GradientHooks:
         return changed
 
     def _norm(self) -> float:
-        engine, kind = self._engine, self._engine.plan.norm_type
-        own = [name for name in engine.trainable if not (engine.shards_gradients and engine.values[name].replica)]
-        pieces = [piece for piece in map(engine.gradient_piece, own) if piece is not None]
-        norm = local_norm([piece.float() for piece in pieces], kind, engine.world.device)
+        engine = self._engine
+        norm_type = engine.plan.norm_type
+        pieces = []
+        for name in engine.trainable:
+            if engine.shards_gradients and engine.values[name].replica:  # another rank counts it
+                continue
+            piece = engine.gradient_piece(name)
+            if piece is not None:
+                pieces.append(piece.float())
+        norm = local_norm(pieces, norm_type, engine.world.device)
         if engine.shards_gradients and engine.world.size > 1:
             norms = norm.new_zeros(engine.world.size)
             norms[engine.world.rank] = norm[0]
             dist.all_reduce(norms)
-            norm = torch.linalg.vector_norm(norms, kind)
+            norm = torch.linalg.vector_norm(norms, norm_type)
         return norm.item()
 
     def _hooks(self, name: str) -> list[_Deferred]:
-        """In torch's order."""
-        entries = [entry for table in self._tables[name].values() for entry in table.items()]
-        entries = [(number, hook) for number, hook in entries if isinstance(hook, _Deferred)]
-        return [hook for _, hook in sorted(entries, key=lambda entry: (entry[1].takes_parameter, entry[0]))]
+        """In torch's order: those that take the gradient come first, and each kind goes by its handles' numbers."""
+        numbered = []
+        for table in self._tables[name].values():
+            for number, hook in table.items():
+                if isinstance(hook, _Deferred):
+                    numbered.append((number, hook))
+        numbered.sort(key=lambda entry: (entry[1].takes_parameter, entry[0]))
+        return [hook for _, hook in numbered]
 
-    def _defer(self, name: str, tables: tuple[Table | None, Table | None]) -> bool:
+    def _defer(self, name: str, tables: Tables) -> bool:
         """Returns whether there were any new hooks."""
         found = False
         for takes_parameter, table in zip((False, True), tables, strict=True):
-            for number, hook in list(table.items()) if table else ():
-                if table is not None and belongs_to_task(hook):
+            if not table:
+                continue
+            for number, hook in list(table.items()):
+                if belongs_to_task(hook):
                     table[number] = _Deferred(hook, takes_parameter)
                     self._tables.setdefault(name, {})[id(table)] = table
                     found = True
         return found
 
     def _restore(self) -> None:
-        for table in (table for tables in self._tables.values() for table in tables.values()):
-            table.update({number: own.hook for number, own in table.items() if isinstance(own, _Deferred)})
+        for tables in self._tables.values():
+            for table in tables.values():
+                for number, entry in list(table.items()):
+                    if isinstance(entry, _Deferred):
+                        table[number] = entry.hook

@@ -9,23 +9,19 @@ import torch
 import torch.distributed as dist
 
 from scaletrain.backends.ddp.reducer import DEFAULT_BUCKET_MB, Reducer
-from scaletrain.backends.engine import (
-    Engine,
-    OptimizerPlan,
-    Part,
-    Setting,
-    Shell,
-    keep_recurrent_weights_in_place,
-    local_norm,
-    smallest,
-    step_scaled,
-)
+from scaletrain.backends.engine import Engine, smallest
+from scaletrain.backends.gradients import local_norm, step_scaled
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
+from scaletrain.backends.shell import Shell, keep_recurrent_weights_in_place
 from scaletrain.errors import abridge
 from scaletrain.pieces import Piece
 
 
 class ReplicatedEngine(Engine):
-    """DDP, or no wrapper at all in one process."""
+    """DDP, or no wrapper at all in one process.
+
+    `index` is its place among the run's engines. With `spread_state`, each tensor's optimizer state is on one rank.
+    """
 
     shards_gradients = False
 
@@ -39,35 +35,53 @@ class ReplicatedEngine(Engine):
         self._reducer: Reducer | None = None
         self._reducing = False  # in this micro-batch
         self._in_loss = False
-        self._views: dict[torch.Tensor, torch.Tensor] = {}  # of DDP's buckets
-        self._spread = spread_state and world.size > 1
-        self.title = "DDP, optimizer state sharded" if self._spread else "DDP" if world.size > 1 else "one process"
-        if self._spread:
-            from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
-
-            create: Any = plan.create
-            # Its buckets have no padding, and fast kernels want every weight at a multiple of 16 bytes.
-            aligned = all(tensor.nbytes % 16 == 0 for tensor in self._tensors)
-            keep_recurrent_weights_in_place(part)
-            self._spreading = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=aligned)
-            self.optimizer = self._spreading.optim
-            self._in_buckets = [(tensor, tensor.detach()) for tensor in self._tensors] if aligned else []
+        self._views: dict[torch.Tensor, torch.Tensor] = {}  # each tensor's place in DDP's buckets
+        self._shards_state = spread_state and world.size > 1
+        if self._shards_state:
+            self.title = "DDP, optimizer state sharded"
+        elif world.size > 1:
+            self.title = "DDP"
+        else:
+            self.title = "one process"
+        if self._shards_state:
+            self.optimizer = self._optimizer_with_sharded_state(groups)
         else:
             self.optimizer = plan.create(groups)
         if world.size > 1:
-            # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
-            group = world.shared(("ddp", index), dist.new_group) if index else None
-            bucket_mb = setting.config.bucket_mb or DEFAULT_BUCKET_MB
-            self._reducer = Reducer(part, self._tensors, group, bucket_mb)
-            # The smallest tensors, up to a bucket's worth, take less memory than their hooks would take time.
-            tensors = self._local_tensors()
-            spared = smallest({name: tensor.nbytes for name, tensor in tensors.items()}, int(bucket_mb * 2**20))
-            for name in tensors.keys() - spared:
-                self._after_gradient(tensors[name], self._into_bucket)
+            self._start_ddp(index)
+
+    def _optimizer_with_sharded_state(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """The optimizer over this rank's share of the tensors. torch's wrapper steps it, and sends the results."""
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # slow to import
+
+        create: Any = self.plan.create
+        # Its buckets have no padding, and fast kernels want every weight at a multiple of 16 bytes.
+        aligned = all(tensor.nbytes % 16 == 0 for tensor in self._tensors)
+        keep_recurrent_weights_in_place(self.part)
+        self._wrapper = ZeroRedundancyOptimizer(groups, create, parameters_as_bucket_view=aligned)
+        self._in_buckets: list[tuple[torch.Tensor, torch.Tensor]] = []  # with each one's place in the wrapper's buckets
+        if aligned:
+            self._in_buckets = [(tensor, tensor.detach()) for tensor in self._tensors]
+        return self._wrapper.optim
+
+    def _start_ddp(self, index: int) -> None:
+        # One backward may drive several engines, whose buckets fill in no fixed order across ranks.
+        group = None
+        if index > 0:
+            group = self.world.shared(("ddp", index), dist.new_group)
+        bucket_mb = self.setting.config.bucket_mb or DEFAULT_BUCKET_MB
+        self._reducer = Reducer(self.part, self._tensors, group, bucket_mb)
+        # The smallest tensors, up to a bucket's worth, take less memory than their hooks would take time.
+        tensors = self._local_tensors()
+        sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
+        spared = smallest(sizes, int(bucket_mb * 2**20))
+        for name in tensors.keys() - spared:
+            self._after_gradient(tensors[name], self._into_bucket)
 
     def _into_bucket(self, tensor: torch.Tensor) -> None:
         """DDP moves a gradient there only in the last micro-batch, and until then would hold all of them twice."""
-        view, gradient = self._views.get(tensor), tensor.grad
+        view = self._views.get(tensor)
+        gradient = tensor.grad
         if self._in_loss:  # the bucket holds the earlier micro-batches
             return
         if view is not None and gradient is not None and gradient is not view and not gradient.is_sparse:
@@ -76,20 +90,24 @@ class ReplicatedEngine(Engine):
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         self._in_loss = True
         try:
-            # Going round the wrapper is no_sync without its cost.
-            return self._reducer.forward(call) if self._reducer and self._reducing else call()
+            if self._reducer and self._reducing:
+                return self._reducer.forward(call)
+            return call()  # going round DDP is no_sync without its cost
         finally:
             self._in_loss = False
 
     def add_inner_gradient(self, name: str, gradient: torch.Tensor, weight: float) -> None:
         parameter = self.parameters[name]
-        if weight and parameter.grad is None:
+        if not weight:
+            return
+        if parameter.grad is None:
             parameter.grad = gradient * weight
-        elif weight:
+        else:
             parameter.grad.add_(gradient, alpha=weight)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        self._reducing = self.needs_leaves = last and self._reducer is not None
+        self._reducing = last and self._reducer is not None
+        self.needs_leaves = self._reducing
         return nullcontext()
 
     def before_backward(self, leaves: set[int]) -> None:
@@ -103,14 +121,16 @@ class ReplicatedEngine(Engine):
 
     def measure_gradient(self) -> torch.Tensor:
         """The norm and, on several ranks, whether each tensor was used on any."""
-        gradients = [t.grad for t in self._tensors if t.grad is not None]
+        gradients = [tensor.grad for tensor in self._tensors if tensor.grad is not None]
         norm = local_norm(gradients, self.plan.norm_type, self.world.device)
-        return torch.cat([norm, self._reducer.used()]) if self._reducer else norm
+        if self._reducer:
+            return torch.cat([norm, self._reducer.used()])
+        return norm
 
     def grad_norm(self, measured: list[float]) -> float | None:
         norm, *used = measured
-        for tensor, somewhere in zip(self._tensors, used, strict=False):
-            if not somewhere:
+        for tensor, used_anywhere in zip(self._tensors, used, strict=False):
+            if not used_anywhere:
                 tensor.grad = None
         if all(tensor.grad is None for tensor in self._tensors):
             return None
@@ -120,34 +140,44 @@ class ReplicatedEngine(Engine):
         return self.parameters[name].grad
 
     def step(self, factor: float, clip_value: float | None) -> None:
-        if self._spread:
+        if self._shards_state:
             self._catch_up_with_task()
-        step_scaled(self._spreading if self._spread else self.optimizer, self._tensors, factor, clip_value)
+            step_scaled(self._wrapper, self._tensors, factor, clip_value)
+        else:
+            step_scaled(self.optimizer, self._tensors, factor, clip_value)
         self.discard()
 
     def optimizer_tensors(self) -> Sequence[torch.Tensor]:
-        return self._tensors if self._spread else ()
+        if self._shards_state:
+            return self._tensors
+        return ()
 
     def follow_pieces(self, written: Sequence[int], announce: Callable[[str], None]) -> None:
         """A rank's groups hold only the tensors that it steps, so a loop over them sets the ranks apart."""
-        announce(f"changes {abridge([self.trainable[number] for number in written], 3)}")
+        names = [self.trainable[number] for number in written]
+        announce(f"changes {abridge(names, 3)}")
 
     def _catch_up_with_task(self) -> None:
         """The wrapper would overwrite the groups' settings with its own, and send only what lies in its buckets."""
-        for outer, own in zip(self._spreading.param_groups, self.optimizer.param_groups, strict=True):
-            outer.update({key: value for key, value in own.items() if key != "params"})
+        for outer, inner in zip(self._wrapper.param_groups, self.optimizer.param_groups, strict=True):
+            outer.update({key: value for key, value in inner.items() if key != "params"})
         for tensor, view in self._in_buckets:
             if tensor.data_ptr() != view.data_ptr():  # after `tensor.data = ...`
                 tensor.data = view.copy_(tensor.detach())
 
     def discard(self) -> None:
         if self._reducer and len(self._views) < len(self._tensors):
-            self._views |= {t: t.grad for t in self._tensors if t.grad is not None and not t.grad.is_sparse}
+            for tensor in self._tensors:
+                if tensor.grad is not None and not tensor.grad.is_sparse:
+                    self._views[tensor] = tensor.grad
         for tensor in self._tensors:
             tensor.grad = None
 
     def stateful(self) -> Iterator[Piece]:
-        if not self._spread:
-            return super().stateful()
-        own = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        return (replace(piece, replica=0, replicas=1) for piece in super().stateful() if id(piece.view) in own)
+        pieces = super().stateful()
+        if not self._shards_state:
+            return pieces
+        stepped_here: set[int] = set()
+        for group in self.optimizer.param_groups:
+            stepped_here.update(id(tensor) for tensor in group["params"])
+        return (replace(piece, replica=0, replicas=1) for piece in pieces if id(piece.view) in stepped_here)

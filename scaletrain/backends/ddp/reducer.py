@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from scaletrain.backends.engine import Part, Shell
+from scaletrain.backends.parts import Part
+from scaletrain.backends.shell import Shell
 from scaletrain.torch_internals import (
     ddp_mark_ready,
     ddp_rebuild_buckets,
@@ -41,10 +42,12 @@ class Reducer:
         )
         # Without a hook, DDP rounds its division differently for a gradient that is already in its bucket.
         ddp_use_builtin_all_reduce(self._ddp)
-        parameters = [p for p in shell.parameters() if p.requires_grad]  # as DDP numbers them
-        self._numbers = {id(p): number for number, p in enumerate(parameters) if p is not self._flags}
-        tables = [layer for layer in shell.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
-        self._fix_buckets([table.weight for table in tables if table.sparse and table.weight.requires_grad])
+        trainable = [parameter for parameter in shell.parameters() if parameter.requires_grad]
+        self._numbers: dict[int, int] = {}  # from a parameter's id to the number that DDP gives it
+        for number, parameter in enumerate(trainable):
+            if parameter is not self._flags:
+                self._numbers[id(parameter)] = number
+        self._fix_buckets(_with_sparse_gradients(shell))
 
     def forward(self, call: Callable[[], Any]) -> Any:
         return self._ddp(call)
@@ -86,7 +89,13 @@ class Reducer:
         ddp_rebuild_buckets(self._ddp)
 
 
+def _with_sparse_gradients(shell: Shell) -> list[torch.Tensor]:
+    tables = [layer for layer in shell.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+    return [table.weight for table in tables if table.sparse and table.weight.requires_grad]
+
+
 def _no_buffer_sync() -> dict[str, Any]:
     """Buffers are synced once a step, for all backends alike. Newer torch releases rename the switch."""
-    renamed = "forward_sync_buffers" in DistributedDataParallel.__init__.__code__.co_varnames
-    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    if "forward_sync_buffers" in DistributedDataParallel.__init__.__code__.co_varnames:
+        return {"forward_sync_buffers": False}
+    return {"broadcast_buffers": False}

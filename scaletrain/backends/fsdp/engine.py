@@ -2,58 +2,28 @@
 
 import math
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from scaletrain.backends.engine import (
-    Engine,
-    OptimizerPlan,
-    Part,
-    Setting,
-    Shell,
-    keep_recurrent_weights_in_place,
-    local_norm,
-    match_norm_inputs,
-    step_scaled,
-)
+from scaletrain import torch_internals
+from scaletrain.backends.engine import Engine
+from scaletrain.backends.fsdp.exchange import exchange
+from scaletrain.backends.fsdp.sharding import mesh_for, shard_piece, sharder
+from scaletrain.backends.fsdp.units import untied, untied_layers
 from scaletrain.backends.fsdp.vocabulary import VocabularyGroups
+from scaletrain.backends.gradients import local_norm, step_scaled
 from scaletrain.backends.graph import gradient_event
-from scaletrain.config.schema import BackendConfig
-from scaletrain.distributed.device import pins_memory
-from scaletrain.distributed.world import World
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
+from scaletrain.backends.shell import Shell, keep_recurrent_weights_in_place, match_norm_inputs
+from scaletrain.config.backends import BACKENDS
 from scaletrain.errors import UsageError
-from scaletrain.pieces import VALUE, Piece
-from scaletrain.torch_internals import (
-    FSDP_MODULE_MARK,
-    fsdp_finish_backward,
-    is_view,
-    local_shard,
-    parameter_table,
-    tree_leaves,
-    tree_map_only,
-    version_of,
-)
-
-
-def group_size(config: BackendConfig, world: World) -> int:
-    """How many ranks share one copy of the parameters."""
-    if config.name != "hsdp":
-        return world.size
-    if config.group_size is None and world.local_size == world.size:
-        return world.size // 2 if world.size % 2 == 0 and world.size > 2 else world.size
-    if world.size % (size := config.group_size or world.local_size):
-        raise UsageError(f"backend.group_size: {size} does not divide the {world.size} ranks. Set one that does.")
-    return size
+from scaletrain.pieces import Piece
+from scaletrain.torch_internals import is_view, local_shard, parameter_table, tree_leaves, tree_map_only, version_of
 
 
 class FsdpEngine(Engine):
@@ -61,42 +31,42 @@ class FsdpEngine(Engine):
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
         super().__init__(part, plan, setting)
-        world = self.world
-        world.require_process_group()
-        self._group_size = group_size(setting.config, world)
-        self._replicas = world.size // self._group_size
-        self.title = f"FSDP2, {self._replicas} x {self._group_size} ranks" if self._replicas > 1 else "FSDP2"
+        torch_internals.check()  # it can look at FSDP only once that is imported
+        self.world.require_process_group()
+        self._mesh = mesh_for(setting)
+        self._has_replicas = self._mesh.replicate_size > 1
+        self.title = "FSDP2"
+        if self._has_replicas:
+            self.title += f", {self._mesh.replicate_size} x {self._mesh.shard_size} ranks"
         self.half_weights = self._wants_half_weights()
-        self.offloaded = setting.config.name == "fsdp-offload"
-        self.needs_leaves = world.size > 1
-        # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
-        self._whole = [name for name, p in self.parameters.items() if not p.ndim or name in part.loose]
-        shell = Shell(part)
-        self._shell: Any = shell  # fully_shard changes its class, and the blocks'
-        self._blocks: list[Any] = _untied(part.blocks, shell)
-        self._vocabulary = VocabularyGroups(_untied_layers(part, shell) if self._blocks else [])
-        self._units: list[Any] = [self._shell, *self._blocks, *self._vocabulary.modules]
-        self._leaves_before_head: set[int] | None = None  # of a backward that has yet to reduce the head
-        self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
-        self._used: set[str] = set()
-        self._in_loss = self._pinned = self._last = self._keep = False
+        self.offloaded = BACKENDS[setting.config.name].offload
+        self.needs_leaves = self.world.size > 1
         self._reshards_after_forward = setting.config.reshard_after_forward and not setting.gather_once
-        self._first_event: str | None = None
-        self._optional: list[str] = []
-        self._block_of: dict[str, Any] = {}
-        self._recomputed = False  # whether the task's own checkpointing has called a block in this backward
+
+        self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
+        self._optional: list[str] = []  # the root's trainable parameters, which a rank may leave unused
+        self._used: set[str] = set()  # those of them that have had a gradient in this update
+        self._first_event: str | None = None  # which gradients this update's first micro-batch had
+        self._in_loss = False
+        self._last = False  # whether this micro-batch is its update's last
+        self._keep = False  # whether what is gathered stays so for the next micro-batch
+        self._pinned = False  # whether every block stays gathered for this pass
         self._held: list[Any] = []  # blocks that stay gathered for this pass, since it uses them from outside
+        self._recomputed = False  # whether the task's own checkpointing has called a block in this backward
+        self._leaves_before_head: set[int] | None = None  # of a backward that has yet to reduce the head
+
+        self._choose_units()
         # The task may have kept the parameters that FSDP is about to replace.
-        self._originals = {name: weakref.ref(p) for name, p in self.parameters.items() if name not in self._whole}
+        self._originals = {name: weakref.ref(parameter) for name, parameter in self._to_shard().items()}
         keep_recurrent_weights_in_place(part)
         self._shard()
-
         # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
         with torch.no_grad():
             self.forward(partial(self._note_gathered, self._in_root), updating=False)
         self.after_pass(updating=False, keep=False)
+
         self.parameters = part.parameters()
-        self.values = {name: self._piece(name, p) for name, p in self.parameters.items()}
+        self.values = {name: self._piece(name) for name in self.parameters}
         self._tensors = self._local_tensors()
         self._optional = [name for name in self.trainable if name in self._in_root]
         self._required = [name for name in self.trainable if name not in self._in_root]
@@ -104,49 +74,49 @@ class FsdpEngine(Engine):
             self._after_gradient(self._gathered[name], partial(self._note_used, name))
         self.optimizer = self._optimizer_over_shards()
 
+    def _choose_units(self) -> None:
+        part = self.part
+        # FSDP takes no scalars, and can't swap a parameter whose module it doesn't manage. These stay whole.
+        self._whole = [name for name, shape in self.shapes.items() if shape == () or name in part.loose]
+        self._shell: Any = Shell(part)  # fully_shard changes its class, and the blocks'
+        self._blocks: list[Any] = untied(part.blocks, self._shell)
+        layers = []
+        if self._blocks:
+            layers = untied_layers(part, self._shell)
+        self._vocabulary = VocabularyGroups(layers)
+        self._units: list[Any] = [self._shell, *self._blocks, *self._vocabulary.modules]
+
+    def _to_shard(self) -> dict[str, torch.Tensor]:
+        return {name: parameter for name, parameter in self.parameters.items() if name not in self._whole}
+
     def _shard(self) -> None:
-        world = self.world
         for name, parameter in self.parameters.items():
-            parameter.data = parameter.data.to(world.device) if name in self._whole else parameter.data.contiguous()
-        policy = MixedPrecisionPolicy()
+            if name in self._whole:
+                parameter.data = parameter.data.to(self.world.device)
+            else:
+                parameter.data = parameter.data.contiguous()
         if self.half_weights:
-            policy = MixedPrecisionPolicy(self.setting.dtype, torch.float32, cast_forward_inputs=False)
-            match_norm_inputs(self._shell, world.device)
-        offload = CPUOffloadPolicy(pins_memory(world.device)) if self.offloaded else OffloadPolicy()
-        shard = partial(
-            fully_shard,
-            mesh=self._mesh(),
-            mp_policy=policy,
-            offload_policy=offload,
-            ignored_params={self.parameters[name] for name in self._whole},
-        )
-        names = {id(p): name for name, p in self.parameters.items() if name not in self._whole}
+            match_norm_inputs(self._shell, self.world.device)
+        kept_whole = {self.parameters[name] for name in self._whole}
+        shard = sharder(self.setting, self._mesh, self.half_weights, self.offloaded, kept_whole)
+        names = {id(parameter): name for name, parameter in self._to_shard().items()}
         self._in_root = set(self.parameters)
+        self._block_of: dict[str, Any] = {}
         for block in self._blocks:
-            own = {names[id(p)] for p in block.parameters() if id(p) in names}
-            self._in_root -= own
-            self._block_of |= dict.fromkeys(own, block)
+            in_block = {names[id(parameter)] for parameter in block.parameters() if id(parameter) in names}
+            self._in_root -= in_block
+            self._block_of |= dict.fromkeys(in_block, block)
             block.register_forward_hook(self._watch_outputs)
             shard(block, reshard_after_forward=self._reshards_after_forward)
             block.register_forward_pre_hook(partial(self._announce, f"runs {self.part.titles[block]}"), prepend=True)
-            block.register_forward_pre_hook(partial(self._note_gathered, own))
+            block.register_forward_pre_hook(partial(self._note_gathered, in_block))
         self._vocabulary.shard(shard)
         shard(self._shell, reshard_after_forward=False)
 
-    def _mesh(self) -> DeviceMesh:
-        shape, names = (self._replicas, self._group_size), ("replicate", "shard")
-        flat = self._replicas == 1
-        create = partial(init_device_mesh, self.world.device.type, shape[flat:], mesh_dim_names=names[flat:])
-        return self.world.shared(("mesh", shape), create)
-
-    def _piece(self, name: str, parameter: Any) -> Piece:
+    def _piece(self, name: str) -> Piece:
         if name in self._whole:
             return self._whole_piece(name)
-        replica, place = divmod(self.world.rank, self._group_size)
-        shape = self.shapes[name]
-        first_row = min(place * -(-shape[0] // self._group_size), shape[0])
-        local = local_shard(parameter).detach().view(-1)
-        return Piece(name, VALUE, first_row * math.prod(shape[1:]), local, shape, replica, self._replicas)
+        return shard_piece(name, self.parameters[name], self.shapes[name], self._mesh)
 
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         def with_vocabulary() -> Any:
@@ -174,7 +144,7 @@ class FsdpEngine(Engine):
     def accumulating(self, last: bool) -> Iterator[None]:
         # Shards are reduced every time, as waiting would hold whole gradients. Only replicas can wait for free.
         self._last = last
-        if self._replicas > 1:
+        if self._has_replicas:
             self._shell.set_requires_all_reduce(last)
         yield
 
@@ -192,10 +162,12 @@ class FsdpEngine(Engine):
             gathered = self._gathered[name]
             if gathered.grad is None and id(gathered) not in leaves:
                 gathered.grad = torch.zeros(gathered.shape, dtype=gathered.dtype, device=gathered.device)
-        event = gradient_event(self.part.name, [n for n in self._required if id(self._gathered.get(n)) not in leaves])
+        unreached = [name for name in self._required if id(self._gathered.get(name)) not in leaves]
+        event = gradient_event(self.part.name, unreached)
         self.setting.lockstep.reach(event)
-        self._first_event = self._first_event or event
-        if self._replicas > 1 and event != self._first_event:
+        if self._first_event is None:
+            self._first_event = event
+        if self._has_replicas and event != self._first_event:
             raise UsageError(
                 f"hsdp needs the same blocks in every micro-batch of an update, but one {self._first_event} and "
                 f"another {event}. Use the backend fsdp or ddp."
@@ -204,22 +176,26 @@ class FsdpEngine(Engine):
     def after_pass(self, updating: bool, keep: bool) -> None:
         self._leaves_before_head = None
         if self._pinned or self._held or self._recomputed:
-            self._held, self._recomputed = [], False
+            self._held = []
+            self._recomputed = False
             self._pin(False)
             if updating:
                 # Second-order terms, uses from outside and reentrant recomputation come after FSDP's own hook.
                 self._shell.set_requires_gradient_sync(True)
                 self._shell.set_requires_all_reduce(self._last)
-                fsdp_finish_backward(self._shell)
-        if not keep:
-            self._keep = False
-            # After a backward, FSDP has released the rest by itself.
-            for unit in self._vocabulary.modules if updating else self._units:
-                unit.reshard()
+                torch_internals.fsdp_finish_backward(self._shell)
+        if keep:
+            return
+        self._keep = False
+        still_gathered = self._units
+        if updating:  # after a backward, FSDP has released the rest by itself
+            still_gathered = self._vocabulary.modules
+        for unit in still_gathered:
+            unit.reshard()
 
     def gathered_bytes(self) -> int:
         in_blocks = sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self._in_root)
-        return in_blocks * (2 if self.half_weights else 4)
+        return in_blocks * self._bytes_per_working_element()
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -227,14 +203,18 @@ class FsdpEngine(Engine):
         for block in self._blocks:
             block.unshard()
         # transformers' `generate` looks for this mark, and would then wait for every rank at every token.
-        marked = [module for module in self._shell.modules() if vars(module).pop(FSDP_MODULE_MARK, False)]
+        marked = []
+        for module in self._shell.modules():
+            if vars(module).pop(torch_internals.FSDP_MODULE_MARK, False):
+                marked.append(module)
         yield
         for module in marked:
-            setattr(module, FSDP_MODULE_MARK, True)
+            setattr(module, torch_internals.FSDP_MODULE_MARK, True)
 
     def measure_gradient(self) -> torch.Tensor:
         """Whether each optional parameter was used anywhere, and then the norm."""
-        device, norm_type = self.world.device, self.plan.norm_type
+        device = self.world.device
+        norm_type = self.plan.norm_type
         shards = []
         for name, tensor in self._tensors.items():
             gradient = self.parameters[name].grad
@@ -247,28 +227,15 @@ class FsdpEngine(Engine):
         used = used.to(device, non_blocking=True)
         norms = local_norm(shards, norm_type, device)
         if self.world.size > 1:
-            used, norms = self._exchange(used, norms, whole)
+            used, norms = exchange(used, norms, whole, self.world)
         if whole:
             norms = torch.cat([norms, local_norm(whole, norm_type, device)])
         return torch.cat([used, torch.linalg.vector_norm(norms, norm_type, keepdim=True)])
 
-    def _exchange(
-        self, used: torch.Tensor, norm: torch.Tensor, whole: list[torch.Tensor]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """In one all-reduce: sum `used`, gather every rank's `norm`, and average the gradients `whole` in place."""
-        rank, ranks = self.world.rank, self.world.size
-        parts = [used, F.pad(norm, (rank, ranks - rank - 1)), *(gradient.flatten() / ranks for gradient in whole)]
-        message = torch.cat(parts)
-        dist.all_reduce(message)
-        used, norms, *means = message.split([len(part) for part in parts])
-        for gradient, mean in zip(whole, means, strict=True):
-            gradient.copy_(mean.view(gradient.shape))
-        return used, norms
-
     def grad_norm(self, measured: list[float]) -> float | None:
         *used, norm = measured
-        for name, somewhere in zip(self._optional, used, strict=True):
-            if not somewhere:
+        for name, used_anywhere in zip(self._optional, used, strict=True):
+            if not used_anywhere:
                 self._tensors[name].grad = None
         if all(tensor.grad is None for tensor in self._tensors.values()):
             return None
@@ -286,7 +253,8 @@ class FsdpEngine(Engine):
 
     def discard(self) -> None:
         for name, tensor in self._tensors.items():
-            tensor.grad = self.parameters[name].grad = None
+            tensor.grad = None
+            self.parameters[name].grad = None
         self._used.clear()
         self._first_event = None
 
@@ -319,10 +287,12 @@ class FsdpEngine(Engine):
         if key not in parameter_table(module):
             raise self.replaced(name)
         present = parameter_table(module)[key]
-        return None if present is self.parameters[name] else present
+        if present is self.parameters[name]:  # the shard
+            return None
+        return present
 
     def takes_write_in_loss(self, name: str) -> bool:
-        return self.live_parameter(name, False) is None
+        return self.live_parameter(name, needs_gradient=False) is None
 
     def _hold(self, block: Any) -> None:
         """Gather a block whose parameters are used outside its call. Its gradient is reduced after the backward."""
@@ -336,13 +306,14 @@ class FsdpEngine(Engine):
 
     def _announce(self, event: str, *_: Any) -> None:
         self.before_gather()
-        self._recomputed = self._recomputed or not self._in_loss
+        if not self._in_loss:
+            self._recomputed = True
         self.world.stopwatch.pause()
         self.setting.lockstep.reach(event)
 
     def _note_gathered(self, names: set[str], *_: Any) -> None:
         self.world.stopwatch.resume()
-        if names and next(iter(names)) not in self._gathered:
+        if names and next(iter(names)) not in self._gathered:  # they are noted all together, and once
             for name in names:
                 module, key = self.part.homes[name]
                 self._gathered[name] = getattr(module, key)
@@ -352,11 +323,13 @@ class FsdpEngine(Engine):
         self._used.add(name)
 
     def _watch_outputs(self, block: nn.Module, args: Any, output: Any) -> Any:
-        tensors = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.requires_grad]
-        if any(is_view(t) for t in tensors):
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+        if any(is_view(tensor) for tensor in tensors):
             # An in-place op on a view, such as ReLU(inplace=True), would drop FSDP's backward hook.
-            copy = tree_map_only(torch.Tensor, lambda t: t.clone() if is_view(t) else t, output)
-            return self._watch_outputs(block, args, copy) if type(copy) is type(output) else output
+            copy = tree_map_only(torch.Tensor, _clone_if_view, output)
+            if type(copy) is not type(output):
+                return output
+            return self._watch_outputs(block, args, copy)
         for tensor in tensors:
             tensor.register_hook(self._on_gradient)
         return output
@@ -386,29 +359,7 @@ class FsdpEngine(Engine):
             block.set_reshard_after_forward(not pinned and self._reshards_after_forward)
 
 
-def _untied_layers(part: Part, shell: Shell) -> list[nn.Module]:
-    """The plain layers outside the blocks that could be gathered by themselves."""
-    in_blocks = {module for block in part.blocks for module in block.modules()}
-    parameters = part.parameters()
-    loose = {id(parameters[name]) for name in part.loose}
-    layers = [
-        module
-        for module in shell.modules()
-        if type(module) in (nn.Embedding, nn.Linear) and module not in in_blocks and id(module.weight) not in loose
-    ]
-    return _untied(layers, shell)
-
-
-def _untied(blocks: list[nn.Module], shell: Shell) -> list[nn.Module]:
-    """The blocks that share no parameter with the outside. Tied parameters must be gathered together."""
-
-    def uses(root: nn.Module) -> Counter[int]:
-        return Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
-
-    everywhere = uses(shell)
-    mounts = Counter(id(module) for _, module in shell.named_modules(remove_duplicate=False))
-    return [
-        block
-        for block in blocks
-        if all(everywhere[key] == count * mounts[id(block)] for key, count in uses(block).items())
-    ]
+def _clone_if_view(tensor: torch.Tensor) -> torch.Tensor:
+    if is_view(tensor):
+        return tensor.clone()
+    return tensor

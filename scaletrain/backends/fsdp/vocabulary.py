@@ -29,6 +29,7 @@ class VocabularyGroups:
             self.modules = [embedding, self.head]
 
     def shard(self, fully_shard: Callable[..., Any]) -> None:
+        """Make each module an FSDP group that no hook gathers."""
         for module in self.modules:
             fully_shard(module, reshard_after_forward=False)
             fsdp_remove_forward_hooks(module)

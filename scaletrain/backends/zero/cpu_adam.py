@@ -24,6 +24,8 @@ log = logging.getLogger("scaletrain")
 
 
 class CpuAdam(DeepSpeedCPUAdam):
+    """DeepSpeed's CPU Adam, made to step the same after a resume as without one."""
+
     def __init__(self, groups: list[dict[str, Any]], adamw_mode: bool) -> None:
         # DeepSpeed spends over a second on the processor's name, only to warn about fp16 weights, which it never gets.
         with patch("cpuinfo.get_cpu_info", dict):
@@ -41,20 +43,32 @@ class CpuAdam(DeepSpeedCPUAdam):
 
 
 def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim.Optimizer:
-    groups = optimizer.param_groups
-    decoupled = {group.get("decoupled_weight_decay") for group in groups}
-    plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and len(decoupled) == 1
-    hooked = has_step_hooks(optimizer) or "step" in vars(optimizer)
-    if not plain or hooked or any(group["amsgrad"] or group["maximize"] for group in groups):
+    """DeepSpeed's Adam over the same groups and state, or `optimizer` itself if that can't stand in for it."""
+    if not _is_plain_adam(optimizer):
         return optimizer
     # Shards stepped by two kernels would round differently, so one rank's failure decides for all.
-    if failure := next(filter(None, world.all_gather(build())), None):
-        log.warning("DeepSpeed's CPU Adam didn't build (%s), so torch's steps the offloaded state.", failure)
+    failures = [failure for failure in world.all_gather(build()) if failure]
+    if failures:
+        log.warning("DeepSpeed's CPU Adam didn't build (%s), so torch's steps the offloaded state.", failures[0])
         return optimizer
     # The task may hold the first optimizer, so the two share their groups and their state.
-    fast = CpuAdam(groups, adamw_mode=bool(decoupled.pop()))
+    groups = optimizer.param_groups
+    fast = CpuAdam(groups, adamw_mode=bool(groups[0].get("decoupled_weight_decay")))
     fast.state = optimizer.state
     return fast
+
+
+def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it does nothing that DeepSpeed's kernel doesn't."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    if has_step_hooks(optimizer) or "step" in vars(optimizer):
+        return False
+    groups = optimizer.param_groups
+    kinds_of_decay = {group.get("decoupled_weight_decay") for group in groups}
+    if len(kinds_of_decay) != 1:
+        return False
+    return not any(group["amsgrad"] or group["maximize"] for group in groups)
 
 
 @cache
@@ -72,5 +86,6 @@ def build() -> str | None:
                 log.info("Compiling DeepSpeed's CPU Adam. This takes a minute or two, once.")
             builder.load(verbose=False)
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}: {first_line:.200}"
     return None

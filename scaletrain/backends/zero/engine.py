@@ -3,90 +3,54 @@
 import logging
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial, reduce
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from accelerate.utils import patch_environment
-from torch import nn
 
-from scaletrain.backends.engine import (
-    Engine,
-    OptimizerPlan,
-    Part,
-    Setting,
-    Shell,
-    keep_recurrent_weights_in_place,
-    match_norm_inputs,
-    smallest,
-    step_scaled,
-)
-from scaletrain.backends.footprint import MIN_BUCKET, zero_bucket
+from scaletrain.backends.engine import Engine, smallest
+from scaletrain.backends.footprint import MIN_BUCKET
+from scaletrain.backends.gradients import step_scaled
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.hints import repeated_backward
 from scaletrain.backends.optimizers.settings import Settings, read_settings, write_settings
 from scaletrain.backends.optimizers.step_hooks import groups_narrowed_to, has_step_hooks
-from scaletrain.backends.zero.internals import Partitions, allow_fp16, forget_dead_groups, skip_shared_memory_build
-from scaletrain.config.adoption.deepspeed_keys import tuning
-from scaletrain.distributed.device import pins_memory
-from scaletrain.distributed.world import World
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
+from scaletrain.backends.shell import Shell, keep_recurrent_weights_in_place, match_norm_inputs
+from scaletrain.backends.zero.config import deepspeed_config
+from scaletrain.backends.zero.internals import Partitions, forget_dead_groups
+from scaletrain.backends.zero.pieces import ZeroPieces
+from scaletrain.backends.zero.relay import Relay
+from scaletrain.backends.zero.startup import cast_on_device, import_deepspeed, partition_first
 from scaletrain.errors import UsageError
-from scaletrain.pieces import VALUE, Piece
 from scaletrain.torch_internals import tree_map_only
 
 log = logging.getLogger("scaletrain")
 
 
-def import_deepspeed(world: World) -> Any:
-    try:
-        with patch_environment(DS_ACCELERATOR=world.device.type):
-            import deepspeed
-    except Exception as error:
-        raise UsageError(
-            f"The ZeRO backends need DeepSpeed, which can't be imported: {type(error).__name__}: {error}. "
-            "On Linux, run pip install 'deepspeed>=0.20.3,<0.21'. The backend fsdp shards without it."
-        ) from error
-    skip_shared_memory_build(deepspeed)
-    if world.device.type == "cpu":
-        allow_fp16(deepspeed)
-    # It warns of an untested optimizer and of skipped steps. The first is our relay; we report the second.
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    # DeepSpeed calls collectives that newer torch releases rename, and each call would print a warning.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    return deepspeed
-
-
-class _Relay(torch.optim.Optimizer):
-    """The optimizer that DeepSpeed sees. It passes each flat partition on, to be stepped parameter by parameter."""
-
-    def __init__(self, parameters: list[torch.Tensor], step_partition: Callable[[torch.Tensor], None]) -> None:
-        super().__init__(parameters, {"lr": 0.0})
-        self._step_partition = step_partition
-
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for flat in group["params"]:
-                self._step_partition(flat)
-
-
 class ZeroEngine(Engine):
+    """DeepSpeed reduces and partitions the gradients. The task's optimizer steps its master weights through a relay."""
+
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, stage: int, offload: bool) -> None:
         super().__init__(part, plan, setting)
-        world = self.world
-        world.require_process_group()
-        deepspeed = import_deepspeed(world)
-        self._stage, self.offloaded = stage, offload
-        self.title = f"DeepSpeed ZeRO-{stage}" + (" with offload" if offload else "")
+        self.world.require_process_group()
+        deepspeed = import_deepspeed(self.world)
+        self._stage = stage
+        self.offloaded = offload
+        self.title = f"DeepSpeed ZeRO-{stage}"
+        if offload:
+            self.title += " with offload"
         # With 16-bit weights, stage 1 would also add up its micro-batches' gradients in 16 bits.
         exact_sums = stage > 1 or not setting.accumulates
         self.half_weights = self._wants_half_weights() and (exact_sums or bool(setting.config.half_weights))
-        self.needs_leaves = world.size > 1
+        self.needs_leaves = self.world.size > 1
         self._shell = Shell(part)
-        self._used: set[str] = set()
+
+        self._used: set[str] = set()  # the parameters that have had a gradient in this update
         self._arrived: set[str] | None = None  # the gradients so far, during a backward of ours
         self._factor: float | None = None
         self._clip_value: float | None = None
@@ -94,121 +58,72 @@ class ZeroEngine(Engine):
         self._norms: Any = None
         self._in_loss = False
         self._updates = 0
+        self._first_update = True
+
         self._install_hooks()
         keep_recurrent_weights_in_place(part)
-
         for parameter in self.parameters.values():
             parameter.data = parameter.data.contiguous()
-        originals = {name: p.data for name, p in self.parameters.items()} if self.half_weights else {}
-        relay = _Relay([self.parameters[name] for name in self.trainable], self._step_partition)
-        if "LOCAL_RANK" not in os.environ or world.device.type == "cuda":  # DeepSpeed takes it for the device's number
-            setting.cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
-        world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
-        config = self._config()
-        # Gathering a small parameter is all latency, so the smallest stay gathered for a whole update.
-        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()} if stage == 3 else {}
-        room = min(MIN_BUCKET, config["zero_optimization"]["reduce_bucket_size"])
-        kept = sizes if setting.gather_once else smallest(sizes, room)
-        self._kept = [self.parameters[name] for name in kept]
-        self._first_update = True
-        # Stage 3 replaces this function for good, with one that turns a missing gradient into zeros.
-        setting.cleanup.callback(setattr, F, "linear", F.linear)
-        if stage == 3 and part.meta:
-            self._partition_first(deepspeed, config)
-        elif self.half_weights:
-            self._cast_on_device()
-        self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
-        setting.cleanup.callback(self._engine.destroy)
-        self._partitions = Partitions(zero, stage, world.rank, deepspeed.__version__)
-        self._find_pieces(originals)
+        originals = {}
+        if self.half_weights:
+            originals = {name: parameter.data for name, parameter in self.parameters.items()}
+        self._start_deepspeed(deepspeed)
+        self._pieces = ZeroPieces(self.parameters, self.shapes, originals, self._partitions, stage, self.world)
+        self.values = self._pieces.values
         self._watch_modules()
         self.written_copies()  # notes the versions
+        self._create_optimizer(deepspeed)
 
+    def _start_deepspeed(self, deepspeed: Any) -> None:
+        world = self.world
+        cleanup = self.setting.cleanup
+        relay = Relay([self.parameters[name] for name in self.trainable], self._step_partition)
+        if "LOCAL_RANK" not in os.environ or world.device.type == "cuda":  # DeepSpeed takes it for the device's number
+            cleanup.enter_context(patch_environment(LOCAL_RANK=world.device.index or 0))
+        world.shared("deepspeed", partial(forget_dead_groups, deepspeed))
+        config = deepspeed_config(self.part, self.setting, self._stage, self.offloaded, self.half_weights)
+        self._kept = self._kept_gathered(config["zero_optimization"]["reduce_bucket_size"])
+        # Stage 3 replaces this function for good, with one that turns a missing gradient into zeros.
+        cleanup.callback(setattr, F, "linear", F.linear)
+        if self._stage == 3 and self.part.meta:
+            dtype = torch.float32
+            if self.half_weights:
+                dtype = self.setting.dtype
+                for parameter in self.parameters.values():
+                    parameter.data = torch.empty_like(parameter, dtype=dtype)
+            partition_first(deepspeed, self._shell, config, world.device, dtype)
+        elif self.half_weights:
+            cast_on_device(self.parameters.values(), world.device, self.setting.dtype)
+        self._engine, zero, _, _ = deepspeed.initialize(model=self._shell, optimizer=relay, config=config)
+        cleanup.callback(self._engine.destroy)
+        self._partitions = Partitions(zero, self._stage, world.rank, deepspeed.__version__)
+
+    def _kept_gathered(self, bucket: int) -> list[torch.Tensor]:
+        """Gathering a small parameter is all latency, so the smallest stay gathered for a whole update."""
+        if self._stage < 3:
+            return []
+        if self.setting.gather_once:
+            return list(self.parameters.values())
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        return [self.parameters[name] for name in smallest(sizes, min(MIN_BUCKET, bucket))]
+
+    def _create_optimizer(self, deepspeed: Any) -> None:
         self.optimizer = self._optimizer_over_shards()
-        self._hooked_in_parts = len(self._ranges) > 1 and has_step_hooks(self.optimizer)
+        partitions = len(self._pieces.ranges)
+        self._hooked_in_parts = partitions > 1 and has_step_hooks(self.optimizer)
         if self._hooked_in_parts:
             log.warning(
                 "ZeRO-3 steps %s in %d parts, and calls its step hooks for each, with that part's tensors. If a hook "
                 "counts steps or steps a scheduler, do that in train_step.",
-                *(part.name, len(self._ranges)),
+                self.part.name,
+                partitions,
             )
-        if offload and setting.config.cpu_adam:
+        if self.offloaded and self.setting.config.cpu_adam:
             from scaletrain.backends.zero.cpu_adam import with_cpu_adam
 
-            self.optimizer = with_cpu_adam(self.optimizer, world)
-            self.title += ", CPU Adam" * isinstance(self.optimizer, deepspeed.ops.adam.DeepSpeedCPUAdam)
-
-    def _config(self) -> dict[str, Any]:
-        # DeepSpeed's own sizes suit a billion parameters, and would keep a smaller model gathered whole.
-        total = sum(map(math.prod, self.shapes.values()))
-        block = max((sum(p.numel() for p in block.parameters()) for block in self.part.blocks), default=total)
-        bucket = zero_bucket(total, block)
-        if self.setting.config.bucket_mb:
-            bucket = int(self.setting.config.bucket_mb * 2**20 / 4)
-        bucket = -(-(bucket + 1) // 1024) * 1024
-        zero: dict[str, Any] = {
-            "stage": self._stage,
-            "reduce_bucket_size": bucket,
-            "overlap_comm": self.world.device.type == "cuda" and self._stage > 1,
-        }
-        if self._stage < 3:
-            zero["parameter_alignment"] = True  # fast kernels want every weight at a multiple of 16 bytes
-        else:
-            zero |= {
-                "stage3_prefetch_bucket_size": bucket,
-                "stage3_max_live_parameters": 2 * max(block, bucket),
-                "stage3_max_reuse_distance": 2 * bucket,
-                "stage3_param_persistence_threshold": min(100_000, total // 1000),
-                "sub_group_size": 4 * bucket,
-            }
-        if self.offloaded:
-            parameters_too = self._stage == 3 and self.setting.config.offload_parameters
-            host = {"device": "cpu", "pin_memory": pins_memory(self.world.device)}
-            zero |= {"offload_optimizer": host} | ({"offload_param": dict(host)} if parameters_too else {})
-        # Batch sizes, clipping and loss scaling are ours, so DeepSpeed's are set to do nothing.
-        config: dict[str, Any] = {
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": 1,
-            "gradient_clipping": 0.0,
-            "zero_optimization": zero,
-            "zero_allow_untested_optimizer": True,
-            "zero_force_ds_cpu_optimizer": False,
-            "timers": {"throughput": {"enabled": False}},  # they wait for the device at every forward
-        }
-        if self.half_weights:
-            bf16 = self.setting.dtype == torch.bfloat16
-            config |= {"bf16": {"enabled": True}} if bf16 else {"fp16": {"enabled": True, "loss_scale": 1.0}}
-            config |= {"communication_data_type": "fp32"}
-            if self._stage > 1:
-                config |= {"data_types": {"grad_accum_dtype": "fp32"}}
-        given = self.setting.config.deepspeed_config
-        for key, value in (tuning(given) if isinstance(given, dict) else {}).items():
-            *path, name = key.split(".")
-            # Nothing is pinned without a GPU, and a section that this engine lacks stays away.
-            if name != "pin_memory" or pins_memory(self.world.device):
-                reduce(lambda section, inner: section.get(inner, {}), path, config)[name] = value
-        return config
-
-    def _cast_on_device(self) -> None:
-        """One parameter at a time. DeepSpeed would first make a 16-bit copy of the whole model on the host."""
-        for parameter in self.parameters.values():
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(self.world.device).to(self.setting.dtype)
-
-    def _partition_first(self, deepspeed: Any, config: dict[str, Any]) -> None:
-        """One parameter at a time. `initialize` would move and broadcast the whole model before it partitions any."""
-        dtype = self.setting.dtype if self.half_weights else torch.float32
-        for parameter in self.parameters.values() if self.half_weights else ():
-            parameter.data = torch.empty_like(parameter, dtype=dtype)
-        offloaded = "offload_param" in config["zero_optimization"]
-        deepspeed.init_distributed()
-        deepspeed.zero.Init(
-            module=self._shell,
-            config_dict_or_path=config,
-            dtype=dtype,
-            remote_device="cpu" if offloaded else None,
-            pin_memory=offloaded and pins_memory(self.world.device),
-        )
+            self.optimizer = with_cpu_adam(self.optimizer, self.world)
+            if isinstance(self.optimizer, deepspeed.ops.adam.DeepSpeedCPUAdam):
+                self.title += ", CPU Adam"
 
     def _install_hooks(self) -> None:
         """Before DeepSpeed installs its own, so that ours run first."""
@@ -226,37 +141,14 @@ class ZeroEngine(Engine):
             module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
             module.register_forward_pre_hook(self._carry_on)
 
-    def _find_pieces(self, originals: dict[str, torch.Tensor]) -> None:
-        """`originals` are the weights from before DeepSpeed rounded them to 16 bits, if it did."""
-        self.values = {}
-        self._ranges: dict[int, list[tuple[str, slice]]] = {}
-        self._rounded: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for name, parameter in self.parameters.items():
-            if parameter.requires_grad:
-                flat, held, start = self._partitions.master(parameter)
-                view = torch.empty(0) if flat is None else flat.detach()[held]
-                view = nn.Parameter(view, requires_grad=False)  # so that a write through its `.data` is noticed
-                if view.numel():
-                    self._ranges.setdefault(id(flat), []).append((name, held))
-                if originals:
-                    view.copy_(originals[name].view(-1)[start : start + len(view)])
-            elif self._stage == 3:
-                view, start = self._partitions.working_shard(parameter)
-                if originals and view.dtype != originals[name].dtype:
-                    # A frozen weight has no master copy, and checkpoints must not round it.
-                    working, view = view, originals[name].view(-1)[start : start + len(view)].to("cpu", copy=True)
-                    self._rounded.append((working, view))
-            else:
-                if originals:
-                    parameter.data = originals[name].to(self.world.device)
-                self.values[name] = self._whole_piece(name)
-                continue
-            self.values[name] = Piece(name, VALUE, start, view, self.shapes[name])
-
     def forward(self, call: Callable[[], Any], updating: bool) -> Any:
         self._in_loss = True
         try:
-            return self._engine(call) if updating else self._shell(call) if self._stage == 3 else call()
+            if updating:
+                return self._engine(call)
+            if self._stage == 3:
+                return self._shell(call)
+            return call()
         finally:
             self._in_loss = False
 
@@ -284,7 +176,9 @@ class ZeroEngine(Engine):
             self._partitions.release()
 
     def gathered_bytes(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * (2 if self.half_weights else 4) * (self._stage == 3)
+        if self._stage < 3:
+            return 0
+        return self._total_elements() * self._bytes_per_working_element()
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -293,15 +187,19 @@ class ZeroEngine(Engine):
         yield
 
     def working_copies(self) -> dict[str, torch.Tensor]:
-        return self.parameters if self._stage == 3 else {name: self.parameters[name] for name in self.trainable}
+        if self._stage == 3:
+            return self.parameters
+        return {name: self.parameters[name] for name in self.trainable}
 
     def check_unwritten(self) -> None:
         super().check_unwritten()
         self._updates += 1
         # A view that the task has kept since before the run shows in no version, so now and then values are compared.
-        for name in self.trainable if self._stage < 3 and self._updates.bit_count() == 1 else ():
-            if not self.matches(name, self.parameters[name]):
-                raise self.lost_write(name)
+        is_power_of_two = self._updates.bit_count() == 1
+        if self._stage < 3 and is_power_of_two:
+            for name in self.trainable:
+                if not self.matches(name, self.parameters[name]):
+                    raise self.lost_write(name)
 
     def optimizer_tensors(self) -> Sequence[torch.Tensor]:
         return [self.values[name].view for name in self.trainable]
@@ -311,55 +209,67 @@ class ZeroEngine(Engine):
         self.refresh()
 
     def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return self.parameters.items() if self._stage == 3 else ()
+        if self._stage == 3:
+            return self.parameters.items()
+        return ()
 
     def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
         parameter = self.parameters[name]
-        return parameter if self._partitions.is_gathered(parameter) else None
+        if self._partitions.is_gathered(parameter):
+            return parameter
+        return None
 
     def overwrite(self, name: str, whole: torch.Tensor) -> None:
         super().overwrite(name, whole)
         if self._stage == 3:
             parameter = self.parameters[name]
-            self._partitions.working_shard(parameter)[0].copy_(self.own_range(name, whole))
+            shard, _ = self._partitions.working_shard(parameter)
+            shard.copy_(self.own_range(name, whole))
             if self._partitions.is_gathered(parameter):
                 parameter.data.copy_(whole)
             self._finish_writing()
 
     def measure_gradient(self) -> torch.Tensor:
         self._norms = self._partitions.norms()
-        norms = self._norms if isinstance(self._norms, list) else [self._norms]
+        norms = self._norms
+        if not isinstance(norms, list):
+            norms = [norms]
         return torch.stack([norm.reshape(()) for norm in norms])
 
     def grad_norm(self, measured: list[float]) -> float | None:
         if not self._used:
             return None
-        return math.hypot(*measured) if all(0 <= value < math.inf for value in measured) else math.inf
+        if all(0 <= value < math.inf for value in measured):
+            return math.hypot(*measured)
+        return math.inf
 
     def gradient_piece(self, name: str) -> torch.Tensor | None:
-        return self._partitions.gradient(self.parameters[name], self.offloaded) if name in self._used else None
+        if name not in self._used:
+            return None
+        return self._partitions.gradient(self.parameters[name], self.offloaded)
 
     def gradient_changed(self) -> None:
         # DeepSpeed would skip its step for a NaN that a hook has since removed.
         self._norms = tree_map_only(torch.Tensor, torch.zeros_like, self._norms)
 
     def step(self, factor: float, clip_value: float | None) -> None:
-        self._factor, self._clip_value = factor, clip_value
+        self._factor = factor
+        self._clip_value = clip_value
         self.discard()
 
     def discard(self) -> None:
         # Only DeepSpeed's step clears its gradients. Without a factor, the relay leaves the weights alone.
         with self._partitions.reusing(self._norms):
             self._engine.step()
-        self._factor = self._norms = self._settings = None
+        self._factor = None
+        self._norms = None
+        self._settings = None
         self._used.clear()
         self._first_update = False
         self._finish_writing()
 
     def refresh(self) -> None:
-        self._partitions.publish()
-        for working, exact in self._rounded:
-            working.copy_(exact)
+        self._pieces.publish()
         self._finish_writing()
 
     def _finish_writing(self) -> None:
@@ -374,7 +284,7 @@ class ZeroEngine(Engine):
             return
         assert flat.grad is not None
         # DeepSpeed gives an unused parameter zeros, which would decay it. torch gives it no gradient at all.
-        ranges = self._ranges.get(id(flat), [])
+        ranges = self._pieces.ranges.get(id(flat), [])
         stepped = [(self.values[name].view, held) for name, held in ranges if name in self._used]
         for view, held in stepped:
             view.grad = flat.grad[held]
@@ -383,8 +293,10 @@ class ZeroEngine(Engine):
             write_settings(self.optimizer, self._settings)
         elif self._stage == 3:
             self._settings = read_settings(self.optimizer)
-        members = (self.values[name].view for name, _ in ranges)
-        with groups_narrowed_to(self.optimizer, members) if self._hooked_in_parts else nullcontext():
+        narrowed: AbstractContextManager[Any] = nullcontext()
+        if self._hooked_in_parts:
+            narrowed = groups_narrowed_to(self.optimizer, [self.values[name].view for name, _ in ranges])
+        with narrowed:
             step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
         for view, _ in stepped:
             view.grad = None

@@ -52,13 +52,16 @@ class Partitions:
     """Where one ZeRO optimizer keeps its fp32 master weights."""
 
     def __init__(self, zero: Any, stage: int, rank: int, version: str) -> None:
-        self._zero, self._rank, self._version = zero, rank, version
-        self._stage, self._stage3 = stage, stage == 3
-        self._require(zero, *_NEEDED[max(stage, 2)])
+        self._zero = zero
+        self._rank = rank
+        self._version = version
+        self._stage = stage
+        self._stage3 = stage == 3
+        self._require(zero, *_NEEDED[max(stage, 2)])  # stages 1 and 2 share a class
         if not self._stage3:  # DeepSpeed is given one group of parameters
-            self._offsets = dict(
-                zip(map(id, zero.round_robin_bit16_groups[0]), zero.round_robin_bit16_offsets[0], strict=True)
-            )
+            parameters = zero.round_robin_bit16_groups[0]
+            offsets = zero.round_robin_bit16_offsets[0]
+            self._offsets = {id(parameter): offset for parameter, offset in zip(parameters, offsets, strict=True)}
 
     def master(self, parameter: Any) -> tuple[torch.Tensor | None, slice, int]:
         """The flat partition with this rank's range of `parameter`, the range in it, and its start in the parameter."""
@@ -68,11 +71,14 @@ class Partitions:
             start, length = self._range(parameter)
             return zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length), start
         # DeepSpeed's own map of this, `_hp_mapping`, is wrong under round_robin_gradients.
-        size, offset = int(zero.partition_size[0]), self._offsets[id(parameter)]
-        first, last = max(offset, self._rank * size), min(offset + parameter.numel(), (self._rank + 1) * size)
+        size = int(zero.partition_size[0])
+        partition_start = self._rank * size
+        offset = self._offsets[id(parameter)]
+        first = max(offset, partition_start)
+        last = min(offset + parameter.numel(), partition_start + size)
         if first >= last:
             return None, slice(0, 0), 0
-        held = slice(first - self._rank * size, last - self._rank * size)
+        held = slice(first - partition_start, last - partition_start)
         return zero.single_partition_of_fp32_groups[0], held, first - offset
 
     def working_shard(self, parameter: Any) -> tuple[torch.Tensor, int]:
@@ -91,7 +97,9 @@ class Partitions:
             assert flat.grad is not None
             return flat.grad[held]
         # These tensors lie end to end as the flat partition does, and no parameter's range spans two of them.
-        group = self._zero.grad_position[self._zero.get_param_id(parameter)][0] if self._stage3 else 0
+        group = 0
+        if self._stage3:
+            group, _, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
         start = 0
         for tensor in self._zero.averaged_gradients[group]:
             if held.stop <= start + tensor.numel():
@@ -138,16 +146,21 @@ class Partitions:
         return getattr(self._zero.parameter_offload, name)
 
     def release(self) -> None:
+        """Stage 3: free every gathered parameter."""
         self._zero._partition_all_parameters()
 
     def norms(self) -> Any:
         """The gradient's L2 norm, or one per group. DeepSpeed marks NaN and infinity with -1."""
-        return self._zero._get_norm_groups() if self._stage3 else self._zero.scaled_global_norm()
+        if self._stage3:
+            return self._zero._get_norm_groups()
+        return self._zero.scaled_global_norm()
 
     @contextmanager
     def reusing(self, norms: Any) -> Iterator[None]:
         """Spare DeepSpeed's step from computing `norms` a second time."""
-        method = "_get_norm_groups" if self._stage3 else "scaled_global_norm"
+        method = "scaled_global_norm"
+        if self._stage3:
+            method = "_get_norm_groups"
         setattr(self._zero, method, lambda *_, **__: norms)
         try:
             yield
@@ -167,6 +180,7 @@ class Partitions:
         offload.pre_sub_module_backward_function = announced
 
     def _range(self, parameter: Any) -> tuple[int, int]:
+        """Stage 3: the start and the length of this rank's range of `parameter`, without the padding."""
         self._require(parameter, "ds_tensor", "ds_numel")
         padded = parameter.ds_tensor.ds_numel
         start = min(self._rank * padded, parameter.ds_numel)
