@@ -7,8 +7,11 @@ import multiprocessing
 import os
 import traceback
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -25,7 +28,9 @@ ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 
 # Importing DeepSpeed starts CUDA, which a forked process can't use.
 _context = multiprocessing.get_context("spawn" if CUDA else "forkserver")
-_context.set_forkserver_preload(["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", "deepspeed"])
+_context.set_forkserver_preload(
+    ["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", "deepspeed", "preloaded"]
+)
 
 
 @dataclass
@@ -78,6 +83,7 @@ class Ranks:
 
     def send(self, function, *args, **kwargs):
         if not self.processes:
+            _start_fork_server()
             port = free_local_port()
             for rank in range(self.size):
                 ours, theirs = _context.Pipe()
@@ -103,6 +109,15 @@ def meet():
         assert group.run(_add_up) == [2, 2]
     finally:
         group.stop()
+
+
+def _start_fork_server():
+    """It doesn't inherit sys.path, and so would skip preloaded.py without a word."""
+    if CUDA:
+        return
+    folders = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, folders))):
+        forkserver.ensure_running()
 
 
 def _add_up():
