@@ -9,14 +9,17 @@ REPORT ?= gpu-report.md
 WHEELS ?= wheels
 NODE_PYTHON ?= 3.12
 NODE_CPU ?= x86_64
-demo test quick lint soak benchmark device-check: export PATH := $(CURDIR)/$(BIN):$(PATH)
+demo test test-full quick lint soak benchmark device-check: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick lint soak benchmark device-check gpu-check gpu-wheels
+.PHONY: demo test test-full quick lint soak benchmark device-check gpu-check gpu-wheels
 
 demo: .venv/.recipes
 	$(BIN)/python launch/demo.py
 
 test: lint .venv/.model
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
+
+test-full: lint .venv/.model
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: .venv/.dev

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from peft import PeftModel
+from thinning import matrix
 
 import jobs
 import scaletrain as st
-from architectures import LOSSES, Architecture, llama, qwen3_moe, unet, vit
+from architectures import LOSSES, Architecture, dit, llama, qwen3_moe, unet, vit
 from harness import JobTask, distance, initial, train_job, weights
 from scaletrain.cli import main
 
@@ -30,8 +31,7 @@ def by_key(module):
     return jobs.named_weights(jobs.Job(), {"net": module})
 
 
-@pytest.mark.parametrize("backend", SHARDED)
-@pytest.mark.parametrize("builder", LOSSES)
+@pytest.mark.parametrize(("builder", "backend"), matrix(list(LOSSES), SHARDED, also=[(dit, "fsdp")]))
 def test_it_trains_as_in_plain_torch_and_its_library_opens_the_export(ranks, tmp_path, builder, backend):
     job = Architecture(builder=builder)
     ranks(2).run(train_job, job, tmp_path / "run", backend, steps=STEPS)

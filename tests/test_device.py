@@ -1,10 +1,13 @@
 """Runs on the stand-in device of standin.py, which shows misplaced tensors and the host's waits without a GPU."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from thinning import diagonal, matrix, thinned
 from torch import nn
 
 import jobs
@@ -98,7 +101,10 @@ def plain_validation_loss(state):
     return JOB.loss({"net": net}, JOB.collate(JOB.examples()[4:8]), {}).item()
 
 
-@pytest.mark.parametrize(("first", "second"), list(zip(BACKENDS, BACKENDS[3:] + BACKENDS[:3], strict=True)))
+MOVES = list(zip(BACKENDS, BACKENDS[3:] + BACKENDS[:3], strict=True))
+
+
+@pytest.mark.parametrize(("first", "second"), thinned(MOVES, MOVES[::2]))  # each backend is in one of these
 def test_a_run_evaluates_saves_moves_to_another_backend_and_exports(ranks, tmp_path, first, second):
     for backend, stop in ((first, 3), (second, jobs.STEPS)):
         found = ranks(2).run(train_observed, tmp_path, backend, stop_at_step=stop, checkpoint={"every_steps": 2})
@@ -111,7 +117,10 @@ def test_a_run_evaluates_saves_moves_to_another_backend_and_exports(ranks, tmp_p
 
 @pytest.mark.parametrize(
     ("backend", "precision"),
-    [("fsdp", "bf16"), ("zero1", "fp16"), ("zero2-offload", "bf16"), ("zero3", "fp16"), ("zero3-offload", "bf16")],
+    thinned(
+        [("fsdp", "bf16"), ("zero1", "fp16"), ("zero2-offload", "bf16"), ("zero3", "fp16"), ("zero3-offload", "bf16")],
+        usual=[("fsdp", "bf16"), ("zero2-offload", "bf16"), ("zero3", "fp16")],
+    ),
 )
 def test_16_bit_working_weights_train_and_resume_as_on_the_host(ranks, tmp_path, backend, precision):
     layout = {"name": backend, "half_weights": True}
@@ -307,10 +316,7 @@ def steady_waits(job, folder, backend):
 
 @pytest.mark.parametrize(
     ("job", "backend"),
-    [
-        *((JOB, backend) for backend in BACKENDS),
-        *((job, backend) for job in (jobs.Pipeline(), EagerGan()) for backend in ENGINES),
-    ],
+    [*thinned(product([JOB], BACKENDS), diagonal([JOB], ENGINES)), *matrix([jobs.Pipeline(), EagerGan()], ENGINES)],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_the_host_waits_at_most_once_for_an_update(ranks, tmp_path, job, backend):

@@ -7,12 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from thinning import matrix, thinned
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import jobs
 from harness import JobTask, distance, train_job, weights
-from ranks import BACKENDS
+from ranks import BACKENDS, ENGINES
 from scaletrain.distributed.device import usable_cores
 from test_parity import assert_parity, named
 
@@ -50,7 +51,7 @@ class Recurrent(jobs.Regression):
         return F.mse_loss(models["net"](torch.stack([batch["z"], batch["x"]], 1))[0][:, -1], batch["x"])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp-zero1", "fsdp", "zero2", "zero3"]))
 def test_recurrent_layers_follow_their_updates(ranks, tmp_path, backend):
     ranks(2).run(train_job, Recurrent(), tmp_path, backend)
     assert_parity(Recurrent(), tmp_path)
@@ -151,7 +152,7 @@ def survivors(folder, backend):
         gc.enable()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
 def test_no_model_outlives_its_run(ranks, tmp_path, backend):
     for watched, alive in ranks(2).run(survivors, tmp_path, backend):
         assert watched > 0 and alive == 0
@@ -187,8 +188,9 @@ class Untied(jobs.LanguageModel):
 USES = ["plain", "weights alone", "head before the blocks", "detached head before the blocks", "head on some ranks"]
 
 
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("backend", ["fsdp", "fsdp-offload", {"name": "hsdp", "group_size": 1}], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "use"), matrix(["fsdp", "fsdp-offload", {"name": "hsdp", "group_size": 1}], USES), ids=str
+)
 def test_vocabulary_groups_change_nothing(ranks, tmp_path, backend, use):
     ranks(2).run(train_job, Untied(use=use), tmp_path, backend)
     assert_parity(Untied(use=use), tmp_path)
@@ -218,9 +220,13 @@ def test_an_untied_head_has_a_group_and_sends_its_gradient_before_the_blocks(ran
 
 
 @pytest.mark.parametrize(
-    "job", [jobs.LanguageModel(), Untied(), jobs.Gan(), jobs.PenaltyGan(unsharded=("d",))], ids=named
+    ("backend", "job"),
+    matrix(
+        ["ddp", "fsdp", "fsdp-offload", "zero3"],
+        [jobs.LanguageModel(), Untied(), jobs.Gan(), jobs.PenaltyGan(unsharded=("d",))],
+    ),
+    ids=named,
 )
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "fsdp-offload", "zero3"])
 def test_a_run_that_gathers_once_trains_the_same(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, backend, gather_once=True, micro_batch_size=1, activation_checkpointing=True)
     assert_parity(job, tmp_path)
@@ -247,8 +253,11 @@ def gathers(job, folder, backend, micro_batch_size):
     return sum(event.count for event in profile.key_averages() if "c10d::" in event.key and "allgather" in event.key)
 
 
-@pytest.mark.parametrize("job", [Untied(), jobs.Gan()], ids=named)
-@pytest.mark.parametrize("backend", ["fsdp", {"name": "zero3", "bucket_mb": 0.0001}], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    matrix(["fsdp", {"name": "zero3", "bucket_mb": 0.0001}], [Untied(), jobs.Gan()]),
+    ids=lambda value: named(value) or str(value),
+)
 def test_gather_once_gathers_no_more_for_more_micro_batches(ranks, tmp_path, backend, job):
     deep, flat = (ranks(2).run(gathers, job, tmp_path / str(micro), backend, micro)[0] for micro in (1, 3))
     assert 0 < deep <= flat

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from thinning import thinned
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -177,7 +178,7 @@ def test_a_misspelt_metric_is_named_and_costs_no_training(tmp_path):
         train(tmp_path, early_stopping="val/loss")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, BACKENDS[1::2]))
 def test_ema_equals_the_plain_average_and_moves_between_backends(ranks, tmp_path, backend):
     job, expected = jobs.LanguageModel(), initial(jobs.LanguageModel())
     for step in range(1, 4):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from thinning import thinned
 
 from gpu import check
 from harness import ROOT
@@ -14,8 +15,11 @@ def make(*variables):
     return subprocess.run(words, capture_output=True, text=True)
 
 
+PARTS = [(1, "40 passed"), (2, "On one rank and on two"), (3, "HF Trainer")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("part", "sign"), [(1, "40 passed"), (2, "On one rank and on two"), (3, "HF Trainer")])
+@pytest.mark.parametrize(("part", "sign"), thinned(PARTS, [PARTS[1]]))
 def test_each_part_passes_at_tiny_sizes(tmp_path, part, sign):
     done = make("DEVICE=cpu", f"PART={part}", f"REPORT={tmp_path / 'report.md'}")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,8 +1,12 @@
 """Whatever a task does to its models, gradients or optimizers has plain torch's effect, or is refused."""
 
+from collections import defaultdict
+from itertools import product
+
 import habits
 import pytest
 import script_habits
+from thinning import matrix, thinned
 
 import scaletrain as st
 from harness import distance, weights
@@ -63,8 +67,37 @@ def named(value):
     return getattr(value, "__name__", str(value))
 
 
-@pytest.mark.parametrize("backend", ENGINES)
-@pytest.mark.parametrize("kind", [*habits_in(habits), *habits_in(script_habits)], ids=named)
+HABITS = [*habits_in(habits), *habits_in(script_habits)]
+
+# Where a habit once went wrong, or is aimed at one engine's way of working.
+WEAK_SPOTS = [
+    (habits.KeptParameters, "fsdp"),
+    (habits.PartOfABlockAfterwards, "fsdp"),
+    (habits.PartOfABlockBeforehand, "fsdp"),
+    (habits.NormInARecomputation, "fsdp"),
+    (habits.NormInARecomputation, "zero3"),
+    (habits.ClampInAStepHook, "zero2"),
+    (habits.ClipInAStepHook, "ddp"),
+    (habits.DecayInStepHooks, "zero2"),
+    (script_habits.MoveEveryStep, "fsdp"),
+]
+
+
+def one_engine_for_each_outcome():
+    """Each habit trains on one engine, and meets each of its refusals on one. The engines take turns."""
+    cases = []
+    for turn, kind in enumerate(HABITS):
+        engines_by_refusal = defaultdict(list)
+        for engine in ENGINES:
+            engines_by_refusal[kind.refused.get(engine)].append(engine)
+        for engines in engines_by_refusal.values():
+            cases.append((kind, engines[turn % len(engines)]))
+    return cases
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"), thinned(product(HABITS, ENGINES), one_engine_for_each_outcome() + WEAK_SPOTS), ids=named
+)
 def test_a_habit_has_its_plain_effect_or_is_refused(ranks, tmp_path, kind, backend):
     if backend in kind.refused:
         error = ranks(kind.ranks_to_refuse).attempt(train, kind, tmp_path, backend)[0].error
@@ -74,8 +107,14 @@ def test_a_habit_has_its_plain_effect_or_is_refused(ranks, tmp_path, kind, backe
         assert_plain(kind, tmp_path)
 
 
-@pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend not in ENGINES])
-@pytest.mark.parametrize("kind", [habits.AssignData, habits.ClampHook, habits.SchedulerOnAdam], ids=named)
+OTHER_BACKENDS = [backend for backend in BACKENDS if backend not in ENGINES]
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    matrix([habits.AssignData, habits.ClampHook, habits.SchedulerOnAdam], OTHER_BACKENDS),
+    ids=named,
+)
 def test_the_other_backends_hand_over_to_ddp(ranks, tmp_path, kind, backend):
     ranks(2).run(train_with_a_resume, kind, tmp_path, backend, "ddp")
     assert_plain(kind, tmp_path)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as strategy
 from safetensors.torch import save_file
+from thinning import thinned
 from torch import nn
 
 import jobs
@@ -29,7 +30,7 @@ def from_file(folder, backend, stop):
     train_job(JOB, folder / "run", backend, task=FromFile, stop_at_step=stop)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp", "fsdp", "zero2", "zero3-offload"]))
 def test_a_meta_model_is_filled_from_weights_and_then_from_its_checkpoint(ranks, tmp_path, backend):
     save_file({key.removeprefix("net/"): value for key, value in initial(JOB).items()}, tmp_path / "start.safetensors")
     ranks(2).run(from_file, tmp_path, backend, 3)
@@ -144,7 +145,9 @@ class ShardedTeacher(JobTask):
         return models | {"teacher": st.Model(lambda: jobs.stack(5, 3), frozen=True, meta=True, weights=self.source.get)}
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "hsdp", "fsdp-offload", "zero2", "zero3", "zero3-offload"])
+@pytest.mark.parametrize(
+    "backend", thinned(["ddp", "fsdp", "hsdp", "fsdp-offload", "zero2", "zero3", "zero3-offload"], ENGINES)
+)
 def test_a_frozen_model_is_sharded_and_passes_gradients_on(ranks, tmp_path, backend):
     ranks(2).run(train_job, jobs.Gan(), tmp_path, backend, task=ShardedTeacher)
     assert ("frozen and sharded" in ranks(2).output) == (backend not in ("ddp", "zero2"))

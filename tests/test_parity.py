@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from thinning import diagonal, matrix, thinned
 
 import jobs
 from harness import distance, initial, rows, train_job, weights
@@ -37,17 +38,21 @@ def test_the_reference_clips_on_some_steps_only():
         assert {row[f"{name}/grad_norm"] > job.clip for row in plain_loop(job)[1]} == {True, False}
 
 
-@pytest.mark.parametrize(
-    ("size", "backend", "job"),
-    [
-        (size, backend, job)
-        for size in (1, 2, 3, 4)
-        for backend in BACKENDS
-        for job in MAIN_JOBS
-        if size == 2 or backend in ENGINES or job is MAIN_JOBS[0]
-    ],
-    ids=named,
-)
+LAYOUTS = [
+    (size, backend, job)
+    for size in (1, 2, 3, 4)
+    for backend in BACKENDS
+    for job in MAIN_JOBS
+    if size == 2 or backend in ENGINES or job is MAIN_JOBS[0]
+]
+USUAL_LAYOUTS = [
+    *diagonal([1, 2, 3, 4], BACKENDS, MAIN_JOBS[:1]),
+    *diagonal([2], BACKENDS, MAIN_JOBS[1:]),
+    *diagonal([4, 1, 3, 2], ENGINES, [jobs.OneModuleGan(), jobs.OneModuleGan(), jobs.Gan(), jobs.Gan()]),
+]
+
+
+@pytest.mark.parametrize(("size", "backend", "job"), thinned(LAYOUTS, USUAL_LAYOUTS), ids=named)
 def test_same_weights_and_metrics(ranks, tmp_path, size, backend, job):
     ranks(size).run(train_job, job, tmp_path, backend)
     assert_parity(job, tmp_path)
@@ -61,9 +66,12 @@ def test_adamw_on_two_ranks(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", ["zero2-offload", "zero3-offload"])
-@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
-@pytest.mark.parametrize("cpu_adam", [True, False])
+@pytest.mark.parametrize(
+    ("cpu_adam", "kind", "backend"),
+    matrix(
+        [True, False], ["Adam", "AdamW"], ["zero2-offload", "zero3-offload"], also=[(True, "AdamW", "zero3-offload")]
+    ),
+)
 def test_offloaded_adam(ranks, tmp_path, backend, kind, cpu_adam):
     job = jobs.LanguageModel(optimizer=ADAMW | {"type": kind})
     ranks(2).run(train_job, job, tmp_path, {"name": backend, "cpu_adam": cpu_adam})
@@ -71,8 +79,9 @@ def test_offloaded_adam(ranks, tmp_path, backend, kind, cpu_adam):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", ENGINES)
-@pytest.mark.parametrize(("batch", "micro"), [(2, 1), (5, 1), (9, 4), (23, None), (30, 50)])
+@pytest.mark.parametrize(
+    ("batch", "micro", "backend"), matrix([(2, 1), (5, 1), (9, 4), (23, None), (30, 50)], ENGINES[::-1])
+)
 def test_any_batch_and_micro_batch(ranks, tmp_path, backend, batch, micro):
     """(2, 1) starts with micro-batches of 1 and 9 tokens. (5, 1) and (9, 4) end on a window that is not full."""
     job = jobs.LanguageModel() if batch > 2 else jobs.LanguageModel(clip=None)
@@ -81,28 +90,32 @@ def test_any_batch_and_micro_batch(ranks, tmp_path, backend, batch, micro):
     assert_parity(job, tmp_path, batch_size=batch, steps=steps)
 
 
+OTHER_JOBS = [
+    jobs.Pipeline(),
+    jobs.Clipped(),
+    jobs.InPlace(),
+    jobs.Stock(),
+    jobs.PenaltyGan(unsharded=("d",)),
+    jobs.SometimesConstant(),
+]
+
+
 @pytest.mark.parametrize(
-    "job",
-    [
-        jobs.Pipeline(),
-        jobs.PenaltyGan(unsharded=("d",)),
-        jobs.InPlace(),
-        jobs.Stock(),
-        jobs.Clipped(),
-        jobs.SometimesConstant(),
-    ],
+    ("backend", "job"),
+    matrix(
+        BACKENDS, OTHER_JOBS, also=[("zero3", jobs.PenaltyGan(unsharded=("d",))), ("fsdp", jobs.SometimesConstant())]
+    ),
     ids=named,
 )
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_other_shapes_of_job(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, backend)
     assert_parity(job, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("size", "backend"), [(1, "fsdp"), (2, "fsdp"), (2, "fsdp-offload"), (4, "hsdp"), (2, "zero2")]
+    ("recompute", "size", "backend"),
+    matrix([False, True], [(1, "fsdp"), (2, "fsdp"), (2, "fsdp-offload"), (4, "hsdp"), (2, "zero2")]),
 )
-@pytest.mark.parametrize("recompute", [False, True])
 def test_gradient_penalty_through_a_sharded_critic(ranks, tmp_path, size, backend, recompute):
     backend = {"name": "hsdp", "group_size": 2} if backend == "hsdp" else backend
     ranks(size).run(train_job, jobs.PenaltyGan(), tmp_path, backend, activation_checkpointing=recompute)
@@ -115,8 +128,7 @@ def test_gradient_penalty_on_zero3_names_the_fix(ranks, tmp_path):
     ranks(2).stop()
 
 
-@pytest.mark.parametrize("job", MAIN_JOBS, ids=named)
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize(("backend", "job"), matrix(ENGINES, MAIN_JOBS), ids=named)
 def test_activation_checkpointing_changes_nothing(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, backend, activation_checkpointing=True)
     assert_parity(job, tmp_path)
@@ -160,8 +172,7 @@ def test_tuning_keys_change_nothing(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("norm", [1, 3, "inf"])
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "hsdp"])
+@pytest.mark.parametrize(("backend", "norm"), matrix(["ddp", "fsdp", "hsdp"], [1, 3, "inf"]))
 def test_other_norms(ranks, tmp_path, backend, norm):
     job = jobs.LanguageModel(clip=0.4)
     ranks(4).run(train_job, job, tmp_path, backend, optimizer=job.settings() | {"clip_norm_type": norm})
@@ -176,7 +187,7 @@ def test_an_optimizer_that_needs_whole_matrices(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
 def test_a_nonfinite_gradient_skips_the_whole_update_on_every_rank(ranks, tmp_path, backend):
     ranks(2).run(train_job, jobs.Poisoned(), tmp_path, backend, stop_at_step=2)
     assert "step 2: the gradient of first and second is non-finite" in ranks(2).output
@@ -209,14 +220,17 @@ def test_ranks_on_different_paths_are_named_promptly(ranks, tmp_path, backend, j
     assert any("took different paths: rank 0" in error and "net/" in error for error in errors), errors
 
 
-@pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"])
+@pytest.mark.parametrize(
+    "backend",
+    thinned(["zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"], ["zero1", "zero2-offload", "zero3"]),
+)
 def test_a_head_used_on_some_steps_only(ranks, tmp_path, backend):
     job = jobs.TwoHeads(rare=tuple(range(7, 14)))
     ranks(2).run(train_job, job, tmp_path, backend)
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
 def test_batchnorm_in_a_critic(ranks, tmp_path, backend):
     """With one micro-batch a step, even the running statistics are the plain loop's, recomputed or not."""
     job = jobs.NormalisedCritic()
@@ -237,8 +251,7 @@ def low_precision_error(job, dtype):
 SHARDED = [name for name in BACKENDS if not name.startswith("ddp")]
 
 
-@pytest.mark.parametrize("job", [jobs.LanguageModel(), jobs.Gan(), jobs.OneModuleGan()], ids=named)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("backend", "job"), matrix(BACKENDS, MAIN_JOBS), ids=named)
 def test_bf16_is_as_close_to_fp32_as_plain_autocast(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, backend, precision="bf16")
     exact, autocast_error = low_precision_error(job, torch.bfloat16)
@@ -246,8 +259,7 @@ def test_bf16_is_as_close_to_fp32_as_plain_autocast(ranks, tmp_path, backend, jo
     assert 1e-6 < root_mean_square(weights(tmp_path), exact) <= 2 * autocast_error
 
 
-@pytest.mark.parametrize("job", [jobs.LanguageModel(), jobs.OneModuleGan()], ids=named)
-@pytest.mark.parametrize("backend", SHARDED)
+@pytest.mark.parametrize(("backend", "job"), matrix(SHARDED, [jobs.LanguageModel(), jobs.OneModuleGan()]), ids=named)
 def test_bf16_working_weights_keep_exact_masters(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, {"name": backend, "half_weights": True}, precision="bf16")
     assert "bf16 working weights" in ranks(2).output
@@ -268,10 +280,16 @@ class Faint(jobs.Regression):
         return 1e-7 * super().loss(models, batch, cache)
 
 
-FP16_BACKENDS = [*BACKENDS, *({"name": name, "half_weights": True} for name in SHARDED)]
+def with_half_weights(*names):
+    return [{"name": name, "half_weights": True} for name in names]
 
 
-@pytest.mark.parametrize("backend", FP16_BACKENDS, ids=str)
+FP16_BACKENDS = [*BACKENDS, *with_half_weights(*SHARDED)]
+
+
+@pytest.mark.parametrize(
+    "backend", thinned(FP16_BACKENDS, [*ENGINES, *with_half_weights("fsdp-offload", "zero1", "zero3-offload")]), ids=str
+)
 def test_fp16_scales_the_loss(ranks, tmp_path, backend):
     ranks(2).run(train_job, Faint(), tmp_path, backend, precision="fp16")
     exact, unscaled_error = low_precision_error(Faint(), torch.float16)
@@ -286,7 +304,9 @@ class Loud(jobs.Regression):
         return 40 * super().loss(models, batch, cache)
 
 
-@pytest.mark.parametrize("backend", FP16_BACKENDS, ids=str)
+@pytest.mark.parametrize(
+    "backend", thinned(FP16_BACKENDS, ["ddp", "zero2-offload", *with_half_weights("fsdp", "zero3")]), ids=str
+)
 def test_fp16_overflow_lowers_the_scale_and_is_no_error(ranks, tmp_path, backend):
     ranks(2).run(train_job, Loud(), tmp_path, backend, precision="fp16", steps=2, nonfinite_limit=1)
     assert distance(weights(tmp_path), initial(Loud())) == 0

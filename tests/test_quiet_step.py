@@ -3,11 +3,13 @@
 import resource
 import sys
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
+from thinning import diagonal, thinned
 
 import jobs
 import scaletrain as st
@@ -94,7 +96,9 @@ class Stream:
 
 
 @pytest.mark.parametrize(
-    ("backend", "workers"), [*((name, 0) for name in BACKENDS), *((name, 1) for name in ENGINES)], ids=str
+    ("backend", "workers"),
+    thinned([*product(BACKENDS, [0]), *product(ENGINES, [1])], diagonal(ENGINES, [1, 0])),
+    ids=str,
 )
 def test_at_most_one_collective_blocks_a_step_with_counts_and_clipping(ranks, tmp_path, backend, workers):
     expected = ["all_reduce"] if "sdp" in backend else []  # FSDP leaves the norm of its shards to us

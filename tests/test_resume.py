@@ -5,14 +5,16 @@ from itertools import pairwise
 
 import pytest
 import torch
+from thinning import thinned
 
 import jobs
 from harness import distance, initial, newest, rows, stored, train_job, weights
-from ranks import BACKENDS
+from ranks import BACKENDS, ENGINES
 
 ADAMW = {"type": "AdamW", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-4}
 LANGUAGE = jobs.LanguageModel(optimizer=ADAMW, dropout=0.1)
 GAN = jobs.Gan(optimizer=ADAMW)
+RING = BACKENDS[0::3] + BACKENDS[2::3] + BACKENDS[1::3]  # by threes, so that most hand-overs change the engine
 
 
 def noisy(job, folder, backend, workers=0, **changes):
@@ -38,21 +40,33 @@ def assert_same_run(folder, uninterrupted):
     assert rows(folder) == [pytest.approx(row, rel=1e-3) for row in rows(uninterrupted)]
 
 
+def assert_handed_over(ranks, folder, job, backends, leg=0):
+    """Ten hand-overs, with shuffling, dropout, augmentation and loader workers. `leg` shifts the numbers of ranks."""
+    settings = {"steps": 13, "micro_batch_size": 4}
+    ranks(1).run(noisy, job, folder / "whole", "ddp", **settings)
+    for turn, backend in enumerate(backends):
+        size = (2, 1, 3, 1, 2, 4, 1)[(turn + leg) % 7]
+        # The first stop comes once the GAN's critic has state.
+        ranks(size).run(noisy, job, folder / "moved", backend, workers=1, stop_at_step=3 + turn, **settings)
+        assert ("Resumed from" in ranks(size).output) == (turn > 0)
+    assert distance(weights(folder / "whole"), initial(job)) > 0.01
+    assert_same_run(folder / "moved", folder / "whole")
+
+
+@pytest.mark.parametrize(("job", "ring"), [(LANGUAGE, RING), (GAN, RING[::-1])], ids=["language", "gan"])
+def test_a_run_goes_around_a_ring_of_all_backends(ranks, tmp_path, job, ring):
+    """Every backend resumes from one other and is resumed by another. The two jobs go in opposite directions."""
+    assert sorted(ring) == sorted(BACKENDS)
+    assert_handed_over(ranks, tmp_path, job, [*ring, ring[0]])
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("job", [LANGUAGE, GAN], ids=["language", "gan"])
 @pytest.mark.parametrize("leg", range(10))
 def test_every_backend_resumes_from_every_backend(ranks, tmp_path, leg, job):
-    """Ten legs of ten hand-overs each, with shuffling, dropout, augmentation and loader workers."""
     walk = tour()
     assert len(set(pairwise(walk))) == len(BACKENDS) ** 2
-    settings = {"steps": 13, "micro_batch_size": 4}
-    ranks(1).run(noisy, job, tmp_path / "whole", "ddp", **settings)
-    for turn, backend in enumerate(walk[10 * leg : 10 * leg + 11]):
-        size = (2, 1, 3, 1, 2, 4, 1)[(turn + leg) % 7]
-        # The first stop comes once the GAN's critic has state.
-        ranks(size).run(noisy, job, tmp_path / "moved", backend, workers=1, stop_at_step=3 + turn, **settings)
-        assert ("Resumed from" in ranks(size).output) == (turn > 0)
-    assert distance(weights(tmp_path / "whole"), initial(job)) > 0.01
-    assert_same_run(tmp_path / "moved", tmp_path / "whole")
+    assert_handed_over(ranks, tmp_path, job, walk[10 * leg : 10 * leg + 11], leg)
 
 
 def assert_bit_for_bit(group, folder, job, backend, **settings):
@@ -66,20 +80,23 @@ def assert_bit_for_bit(group, folder, job, backend, **settings):
     assert rows(folder / "resumed") == rows(folder / "whole")
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS, {"name": "ddp", "bucket_mb": 0.001}], ids=str)
+SMALL_BUCKETS = {"name": "ddp", "bucket_mb": 0.001}
+
+
+@pytest.mark.parametrize("backend", thinned([*BACKENDS, SMALL_BUCKETS], [*ENGINES, SMALL_BUCKETS]), ids=str)
 def test_bit_for_bit_in_fp32(ranks, tmp_path, backend):
     """On three ranks, where the order of a sum shows in its last bit."""
     assert_bit_for_bit(ranks(3), tmp_path, LANGUAGE, backend, micro_batch_size=3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp-zero1", "fsdp-offload", "zero2-offload"]))
 def test_bit_for_bit_in_bf16(ranks, tmp_path, backend):
     sharded = backend if backend.startswith("ddp") else {"name": backend, "half_weights": True}
     assert_bit_for_bit(ranks(2), tmp_path / "language", LANGUAGE, sharded, precision="bf16")
     assert_bit_for_bit(ranks(2), tmp_path / "gan", GAN, backend, precision="bf16", micro_batch_size=4)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3-offload"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero2", "zero3-offload"], ["ddp", "zero3-offload"]))
 def test_bit_for_bit_in_fp16(ranks, tmp_path, backend):
     tuned = backend if backend == "ddp" else {"name": backend, "half_weights": True}
     assert_bit_for_bit(ranks(2), tmp_path, LANGUAGE, tuned, precision="fp16")

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+from thinning import thinned
 
 import jobs
 from harness import JobTask, distance, newest, train_job, weights
@@ -98,7 +99,7 @@ def buffers_after_each_step(folder, backend):
     return history
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
 def test_buffers_agree_across_ranks_after_every_step(ranks, tmp_path, backend):
     first, second = ranks(2).run(buffers_after_each_step, tmp_path, backend)
     assert first == second

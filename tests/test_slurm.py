@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+from thinning import thinned
 
 from harness import ROOT, checkpoints
 from namespaces import Slurm, require
@@ -55,7 +56,7 @@ def at_step(slurm, folder, step, *command):
 
 
 @slow
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["ddp"]))
 def test_a_job_is_pre_empted_twice_and_ends_at_the_right_weights(slurm, tmp_path, backend):
     """Once by the warning of its time limit, and once by a more urgent job. Each backend takes another script."""
     file = config_file(tmp_path, backend, [[1, 0, "wait"], [3, 0, "wait"]], loader={"workers": 1})

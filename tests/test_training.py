@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from thinning import thinned
 from torch import nn
 
 import jobs
 import scaletrain as st
 from harness import checkpoints, distance, rows, train_job, weights, whole_rows
-from ranks import BACKENDS
+from ranks import BACKENDS, ENGINES
 from toy import PerExample, Toy, examples, network, train, variant
 
 
@@ -54,7 +55,7 @@ def test_epochs_count_the_short_last_batch_as_a_step(tmp_path):
     assert train(tmp_path, steps=None, epochs=2).step == 6
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
 def test_validation_counts_each_example_once_and_changes_nothing(ranks, tmp_path, backend):
     ranks(3).run(train, tmp_path / "often", backend=backend, steps=3, eval={"every_steps": 1})
     ranks(1).run(train, tmp_path / "once", steps=3)
