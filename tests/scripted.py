@@ -69,6 +69,10 @@ def assert_finished(folder, run="run"):
     assert [row["step"] for row in rows(folder / run)] == list(range(1, jobs.STEPS + 1))
 
 
+def assert_saved_at(run, step):
+    assert distance(weights(run), jobs.plain_loop(JOB, steps=step)[0]) < 1e-5
+
+
 def until(condition, seconds=150):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

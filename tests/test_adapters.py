@@ -267,6 +267,8 @@ print([main(["export", f"{run}/run", f"{run}/again"]) for run in sys.argv[1:]])
     command = [sys.executable, "-c", script, "LORA", "PROMPT_TUNING", "P_TUNING"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert "[0, 0, 2]" in result.stdout and "pip install peft" in result.stderr
+    for method in ("LORA", "PROMPT_TUNING"):
+        assert_same_files(tmp_path / method / "again/net", tmp_path / method / "out/net")
 
 
 def test_a_base_models_weights_load_under_its_adapter(tmp_path):

@@ -119,3 +119,5 @@ def test_the_gan_recipe_writes_sample_grids(tmp_path):
     assert recipe("gan", tmp_path, "steps=4", "eval.every_steps=2") == 0
     assert [Image.open(path).size for path in sorted(tmp_path.glob("samples/*.png"))] == [(340, 272)] * 2
     assert {"g/loss", "d/loss", "d/accuracy"} <= rows(tmp_path)[-1].keys()
+    earlier, later = (Image.open(path).tobytes() for path in sorted(tmp_path.glob("samples/*.png")))
+    assert earlier != later and len(set(later)) > 50

@@ -139,9 +139,12 @@ def test_a_held_out_example_goes_by_its_index_in_the_dataset(tmp_path):
 
 def test_a_collate_function_may_still_drop_none_by_itself(tmp_path):
     task = Faulty()
-    dropping = st.Data(Flawed({5: "is None"}), collate=lambda some: default_collate([e for e in some if e]))
+    flawed = Flawed({5: "is None"})
+    dropping = st.Data(flawed, shuffle=False, collate=lambda some: default_collate([e for e in some if e]))
     task.data = lambda: {"train": dropping}
-    assert run(tmp_path, task).step == 6
+    assert run(tmp_path / "accumulated", task).step == 6
+    run(tmp_path / "whole batches", task, micro_batch_size=BATCH)
+    assert distance(weights(tmp_path / "whole batches"), plain_weights(6, without=[5])) < 1e-6
 
 
 def on_each_rank(folder, backend):

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from harness import ROOT, examples_in
+from harness import ROOT, examples_in, newest, rows, weights
 from scaletrain.config.loading import load_config
 
 
@@ -23,6 +23,12 @@ def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples_in(page, "python"), {"__name__": "__main__"})
     assert list(tmp_path.glob("runs/*/checkpoints/step-*"))
+    for run in tmp_path.glob("runs/*"):
+        logged = rows(run)
+        assert newest(run).name == f"step-{logged[-1]['step']:08d}"
+        losses = [value for row in logged for name, value in row.items() if name.endswith("/loss")]
+        assert losses and None not in losses  # a loss that is not finite is logged as null
+        assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
 def test_the_config_reference_is_up_to_date():

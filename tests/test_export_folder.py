@@ -97,8 +97,10 @@ def test_someone_elses_files_stop_it_before_it_writes(steps, tmp_path, capsys, w
 def test_an_export_that_was_renamed_to_keep_it_stays(steps, tmp_path):
     export(steps[0], tmp_path)
     (tmp_path / "net/model.safetensors").rename(tmp_path / "net/early.safetensors")
+    early = (tmp_path / "net/early.safetensors").read_bytes()
     assert export(steps[1], tmp_path) == 0
-    assert (tmp_path / "net/early.safetensors").exists()
+    assert (tmp_path / "net/early.safetensors").read_bytes() == early
+    assert (tmp_path / "net/model.safetensors").read_bytes() != early
 
 
 @pytest.mark.parametrize("second", FORMS)

@@ -10,8 +10,8 @@ import pytest
 import torch.distributed as dist
 
 import scaletrain as st
-from harness import checkpoints, rows
-from scripted import assert_finished, config_file, finish, settings, start, until
+from harness import checkpoints, distance, rows, weights
+from scripted import assert_finished, assert_saved_at, config_file, finish, settings, start, until
 from toy import Toy, config, examples, train
 
 
@@ -39,6 +39,7 @@ def test_ctrl_c_saves_and_then_interrupts_the_script(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         st.train(settings(tmp_path, events=[[2, 0, "SIGINT"]]))
     assert checkpoints(tmp_path / "run") == ["step-00000003"]
+    assert_saved_at(tmp_path / "run", 3)
 
 
 def in_own_group(job):
@@ -72,6 +73,7 @@ def test_ctrl_c_through_the_launcher_saves_and_a_second_one_quits(tmp_path):
         code, output = finish(launcher, 25)
         assert code == 130 and "Traceback" not in output
         assert checkpoints(tmp_path / "run") == ["step-00000003"]  # several ranks read a stop a step late
+        assert_saved_at(tmp_path / "run", 3)
 
 
 @pytest.mark.slow
@@ -108,7 +110,9 @@ class Unhurried(Toy):
 
 @pytest.mark.slow
 def test_starting_and_saving_get_more_time(tmp_path):
-    assert train(tmp_path, Unhurried, watchdog={"seconds": 1, "save_seconds": 30}).step == 6
+    assert train(tmp_path / "slow", Unhurried, watchdog={"seconds": 1, "save_seconds": 30}).step == 6
+    train(tmp_path / "prompt")
+    assert distance(weights(tmp_path / "slow"), weights(tmp_path / "prompt")) == 0
 
 
 class Lagging(Toy):

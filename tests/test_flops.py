@@ -80,8 +80,10 @@ def test_what_cannot_be_counted_is_said_and_trains(tmp_path, capsys):
         torch.bmm(nested, nested)
         return ctx.models["net"](batch["x"]).mean()
 
-    assert "speed/mfu" not in toy.train(tmp_path, toy.variant(loss=loss), peak_tflops=1).metrics
+    assert "speed/mfu" not in toy.train(tmp_path / "tried", toy.variant(loss=loss), peak_tflops=1).metrics
     assert capsys.readouterr().err.count("can't be counted") == 1
+    toy.train(tmp_path / "uncounted", toy.variant(loss=loss))
+    assert distance(weights(tmp_path / "tried"), weights(tmp_path / "uncounted")) == 0
 
 
 def test_a_late_optimizer_is_counted_and_tracing_changes_nothing(tmp_path):

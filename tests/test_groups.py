@@ -1,5 +1,7 @@
 """An optimizer's parameter groups: `lr_scale`, and shapes that a class can't take."""
 
+import copy
+
 import pytest
 import torch
 
@@ -112,3 +114,31 @@ def test_muon_on_a_bias_names_the_parameters_and_a_way_that_works(tmp_path):
     parts = {"matrices": ["0.weight", "2.weight"], "biases": ["0.bias", "2.bias"]}
     split = variant(models=lambda self: {"net": st.Model(network, parts=parts)})
     assert train(tmp_path, split, optimizer={"type": "Muon"}, optimizers={"biases": {"type": "AdamW"}}).step == 6
+
+
+def test_muon_beside_adamw_steps_as_in_plain_torch(tmp_path):
+    """In whole batches, since Muon rounds the gradient to bf16."""
+    ours = network()
+    plain = copy.deepcopy(ours)
+    parts = {"matrices": ["0.weight", "2.weight"], "biases": ["0.bias", "2.bias"]}
+    task = variant(
+        models=lambda self: {"net": st.Model(ours, parts=parts)},
+        data=lambda self: {"train": st.Data(examples(8), shuffle=False)},
+    )
+    train(
+        tmp_path,
+        task,
+        micro_batch_size=8,
+        optimizer={"type": "Muon", "lr": 0.05},
+        optimizers={"biases": {"type": "AdamW"}},
+    )
+
+    muon = torch.optim.Muon([plain[0].weight, plain[2].weight], lr=0.05)
+    adamw = torch.optim.AdamW([plain[0].bias, plain[2].bias], lr=0.05)
+    batch = torch.utils.data.default_collate(examples(8))
+    for _ in range(6):
+        plain.zero_grad()
+        torch.nn.functional.cross_entropy(plain(batch["x"]), batch["y"]).backward()
+        muon.step()
+        adamw.step()
+    assert distance(weights(tmp_path), {f"net/{name}": value for name, value in plain.state_dict().items()}) < 1e-5

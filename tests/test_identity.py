@@ -259,6 +259,8 @@ def test_a_damaged_checkpoint_is_replaced_by_its_copy(ranks, tmp_path, mirrored)
     flip(newest(tmp_path / "run") / "rank-00000.safetensors", -1)
     results = ranks(2).run(train, tmp_path / "run", steps=7, checkpoint=mirrored)
     assert [result.steps_trained for result in results] == [1, 1]
+    train(tmp_path / "whole", steps=7)
+    assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole")) < 1e-5
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(None, [1, 2, 3, 4, 5, 9]), (5, [2, 3, 4, 5, 9])])

@@ -171,7 +171,12 @@ def test_a_token_budget_bounds_the_evaluation_too(tmp_path):
     budget = {"micro_batch_size": None, "micro_batch_tokens": 10}
     with pytest.raises(st.UsageError, match=r"sizes in the set 'val'.*eval\.batch_size"):
         train(tmp_path, task, **budget)
-    assert "val/loss" in train(tmp_path, task, **budget, eval={"batch_size": 2}).metrics
+    metrics = train(tmp_path, task, **budget, eval={"batch_size": 2}).metrics
+    net = network()
+    st.load_weights(net, tmp_path)
+    batch = torch.utils.data.default_collate(examples(9))
+    expected = nn.functional.cross_entropy(net(batch["x"]), batch["y"]).item()
+    assert metrics["val/loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @settings(derandomize=True, deadline=None, max_examples=80)

@@ -4,11 +4,13 @@ import json
 import sys
 
 import pytest
+import torch
 
-from harness import ROOT, rows
+from harness import ROOT, rows, weights
 from namespaces import require
 from scaletrain.cluster.port import free_local_port
-from scripted import BIN, assert_finished, config_file, finish, start
+from scripted import BIN, JOB, assert_finished, config_file, finish, start
+from test_parity import low_precision_error, root_mean_square
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +46,8 @@ def test_an_accelerate_file_chooses_the_backend_and_the_precision(tmp_path, name
     code, output = finish(start(words))
     assert code == 0 and f"{backend} on 2 rank(s)" in output and ", bf16" in output and "x 2 accumulated" in output
     assert len(rows(tmp_path / "run")) == 6
+    exact, autocast_error = low_precision_error(JOB, torch.bfloat16)
+    assert 1e-6 < root_mean_square(weights(tmp_path / "run"), exact) <= 2 * autocast_error
 
 
 def test_doctor(tmp_path):

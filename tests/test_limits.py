@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import scaletrain as st
+from harness import distance, weights
 from scaletrain.distributed import host
 from scaletrain.launch import stopping
 from toy import Toy, examples, train
@@ -75,9 +76,12 @@ class Replaying(Toy):
 
 
 def test_a_replay_may_take_longer_than_the_watchdog_allows(ranks, tmp_path):
-    ranks(2).run(train, tmp_path, Replaying(0), stop_at_step=2)
-    results = ranks(2).run(train, tmp_path, Replaying(0.6), steps=3, watchdog={"seconds": 2}, loader={"workers": 1})
+    run = tmp_path / "run"
+    ranks(2).run(train, run, Replaying(0), stop_at_step=2)
+    results = ranks(2).run(train, run, Replaying(0.6), steps=3, watchdog={"seconds": 2}, loader={"workers": 1})
     assert [result.step for result in results] == [3, 3]
+    ranks(2).run(train, tmp_path / "whole", Replaying(0), steps=3)
+    assert distance(weights(run), weights(tmp_path / "whole")) == 0
 
 
 def test_a_replay_that_stands_still_is_a_hang(ranks, tmp_path):

@@ -84,6 +84,8 @@ def test_a_copy_that_was_cut_short_is_not_resumed_from(tmp_path, mirror, capsys)
     train(tmp_path / "run", checkpoint={"mirror": mirror})
     assert "Fetching step-00000002" in capsys.readouterr().out
     assert [row["step"] for row in rows(tmp_path / "run")] == list(range(1, 7))
+    train(tmp_path / "whole")
+    assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole")) == 0
 
 
 def test_a_copy_that_lost_a_file_is_made_again(tmp_path, mirror):
@@ -204,6 +206,7 @@ def test_an_empty_bucket_takes_a_new_run(tmp_path, buckets, capsys):
         train(tmp_path / node, checkpoint={"mirror": "s3://bucket/runs/first"})
     output = capsys.readouterr()
     assert "Fetching step-00000006" in output.out and "warning" not in output.err
+    assert distance(weights(tmp_path / "b"), weights(tmp_path / "a")) == 0
 
 
 def test_another_runs_copies_are_never_overwritten_or_pruned(tmp_path, capsys):

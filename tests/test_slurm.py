@@ -8,13 +8,14 @@ import time
 import pytest
 from thinning import thinned
 
-from harness import ROOT, checkpoints
+import scaletrain as st
+from harness import ROOT, checkpoints, distance, weights
 from namespaces import Slurm, require
 from scaletrain.cli import main
 from scaletrain.cluster.port import free_port
 from scaletrain.config.environment import first_host
 from scaletrain.config.slurm_time import parse_duration
-from scripted import assert_finished, config_file, until
+from scripted import assert_finished, assert_saved_at, config_file, settings, until
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.xdist_group("slurm")  # two clusters would share their cgroups
@@ -87,6 +88,7 @@ def test_scancel_saves_and_stays_cancelled_and_odd_text_stays_text(slurm, tmp_pa
     ended = slurm.ended(job)
     assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "0")
     assert checkpoints(tmp_path / odd) == ["step-00000003"] and "Stopped by SIGTERM" in logs(tmp_path / odd)
+    assert_saved_at(tmp_path / odd, 3)
     assert json.loads((tmp_path / odd / "config.json").read_text())["task_args"]["note"] == odd
     assert not [*tmp_path.rglob("made"), *slurm.folder.rglob("made")]
 
@@ -107,6 +109,11 @@ def test_bare_srun_stops_before_the_end_of_its_job(slurm, tmp_path):
     file = config_file(tmp_path, events=[[step, 0, 8.0] for step in range(9)], steps=9)
     output = slurm.run("srun", "--nodes=2", "--ntasks=2", "--time=1", "scaletrain", "train", file)
     assert "ddp on 2 rank(s)" in output and "Stopped by SLURM time limit" in output
+    (saved,) = checkpoints(tmp_path / "run")
+    steps_left = 9 - int(saved.removeprefix("step-"))
+    assert st.train(settings(tmp_path, steps=9)).steps_trained == steps_left > 0
+    st.train(settings(tmp_path / "whole", steps=9))
+    assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole/run")) < 1e-5
 
 
 def dry_run(capsys, file, *options):

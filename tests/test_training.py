@@ -53,6 +53,7 @@ def test_a_first_run(tmp_path, capsys):
 
 def test_epochs_count_the_short_last_batch_as_a_step(tmp_path):
     assert train(tmp_path, steps=None, epochs=2).step == 6
+    assert [row["total/examples"] for row in rows(tmp_path)] == [8, 16, 20, 28, 36, 40]
 
 
 @pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
@@ -121,6 +122,8 @@ def test_each_optimizer_overrides_the_shared_settings(tmp_path, capsys):
 def test_an_optimizer_that_updates_rarely_is_still_logged(tmp_path):
     train_job(jobs.PenaltyGan(), tmp_path, steps=3, log={"every_steps": 3})
     assert "g/loss" in rows(tmp_path)[0]
+    only_update = jobs.plain_loop(jobs.PenaltyGan(), steps=3)[1][1]
+    assert rows(tmp_path)[0]["g/loss"] == pytest.approx(only_update["g/loss"], rel=1e-4)
 
 
 class Sign(torch.optim.Optimizer):
@@ -234,6 +237,7 @@ def test_auto_precision_says_what_it_chose(tmp_path, capsys):
 def test_a_16_bit_model_gets_fp32_master_weights(tmp_path):
     train(tmp_path, variant(models=lambda self: {"net": network().bfloat16()}), precision="bf16")
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
+    assert not any(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights(tmp_path).values())
 
 
 def model(**options):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, checkpoints, rows
-from toy import config
+from harness import ROOT, checkpoints, distance, rows, weights
+from toy import config, train
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +66,5 @@ def test_the_installed_wheel_trains_on_two_ranks(tmp_path):
     assert "ddp on 2 rank(s)" in output
     assert [row["step"] for row in rows(work / "run")] == [1, 2, 3]
     assert checkpoints(work / "run") == ["step-00000003"]
+    train(tmp_path / "from the checkout", steps=3)
+    assert distance(weights(work / "run"), weights(tmp_path / "from the checkout")) < 1e-5
