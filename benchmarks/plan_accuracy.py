@@ -22,7 +22,7 @@ from scaletrain.distributed.device import peak_memory, return_freed_memory
 from scaletrain.distributed.world import World
 from scaletrain.launch.subprocesses import run_in_subprocesses
 from scaletrain.recipes.gpt import GPT
-from scaletrain.trainer.run import Run
+from scaletrain.trainer.assembly import assemble
 
 
 class Stage(nn.Sequential):
@@ -64,9 +64,9 @@ def measure(config: dict[str, Any], tasks: list[st.Task], note: Any) -> int:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         bare = resident("VmRSS")
         with ExitStack() as cleanup:
-            run = Run(load_config(config), task, world, None, cleanup)
-            for batch in run.batches():
-                run.train_step(batch)
+            built = assemble(load_config(config), task, world, None, cleanup)
+            for batch in built.batches():
+                built.steps.train_on(batch)
     return max(world.all_gather(peak_memory(world.device) or resident("VmHWM") - bare))
 
 

@@ -8,18 +8,19 @@ from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.version import VERSION
 
 if TYPE_CHECKING:
+    from scaletrain.callback import Callback
+    from scaletrain.callbacks.norms import LogNorms
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
-    from scaletrain.task import Context, Data, Model, Task
+    from scaletrain.task import Context, Data, Evaluation, Model, Step, Task, Update
     from scaletrain.tools.automatic import train
     from scaletrain.tools.batch_finder import find_batch_size
     from scaletrain.tools.lr_finder import find_lr
     from scaletrain.tools.planner import plan
     from scaletrain.tools.verification import verify
-    from scaletrain.train_module.evaluation import Evaluation
-    from scaletrain.train_module.step import Step
-    from scaletrain.trainer.loop import Result
+    from scaletrain.trainer.result import Result
     from scaletrain.trainer.standalone import evaluate
+    from scaletrain.trainer.trainer import Trainer
 
 # The tools fork their ranks, and a child can't use CUDA if its parent has started the driver.
 # With this, torch.cuda.is_available() asks NVML instead of the driver.
@@ -27,15 +28,19 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 __version__ = VERSION
 __all__ = [
+    "Callback",
     "Config",
     "Context",
     "Data",
     "Evaluation",
+    "LogNorms",
     "Model",
     "Result",
     "ScaletrainError",
     "Step",
     "Task",
+    "Trainer",
+    "Update",
     "UsageError",
     "evaluate",
     "find_batch_size",
@@ -49,14 +54,18 @@ __all__ = [
 
 # Imported on first use, so that the command line reports a bad config without waiting for torch.
 _HOMES = {
+    "Callback": "callback",
     "Config": "config.schema",
     "Context": "task",
     "Data": "task",
-    "Evaluation": "train_module.evaluation",
+    "Evaluation": "task",
+    "LogNorms": "callbacks.norms",
     "Model": "task",
-    "Result": "trainer.loop",
-    "Step": "train_module.step",
+    "Result": "trainer.result",
+    "Step": "task",
     "Task": "task",
+    "Trainer": "trainer.trainer",
+    "Update": "task",
     "evaluate": "trainer.standalone",
     "load_weights": "checkpoint.weights.loading",
     "open_weights": "checkpoint.weights.loading",

@@ -1,20 +1,17 @@
-"""What a user writes: a Task, with its Models and Data."""
-
-from __future__ import annotations
+"""What a user writes, a Task with its Models and Data, and what the task's methods are given."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
+from scaletrain.callback import Callback
 from scaletrain.errors import UsageError
-
-if TYPE_CHECKING:
-    from scaletrain.train_module.evaluation import Evaluation
-    from scaletrain.train_module.step import Step
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,101 @@ LossFunction = Callable[[Any, Context], torch.Tensor]
 CountFunction = Callable[[Any], float | None]
 
 
+class Update:
+    """What `step.update` did. It is the same on every rank.
+
+    Attributes:
+        grad_norm: The gradient's norm before clipping. For several optimizers, it is the 2-norm of their norms.
+        stepped: False if the update was skipped: for a gradient that is not finite, or for a count of zero.
+    """
+
+    def __init__(self, read_loss: Callable[[], float], grad_norm: float, stepped: bool) -> None:
+        self.grad_norm = grad_norm
+        self.stepped = stepped
+        self._read_loss = read_loss
+
+    @cached_property
+    def loss(self) -> float:
+        """The count-weighted mean over the global batch. It is computed when it is read."""
+        return self._read_loss()
+
+
+class Step(ABC):
+    """One global batch. Every rank must make the same updates on it."""
+
+    index: int  # completed steps
+    epoch: int  # completed epochs
+    total_steps: int | None  # None for a stream's epochs, whose length shows only at their end
+    models: Mapping[str, Any]  # the user's own modules
+    optimizers: list[str]
+
+    @abstractmethod
+    def update(self, name: str | Sequence[str], fn: LossFunction, count: CountFunction | None = None) -> Update:
+        """Step the optimizer `name`, or several, on the gradient of `fn` over the whole global batch.
+
+        Args:
+            name: Every other optimizer's parameters are frozen meanwhile.
+            fn: Takes `(batch, ctx)` and returns the mean loss over that micro-batch.
+            count: Takes `batch` and returns what that mean is over. The default is the task's `count`.
+        """
+
+    @abstractmethod
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Record rank 0's numbers under these names, in the next row of the metrics."""
+
+    @abstractmethod
+    def constrain(self, name: str, fn: Callable[[str, torch.Tensor], object]) -> None:
+        """Change the weights that the optimizer `name` trains, as WGAN's clipping does.
+
+        Args:
+            fn: Takes a parameter's name and this rank's range of it, and changes that in place, element by element.
+        """
+
+
+class Evaluation(ABC):
+    """One evaluation. Every rank must call `mean` and `collect` alike, because they combine all ranks' results."""
+
+    step: int  # completed steps
+    models: Mapping[str, Any]  # the user's own modules
+    device: torch.device
+    sets: list[str]  # all but "train"
+
+    @abstractmethod
+    def mean(self, data: str, fn: LossFunction, count: CountFunction | None = None, *, name: str = "loss") -> float:
+        """The count-weighted mean of `fn(batch, ctx)` over the set `data`, in which each example counts once.
+
+        It is recorded as "<data>/<name>", and what `fn` passes to `ctx.log` is recorded beside it.
+        """
+
+    @abstractmethod
+    def collect(self, data: str, fn: Callable[[Any, Context], Any]) -> Any:
+        """What `fn(batch, ctx)` gives for each example of the set `data`, in the set's order, on every rank's CPU.
+
+        `fn` returns a tensor or a list with a row for each example, or a tuple or dict of them.
+        """
+
+    @abstractmethod
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Record rank 0's numbers as "val/<name>". A name with a slash, from a dict, is kept as it is."""
+
+    @abstractmethod
+    def images(self, name: str, images: torch.Tensor, *, columns: int | None = None) -> None:
+        """Write rank 0's `images`, (N, 1 or 3, height, width) and from 0 to 1, to samples/<name>-<step>.png."""
+
+    @abstractmethod
+    def text(self, name: str, text: str | Sequence[str]) -> None:
+        """Write rank 0's `text`, or several, to samples/<name>-<step>.txt."""
+
+
 class Task:
     """Subclass this with `models`, `data`, and `loss` or `train_step`. The constructor receives `task_args`."""
 
     def models(self) -> Mapping[str, Model | Callable[[], nn.Module] | nn.Module]:
+        """The models, by name."""
         raise UsageError(f"{type(self).__name__} needs a models() method that returns {{name: st.Model(...)}}.")
 
     def data(self) -> Mapping[str, Any]:
+        """The datasets by name: "train", and any to evaluate on."""
         raise UsageError(f"{type(self).__name__} needs a data() method that returns {{'train': st.Data(...)}}.")
 
     def loss(self, batch: Any, ctx: Context) -> torch.Tensor:
@@ -128,6 +213,10 @@ class Task:
         """
         return None
 
+    def callbacks(self) -> Sequence[Callback]:
+        """The task's callbacks. They run in this order, before those that the config names."""
+        return []
+
     def state_dict(self) -> dict[str, Any]:
         """The task's own state, for checkpoints. Rank 0's is stored, and every rank gets it back."""
         return {}
@@ -140,7 +229,9 @@ class Task:
 
 
 def overrides(task: Task | type[Task], method: str) -> bool:
-    return getattr(found := getattr(task, method), "__func__", found) is not getattr(Task, method)
+    """Whether the task has a `method` of its own, in place of the default."""
+    found = getattr(task, method)
+    return getattr(found, "__func__", found) is not getattr(Task, method)
 
 
 def numbers(values: Mapping[str, Any], caller: str) -> dict[str, float | torch.Tensor]:
@@ -160,4 +251,6 @@ def describe(value: Any) -> str:
     """A value's kind, for error messages."""
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    if value is None:
+        return "None"
+    return f"a {type(value).__name__}"

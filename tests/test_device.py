@@ -61,18 +61,23 @@ class Observed(JobTask):
 
     def train_step(self, step):
         seen = []
-        layer = step._run.models.modules["net"].blocks[0].up
+        layer = step.models["net"].blocks[0].up
         with layer.register_forward_pre_hook(lambda layer, args: seen.extend(places([layer.weight, *args]))):
             super().train_step(step)
-        engine = step._run.updaters["net"].engine
+        engine = step._module.updaters["net"].engine
         # FSDP keeps the scalar weight whole, and so on the device.
         masters = [value.view for value in engine.stateful() if value.shape]
         self.found = {
             "forward": set(seen),
             "masters": places(masters),
             "moments": places(engine.state[view]["exp_avg"] for view in masters if engine.state.get(view)),
-            "average": places(piece.view for piece in step._run.ema.pieces() if piece.shape),
+            "average": places(piece.view for piece in self.trainer._start.built.ema.pieces() if piece.shape),
         }
+
+    def callbacks(self):
+        keeper = st.Callback()
+        keeper.on_start = lambda trainer: setattr(self, "trainer", trainer)
+        return [keeper]
 
 
 def train_observed(folder, backend, **changes):

@@ -240,7 +240,7 @@ def saved_by_the_clock(folder):
                 clock.monotonic.return_value += 3600
             super().train_step(step)
 
-    with patch("scaletrain.trainer.folder.checkpoints.time") as clock:
+    with patch("scaletrain.run_folder.folder.time") as clock, patch("scaletrain.callbacks.checkpointing.time", clock):
         clock.monotonic.return_value = 0
         train_job(jobs.Regression(), folder, task=Overdue, checkpoint={"keep": None})
 

@@ -162,7 +162,7 @@ def test_init_writes_a_project_that_trains(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "my project"
     assert main(["init", str(folder)]) == 0
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("scaletrain.trainer.run.default_workers", lambda device, cores: 4)
+    monkeypatch.setattr("scaletrain.trainer.assembly.default_workers", lambda device, cores: 4)
     with patch.object(batches, "seed_all") as seeding:
         assert st.train(["config.json", {"steps": 60}]).metrics["val/accuracy"] > 0.8
     # Workers, or a seed for each of the examples that it trains on, would make it wait for data.
@@ -182,7 +182,7 @@ def test_init_writes_a_project_that_trains(tmp_path, monkeypatch, capsys):
     ids=["collated", "large", "of a class"],
 )
 def test_other_sets_get_workers_by_default(tmp_path, monkeypatch, capsys, data):
-    monkeypatch.setattr("scaletrain.trainer.run.default_workers", lambda device, cores: 1)
+    monkeypatch.setattr("scaletrain.trainer.assembly.default_workers", lambda device, cores: 1)
     train(tmp_path, variant(data=lambda self: {"train": data}), steps=1, loader={})
     assert " 1 loader workers" in capsys.readouterr().out
 

@@ -1,10 +1,11 @@
 """The only code that knows which backend runs. The rest of the package sees `Backend` and `Engine`."""
 
 from scaletrain.backends.access.callers import belongs_to_task, is_engine_attribute
-from scaletrain.backends.backend import Backend, MicroPass, check_support, shards_frozen
+from scaletrain.backends.backend import Backend, MicroPass
 from scaletrain.backends.engine import Engine, OptimizerPlan, Part
 from scaletrain.backends.optimizers.model_use import Create, ModelUse
 from scaletrain.backends.optimizers.settings import read_settings, write_settings
+from scaletrain.backends.selection import check_support, shards_frozen
 
 __all__ = [
     "Backend",

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,12 +15,15 @@ from scaletrain.backends.engine import Engine, OptimizerPlan, Part, Setting, gra
 from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
+from scaletrain.backends.selection import create_engine, create_frozen_engine
+from scaletrain.backends.whole_gradients import WholeGradients, whole_norms
+from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.device import return_freed_memory, synchronize
 from scaletrain.distributed.host import using_threads
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
-from scaletrain.errors import UsageError
+from scaletrain.errors import UsageError, suggest
 
 _LARGE = 50_000_000  # parameters, from which host memory matters more than the cost of fresh pages
 _SHARDED_EVALUATION = (
@@ -29,6 +31,9 @@ _SHARDED_EVALUATION = (
     "to true if they fit, or give `generate` synced_gpus=True."
 )
 _SAME_STEP = "train_step must make the same updates on every rank, and use sharded parameters on all or on none."
+_SAME_CALLS = (
+    "Callbacks and a loop of your own must use sharded parameters, gradients and norms on all ranks or on none."
+)
 
 
 @dataclass(frozen=True)
@@ -41,29 +46,6 @@ class MicroPass:
     live: bool  # if not, this rank adds exact zeros, even where its loss is NaN
     first: bool  # of its update
     last: bool
-
-
-def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
-    """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
-    if plan.model_use:
-        plan.model_use.check(part.name, config.name, steps_shards=_family(config, part) != "ddp")
-    if plan.independent and not plan.elementwise and _family(config, part) != "ddp":
-        raise UsageError(
-            f"The optimizer {plan.title} of {part.name!r} is not element-wise, so it would be wrong on the flat shards "
-            f"of {config.name}. Use the backend ddp or ddp-zero1, or an optimizer such as AdamW."
-        )
-    if not plan.independent and config.name != "ddp":
-        raise UsageError(
-            f"The optimizer {plan.title} of {part.name!r} keeps state across parameters, which {config.name} would "
-            "split between ranks. Use the backend ddp."
-        )
-    if plan.norm_type != 2 and _family(config, part) == "zero":
-        shown = "inf" if math.isinf(plan.norm_type) else f"{plan.norm_type:g}"
-        raise UsageError(f"clip_norm_type {shown}: {config.name} has only the 2-norm. Use that, or ddp or fsdp.")
-
-
-def shards_frozen(config: BackendConfig, ranks: int) -> bool:
-    return config.name.startswith(("fsdp", "hsdp", "zero3")) and (ranks > 1 or config.name.endswith("offload"))
 
 
 class Backend:
@@ -87,39 +69,54 @@ class Backend:
             "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1. If the loss calls `generate`, "
             "give that synced_gpus=True."
         )
-        size = sum(p.numel() for part in (*parts, *frozen) for p in part.parameters().values())
-        if size >= _LARGE and not config.name.startswith("ddp"):
+        size = sum(map(_size, (*parts, *frozen)))
+        if size >= _LARGE and BACKENDS[config.name].engine != "ddp":
             return_freed_memory()
         self._world = world
         self._gather_once = gather_once
+        self.out_of_step = False  # once the ranks have taken different paths
+        self._gradients: WholeGradients | None = None  # while callbacks are looking at them
         self._step_so_far = 0  # a hash of its events
         self._in_train_step = False  # of the task's own
         self._frozen_meanwhile: list[torch.Tensor] = []
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
-        built = {name: tables_of(p) for part in parts for name, p in part.parameters().items()}
-        self.engines = {part.name: _engine(part, plans[part.name], setting, i) for i, part in enumerate(parts)}
-        self.frozen = {part.name: _frozen_engine(part, setting) for part in frozen}
+        built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
+        for part in parts:
+            built |= {name: tables_of(parameter) for name, parameter in part.parameters().items()}
+        self.engines = {
+            part.name: create_engine(part, plans[part.name], setting, index) for index, part in enumerate(parts)
+        }
+        self.frozen = {part.name: create_frozen_engine(part, setting) for part in frozen}
         self._all = [*self.engines.values(), *self.frozen.values()]
         self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
         self._access = Access(self._all, models, world, cleanup)
 
     @contextmanager
-    def train_step(self) -> Iterator[None]:
-        """Surrounds a task's own `train_step`, which may use the parameters as it would in plain torch."""
+    def train_step(self, in_callback: bool = False) -> Iterator[None]:
+        """Surrounds the user's code between updates, which may use the parameters as it would in plain torch."""
+        announce: Callable[[str], None] = self.announce
+        if in_callback:
+            announce = self.announce_in_callback
         self._in_train_step = True
-        self._access.leave_update(self._reach_in_step)
+        try:
+            with self._lending(announce):
+                yield
+        finally:
+            self._in_train_step = False
+        self._drop_stray_gradients()
+
+    @contextmanager
+    def _lending(self, announce: Callable[[str], None]) -> Iterator[None]:
+        self._access.leave_update(announce)
         try:
             with with_hints():
                 yield
         except BaseException:
             self._access.stop_watching()  # the finished steps may still be saved
             raise
-        finally:
-            self._in_train_step = False
-        self._access.enter_update(self._reach_in_step)
-        self._drop_stray_gradients()
+        self._access.enter_update(announce)
 
     def _drop_stray_gradients(self) -> None:
         for engine in self.engines.values():
@@ -129,31 +126,84 @@ class Backend:
     def taking_over(self) -> Iterator[None]:
         """Surrounds what `train_step` asks of us."""
         if self._in_train_step:
-            self._access.enter_update(self._reach_in_step)
+            self._access.enter_update(self.announce)
         yield
         if self._in_train_step:
-            self._access.leave_update(self._reach_in_step)
+            self._access.leave_update(self.announce)
 
     @contextmanager
     def updating(self, names: Sequence[str]) -> Iterator[None]:
         """Freeze every other optimizer's parameters, so that no gradient leaks into them."""
-        others = [engine for name, engine in self.engines.items() if name not in names]
-        self._frozen_meanwhile = [parameter for engine in others for parameter in engine.freeze()]
+        self._frozen_meanwhile = []
+        for name, engine in self.engines.items():
+            if name not in names:
+                self._frozen_meanwhile += engine.freeze()
         try:
             yield
         finally:
             for parameter in self._frozen_meanwhile:
                 parameter.requires_grad = True
 
-    def gradient_norms(self, names: Sequence[str], scale: float, may_overflow: bool) -> dict[str, float]:
-        """Call the task's hooks on gradients that are `scale` times too large, and return their true norms.
+    def finish_gradients(
+        self, names: Sequence[str], scale: float, may_overflow: bool, callbacks: Callable[[], None] | None
+    ) -> dict[str, float]:
+        """Call the task's hooks and then `callbacks` on gradients that are `scale` times too large.
 
-        Optimizers without a gradient are left out. An overflow is not shown to the hooks, which might hide it.
+        Returns the true norm of each optimizer that has a gradient. An overflow is shown to neither, since they might
+        hide it.
         """
-        norms = gradient_norms([self.engines[name] for name in names])
-        if not may_overflow or all(map(math.isfinite, norms.values())):
-            norms = {name: self.hooks[name].apply(scale, norm) for name, norm in norms.items()}
-        return {name: norm / scale for name, norm in norms.items()}
+        scaled = gradient_norms([self.engines[name] for name in names])
+        if may_overflow and not all(map(math.isfinite, scaled.values())):
+            return {name: norm / scale for name, norm in scaled.items()}
+        norms = {name: self.hooks[name].apply(scale, norm) / scale for name, norm in scaled.items()}
+        if callbacks and norms:
+            norms |= self._show_gradients(list(names), scale, callbacks)
+        return norms
+
+    def _show_gradients(self, names: Sequence[str], scale: float, callbacks: Callable[[], None]) -> dict[str, float]:
+        gradients = WholeGradients([self.engines[name] for name in names], scale, self.announce_in_callback)
+        self._gradients = gradients
+        try:
+            with self._lending(self.announce_in_callback), gradients.behind_grad():
+                callbacks()
+        finally:
+            self._gradients = None
+        return gradients.write_back()
+
+    def gradient_norms(self, name: str) -> dict[str, float]:
+        """The 2-norm of each whole gradient of an optimizer or a model, by the module's own parameter names."""
+        engines = self._engines_of(name)
+        if self._gradients is None:
+            raise UsageError("Gradients exist only during an update. Call gradient_norms in before_optimizer_step.")
+        updating = [engine for engine in engines if engine in self._gradients.engines]
+        if not updating:
+            raise UsageError(f"This update has no gradients of {name!r}. Ask only for the `names` that the hook gets.")
+        norms: dict[str, float] = {}
+        for engine in updating:
+            norms |= self._gradients.norms(engine)
+        return _by_own_names(norms)
+
+    def weight_norms(self, name: str) -> dict[str, float]:
+        """The same for the trained weights."""
+        engines = self._engines_of(name)
+        norms: dict[str, float] = {}
+        with self.taking_over():  # so that the pieces have what the caller has just written
+            for engine in engines:
+                pieces = {key: engine.values[key].view for key in engine.trainable}
+                norms |= whole_norms(engine, pieces, 2.0, self.announce_in_callback)
+        return _by_own_names(norms)
+
+    def _engines_of(self, name: str) -> list[Engine]:
+        """An optimizer's engine, or those of a model's parts."""
+        if name in self.engines:
+            return [self.engines[name]]
+        by_model: dict[str, list[Engine]] = {}
+        for engine in self.engines.values():
+            model = next(iter(engine.values)).partition("/")[0]
+            by_model.setdefault(model, []).append(engine)
+        if name not in by_model:
+            raise UsageError(f"There is no optimizer or trained model {name!r}. {suggest(str(name), self.engines)}")
+        return by_model[name]
 
     def stepping(self, names: Sequence[str]) -> AbstractContextManager[Any]:
         """Launchers leave a rank one thread, but an offloaded optimizer should have all of its cores."""
@@ -161,20 +211,26 @@ class Backend:
             return using_threads(int(self._world.cores))
         return nullcontext()
 
-    def announce_update(self, names: Sequence[str]) -> None:
-        """Precedes all of an update's collectives, which a rank that is elsewhere would never join."""
-        self._reach_in_step(f"updates {' and '.join(names)}")
+    def announce(self, event: str, advice: str = _SAME_STEP) -> None:
+        """Precedes collectives that a rank which is elsewhere in its step would never join, and raises if one is.
+
+        A step's events are one path, so the ranks compare notes only where steps have differed.
+        """
+        self._lockstep.start_pass(f"step {self._step_so_far}")
+        try:
+            self._lockstep.reach(event, advice)
+        except UsageError:
+            self.out_of_step = True
+            raise
+        self._step_so_far = hash((self._step_so_far, event))
+
+    def announce_in_callback(self, event: str) -> None:
+        self.announce(event, _SAME_CALLS)
 
     def end_step(self) -> None:
-        self._reach_in_step("ends its step")
+        self.announce("ends its step")
         self._step_so_far = 0
         self._access.end_step()
-
-    def _reach_in_step(self, event: str) -> None:
-        """A step's updates are one path, so the ranks compare notes only where steps have differed."""
-        self._lockstep.start_pass(f"step {self._step_so_far}")
-        self._lockstep.reach(event, _SAME_STEP)
-        self._step_so_far = hash((self._step_so_far, event))
 
     def accumulate(self, names: Sequence[str], micro: MicroPass) -> None:
         """Add the gradient of a micro-batch's loss, averaged over the ranks, to the optimizers `names`."""
@@ -193,18 +249,20 @@ class Backend:
                     self.hooks[name].collect(micro.first)
                 else:  # the loss may have thawed them
                     self._frozen_meanwhile += engine.freeze()
-            leaves = leaves_of(loss) if not micro.live or any(engine.needs_leaves for engine in active) else []
+            leaves = []
+            if not micro.live or any(engine.needs_leaves for engine in active):
+                leaves = leaves_of(loss)
             if not micro.live:
-                for leaf in filter(attrgetter("requires_grad"), leaves):
-                    stack.callback(leaf.register_hook(_zeros).remove)
+                _zero_gradients_of(leaves, stack)
             reached = set(map(id, leaves))
             for engine in active:
                 engine.before_backward(reached)
             with self._access.backward():
                 loss.backward()
         self._finish_pass(names, keep)
-        for engine in self._all if micro.last else ():
-            engine.check_unwritten()
+        if micro.last:
+            for engine in self._all:
+                engine.check_unwritten()
 
     def _weighted_loss(self, micro: MicroPass) -> torch.Tensor:
         with self._access.loss(self._lockstep.reach, micro.first, micro.last):
@@ -232,9 +290,13 @@ class Backend:
                 self._lockstep.paused = False
 
         self.start_pass()
-        usual, self._lockstep.advice = self._lockstep.advice, _SHARDED_EVALUATION
+        usual = self._lockstep.advice
+        self._lockstep.advice = _SHARDED_EVALUATION
+        run = watched
+        if whole:
+            run = gathered
         with with_hints(), torch.no_grad():
-            self._nested(gathered if whole else watched, ())()
+            self._nested(run, ())()
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
         self._finish_pass((), keep=False)
@@ -271,7 +333,9 @@ class Backend:
 @contextmanager
 def _gradients_aside(engines: Sequence[Engine], micro: MicroPass) -> Iterator[None]:
     """A loss may call `zero_grad()` or `backward()`. Either must act on its own micro-batch alone."""
-    trained = [(engine, name, engine.parameters[name]) for engine in engines for name in engine.trainable]
+    trained = []
+    for engine in engines:
+        trained += [(engine, name, engine.parameters[name]) for name in engine.trainable]
     earlier = [parameter.grad for _, _, parameter in trained]
     for (_, _, parameter), gradient in zip(trained, earlier, strict=True):
         if gradient is not None:
@@ -287,40 +351,22 @@ def _gradients_aside(engines: Sequence[Engine], micro: MicroPass) -> Iterator[No
             engine.add_inner_gradient(name, inner, micro.weight())
 
 
+def _zero_gradients_of(leaves: Sequence[torch.Tensor], until: ExitStack) -> None:
+    for leaf in leaves:
+        if leaf.requires_grad:
+            until.callback(leaf.register_hook(_zeros).remove)
+
+
 def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else torch.zeros_like(gradient)
+    if gradient is None:
+        return None
+    return torch.zeros_like(gradient)
 
 
-def _family(config: BackendConfig, part: Part) -> str:
-    if config.name.startswith("zero"):
-        return "zero"
-    return "fsdp" if part.shard and not config.name.startswith("ddp") else "ddp"
+def _size(part: Part) -> int:
+    return sum(parameter.numel() for parameter in part.parameters().values())
 
 
-def _frozen_engine(part: Part, setting: Setting) -> Engine:
-    """FSDP, beside ZeRO-3 too: without an optimizer there is nothing that DeepSpeed would add."""
-    from scaletrain.backends.fsdp.engine import FsdpEngine
-
-    config = setting.config
-    offload = config.name.endswith("offload") and config.offload_parameters
-    name = "hsdp" if config.name == "hsdp" else "fsdp-offload" if offload else "fsdp"
-    nothing = OptimizerPlan("", [], lambda groups: None, True, True, 2.0)  # type: ignore[arg-type, return-value]
-    return FsdpEngine(
-        part, nothing, replace(setting, config=config.model_copy(update={"name": name, "half_weights": False}))
-    )
-
-
-def _engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int) -> Engine:
-    name, family = setting.config.name, _family(setting.config, part)
-    if family == "zero":
-        from scaletrain.backends.zero.engine import ZeroEngine
-
-        stage = min(int(name.removeprefix("zero")[0]), 3 if part.shard else 2)
-        return ZeroEngine(part, plan, setting, stage, offload=name.endswith("-offload"))
-    if family == "fsdp":
-        from scaletrain.backends.fsdp.engine import FsdpEngine
-
-        return FsdpEngine(part, plan, setting)
-    from scaletrain.backends.ddp.engine import ReplicatedEngine
-
-    return ReplicatedEngine(part, plan, setting, index, spread_state=name == "ddp-zero1")
+def _by_own_names(values: Mapping[str, float]) -> dict[str, float]:
+    """From "<model>/<parameter>" to the parameter's name in its model."""
+    return {key.partition("/")[2]: value for key, value in values.items()}

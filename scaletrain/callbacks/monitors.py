@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from scaletrain.config.schema import BestConfig, Config, ScheduleConfig
@@ -12,52 +12,36 @@ from scaletrain.data.order import Position
 from scaletrain.errors import UsageError, suggest
 from scaletrain.optim.updater import Updater
 from scaletrain.reporting.metrics.losses import EPOCH, RUNNING
-from scaletrain.task import Task, overrides
+from scaletrain.reporting.metrics.record import Record
+from scaletrain.task import overrides
+from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.state import TrainState
 
 log = logging.getLogger("scaletrain")
 
 Figures = Mapping[str, float]
-IsDue = Callable[[int | None, int | None], bool]  # whether this step ends so many steps, or so many epochs
-
-
-@dataclass
-class Record:
-    """The best value of a metric so far."""
-
-    metric: str
-    mode: str
-    value: float | None = None
-    step: int | None = None
-    stale: int = 0  # checks since then
-
-    def title(self) -> dict[str, Any]:
-        return {"step": self.step, "metric": self.metric, "mode": self.mode, "value": self.value}
-
-    def improves(self, metrics: Figures, step: int, min_delta: float) -> bool:
-        value = metrics[self.metric]
-        sign = 1 if self.mode == "max" else -1
-        better = math.isfinite(value) and (self.value is None or sign * (value - self.value) > min_delta)
-        if better:
-            self.value, self.step = value, step
-        self.stale = 0 if better else self.stale + 1
-        return better
 
 
 class Monitors:
     """Checks the watched metrics on `eval`'s schedule. Without one, those of the training are checked every epoch."""
 
-    def __init__(self, config: Config, updaters: Mapping[str, Updater], task: Task, feeds: Mapping[str, Feed]) -> None:
+    def __init__(self, module: TrainModule, state: TrainState, feeds: Mapping[str, Feed]) -> None:
+        config = module.config
+        updaters = module.updaters
+        self._state = state
         self.judged_step = -1
         self._stopping = config.early_stopping
-        self._plateaus = {name: u for name, u in updaters.items() if u.spec.schedule_config.type == "plateau"}
+        self._plateaus = {
+            name: updater for name, updater in updaters.items() if updater.spec.schedule_config.type == "plateau"
+        }
         watched: dict[str, BestConfig | ScheduleConfig | None] = {
             "best": config.checkpoint.best or self._stopping,
             "early stopping": self._stopping,
             **{f"plateau {name}": updater.spec.schedule_config for name, updater in self._plateaus.items()},
         }
-        self.records = {name: Record(own.metric, own.mode) for name, own in watched.items() if own}
+        self.records = {name: Record(watcher.metric, watcher.mode) for name, watcher in watched.items() if watcher}
         self._optimizers = [name for name in updaters if name == "train" or name not in ("val", *feeds)]
-        self._own_evaluation = overrides(task, "evaluate")
+        self._own_evaluation = overrides(module.task, "evaluate")
         self._warned: set[str] = set()
         self._evaluations = config.eval.every_steps, config.eval.every_epochs
         self._checks = self._evaluations
@@ -88,23 +72,29 @@ class Monitors:
     def exhausted(self) -> bool:
         return self._stopping is not None and self.records["early stopping"].stale >= self._stopping.patience
 
-    def checks_training(self, step: int, last: bool, is_due: IsDue) -> bool:
-        """Whether `step` still has to be judged by the figures of its row, even if it isn't evaluated."""
-        return self._watches_training and max(self.judged_step, 0) < step and (last or is_due(*self._checks))
+    def checks_training(self) -> bool:
+        """Whether the present step still has to be judged by the figures of its row, even if it isn't evaluated."""
+        state = self._state
+        if not self._watches_training or state.step <= max(self.judged_step, 0):
+            return False
+        return state.step == state.total_steps or state.is_due(*self._checks)
 
-    def judge(self, step: int, last: bool, is_due: IsDue, trained: Mapping[str, Figures], evaluated: Figures) -> bool:
-        """Returns whether `step` is the best so far. Only regular checks change the training.
+    def judge(self, trained: Mapping[str, Figures], evaluated: Figures) -> bool:
+        """Returns whether the present step is the best so far. Only regular checks change the training.
 
         Args:
-            last: Whether the run's budget ends here.
             trained: By optimizer, the figures of its latest update.
         """
-        regular = is_due(*self._checks)
+        step = self._state.step
+        last = step == self._state.total_steps
+        regular = self._state.is_due(*self._checks)
         if not self.records or not (regular or last):
             return False
         # The evaluation at stop_at_step doesn't count, or stopping there would change the run.
-        on_schedule = last or is_due(*self._evaluations)
-        metrics = {name: value for figures in trained.values() for name, value in figures.items()}
+        on_schedule = last or self._state.is_due(*self._evaluations)
+        metrics: dict[str, float] = {}
+        for figures in trained.values():
+            metrics |= figures
         if on_schedule:
             metrics |= evaluated
         due = [name for name in self.records if regular or name == "best"]
@@ -138,20 +128,25 @@ class Monitors:
     def _warn_if_not_finite(self, metric: str, metrics: Figures, step: int) -> None:
         if not math.isfinite(metrics[metric]) and metric not in self._warned:
             self._warned.add(metric)
+            kind = "infinite"
+            if math.isnan(metrics[metric]):
+                kind = "NaN"
             log.warning(
                 "step %d: the watched metric %s is %s. Such a value never makes a best checkpoint, and counts as no "
                 "improvement for early stopping and for a plateau.",
-                *(step, metric, "NaN" if math.isnan(metrics[metric]) else "infinite"),
+                step,
+                metric,
+                kind,
             )
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "judged_step": self.judged_step,
             "records": {name: asdict(record) for name, record in self.records.items()},
             "factors": {name: updater.plateau_factor for name, updater in self._plateaus.items()},
         }
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A record of another metric is dropped."""
         self.judged_step = state.get("judged_step", -1)
         for name, record in self.records.items():
@@ -170,7 +165,9 @@ def _follow_plateau(updater: Updater, record: Record, metrics: Figures, step: in
         record.stale = 0
         log.info(
             "%s has stalled, so the rate of %s is cut to %g of its peak.",
-            *(record.metric, updater.name, updater.plateau_factor),
+            record.metric,
+            updater.name,
+            updater.plateau_factor,
         )
 
 

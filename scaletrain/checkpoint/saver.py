@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,11 +21,13 @@ T = TypeVar("T")
 
 
 class Saver:
-    """Every rank has one. Only rank 0's has a mirror, and prunes."""
+    """Writes this rank's share of each checkpoint. Every rank has one, but only rank 0's has a mirror, and prunes."""
 
     def __init__(self, store: Store, mirror: Mirror | None, world: World, before_commit: Callable[[], None]) -> None:
         self._before_commit = before_commit
-        self._store, self._mirror, self._world = store, mirror, world
+        self._store = store
+        self._mirror = mirror
+        self._world = world
         self.retention: Retention | None = None  # set once the run knows where it starts
         self._channel = world.channel()
         self._thread: threading.Thread | None = None
@@ -58,14 +60,20 @@ class Saver:
         """Wait for the save in progress, and raise its error."""
         if self._thread is not None:
             self._thread.join(seconds)
-        error, self._thread, self._error = self._error, None, None
+        error = self._error
+        self._thread = None
+        self._error = None
         if error is not None:
             raise error
 
     def prune(self) -> None:
-        if self.retention:
-            with explained(f"prune {self._store.folder}"):
-                self._store.prune(self.retention, self._mirror.busy() if self._mirror else ())
+        if not self.retention:
+            return
+        being_copied: Collection[Path] = ()
+        if self._mirror:
+            being_copied = self._mirror.busy()
+        with explained(f"prune {self._store.folder}"):
+            self._store.prune(self.retention, being_copied)
 
     def _write_quietly(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
         try:
@@ -74,7 +82,8 @@ class Saver:
             self._error = error
 
     def _write(self, share: Sequence[Piece], counters: Counters, progress: Progress) -> None:
-        world, action = self._world, f"save step {progress.step} in {self._store.folder}"
+        world = self._world
+        action = f"save step {progress.step} in {self._store.folder}"
 
         def begin() -> str:
             with explained(action):
@@ -82,8 +91,9 @@ class Saver:
 
         def commit() -> str:
             try:
-                if failures := [outcome for outcome in outcomes if isinstance(outcome, ScaletrainError)]:
-                    raise failures[0]
+                for outcome in outcomes:
+                    if isinstance(outcome, ScaletrainError):
+                        raise outcome
                 with explained(action):
                     self._before_commit()
                     receipts = [outcome for outcome in outcomes if isinstance(outcome, Receipt)]
@@ -115,5 +125,7 @@ class Saver:
         except ScaletrainError as error:
             return error
         except Exception as error:
-            kind = OutOfMemory if is_out_of_memory(error) else ScaletrainError
-            return kind(f"Can't {action}: {type(error).__name__}: {error}.")
+            message = f"Can't {action}: {type(error).__name__}: {error}."
+            if is_out_of_memory(error):
+                return OutOfMemory(message)
+            return ScaletrainError(message)

@@ -378,6 +378,15 @@ class CompileConfig(Section):
     """As in `torch.compile`. Default: sizes become dynamic once they change."""
 
 
+class CallbackConfig(Section):
+    """A callback that the config names. Keys beside `type` go to its constructor."""
+
+    model_config = ConfigDict(extra="allow")
+    shorthand = "type"
+
+    type: str
+
+
 class WatchdogConfig(Section):
     """The `watchdog` section: how long a rank may make no progress before it counts as hanging."""
 
@@ -454,6 +463,9 @@ class Config(Section):
     """A moving average of the weights: a decay, or [an object](#ema)."""
     early_stopping: EarlyStoppingConfig | None = None
     """A metric, or [an object](#early_stopping)."""
+    callbacks: Annotated[list[CallbackConfig], BeforeValidator(listed)] = []
+    """[Callbacks](callbacks.md), each as `file.py:Class` or `package.module:Class`, or as an object with that as its
+    `type` and the constructor's arguments beside it."""
     weights: dict[str, WeightsConfig] = {}
     """[Starting weights](weights.md#starting-from-weights) by model name: a path, or `path`, `model`, `prefix`,
     `strict` and `ema`."""

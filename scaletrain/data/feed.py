@@ -1,5 +1,6 @@
 """A set as a supply of batches."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -21,6 +22,8 @@ Batches = Generator[LocalBatch, None, None]
 
 @dataclass(frozen=True)
 class Loading:
+    """How a run loads its sets."""
+
     world: World
     seed: int
     batch_size: int
@@ -32,13 +35,22 @@ class Loading:
     skip_limit: int
     ahead: bool  # whether all ranks may load a batch, and speak of it, a step before its turn
 
+    @property
+    def rounds(self) -> int:
+        """The gradient accumulation: how many micro-batches a rank runs for a full batch."""
+        return math.ceil(self.batch_size / (self.micro_batch_size * self.world.mesh.data_size))
+
 
 class Feed(ABC):
+    """A dataset as this rank's share of each global batch. The ranks agree on the examples that fail to load."""
+
     size: int | None  # None for a stream
     per_rank = False
 
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
-        self.name, self.data, self.loading = name, data, loading
+        self.name = name
+        self.data = data
+        self.loading = loading
         self.skips = Skips(name, loading.skip_limit, loading.world, self._label)
         self.sample: Sample = {}  # of its examples, to compare with other ranks' and a checkpoint's
         self._stand_in: MicroBatch | None = None  # the last that was loaded, to run in place of one that is lost
@@ -77,7 +89,10 @@ class Feed(ABC):
         supplied = world.all_gather(self._stand_in is not None)
         if any(supplied) and not all(supplied):
             lender = supplied.index(True)
-            lent = world.all_gather(self._stand_in if world.rank == lender else None)[lender]
+            offered = None
+            if world.rank == lender:
+                offered = self._stand_in
+            lent = world.all_gather(offered)[lender]
             self._stand_in = self._stand_in or lent
         return self._with_stand_ins(replace(batch, whole=whole, faults=[]))
 
@@ -88,7 +103,11 @@ class Feed(ABC):
         if self._stand_in is None or not is_incomplete(batch):
             return batch
         filler = replace(self._stand_in, filler=True)
-        return replace(batch, micro_batches=[filler if m.content is LOST else m for m in batch.micro_batches])
+        micro_batches = list(batch.micro_batches)
+        for slot, micro in enumerate(micro_batches):
+            if micro.content is LOST:
+                micro_batches[slot] = filler
+        return replace(batch, micro_batches=micro_batches)
 
     def _label(self, index: int) -> str:
         return str(index_in_the_source(self.data.dataset, index))
@@ -105,6 +124,8 @@ def is_incomplete(batch: LocalBatch) -> bool:
 
 
 class IndexedFeed(Feed):
+    """A dataset with `len()` and indexing, whose order follows from the seed."""
+
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
         self._examples = Examples(data, loading.world, loading.workers, skipping=loading.skip_limit > 0)
         super().__init__(name, self._examples.data, loading)
@@ -112,31 +133,32 @@ class IndexedFeed(Feed):
         self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
 
     def describe(self) -> str:
-        steps, workers = self._order.steps_left_in_epoch(0), self.loading.workers
+        steps = self._order.steps_left_in_epoch(0)
+        workers = self.loading.workers
         return f"{self.size:,} examples, {steps:,} steps per epoch, {workers} loader workers per rank"
 
     def steps_until(self, epochs: int, position: Position) -> int:
         return self._order.steps_until(epochs, position)
 
     def unchecked_batches(self, position: Position, place: Any, steps: int) -> Batches:
-        own = self.loading
-        rounds = -(-own.batch_size // (own.micro_batch_size * own.world.size))
+        loading = self.loading
         batches = islice(self._order.batches(position), steps)
-        loaded = self._load(batches, own.micro_batch_size, rounds * own.prefetch_steps)
+        loaded = self._load(batches, loading.micro_batch_size, loading.rounds * loading.prefetch_steps)
         # Without workers nothing is loaded ahead, so a dataset may depend on the step before.
-        if own.ahead and own.world.size > 1:
+        if loading.ahead and loading.world.size > 1:
             return with_upcoming(loaded)
         return loaded
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
-        own, start = self.loading, Position(0, 0, self.loading.seed)
+        loading = self.loading
+        start = Position(0, 0, loading.seed)
         everything = replace(self._order, batch_size=min(self._order.size, most or self._order.size), drop_last=False)
         indices = next(everything.batches(start)).indices
         if self.data.length:  # all at once, so that the micro-batches don't depend on the number of ranks
             indices.sort(key=self.data.length, reverse=True)
-        stride = micro_batch_size * own.world.size
+        stride = micro_batch_size * loading.world.mesh.data_size
         batches = (GlobalBatch(indices[at : at + stride], start, start) for at in range(0, len(indices), stride))
-        return self._each(self.checked, self._load(batches, micro_batch_size, own.prefetch_steps))
+        return self._each(self.checked, self._load(batches, micro_batch_size, loading.prefetch_steps))
 
     def _load(self, batches: Iterable[GlobalBatch], micro_batch_size: int, prefetch: int) -> Batches:
         loaded = self._examples.load(batches, micro_batch_size, prefetch, self.loading.micro_batch_tokens)

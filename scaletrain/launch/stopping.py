@@ -28,13 +28,17 @@ class Stopping:
     """Rank 0 decides for all. Other ranks pass their signals to it through the store, so no step waits for a vote."""
 
     def __init__(self, folder: Path, max_minutes: float | None, signals: Signals, world: World) -> None:
-        self._file, self._signals, self._world = folder / STOP_FILE, signals, world
+        self._file = folder / STOP_FILE
+        self._signals = signals
+        self._world = world
         self._store = world.store("stop")
         self._last = now = time.monotonic()
         self._looked = -math.inf
         self._step_seconds = 0.0
-        self._budget_end = now + 60 * max_minutes if max_minutes else math.inf
-        self._job_end = now + (_job_seconds_left() if world.is_main else math.inf)
+        self._budget_end = now + 60 * (max_minutes or math.inf)
+        self._job_end = math.inf
+        if world.is_main:
+            self._job_end = now + _job_seconds_left()
         self._margin = min(_SLURM_MARGIN_SECONDS, (self._job_end - now) / 4)
         self._step: int | None = None  # that the last poll came after
         self._warmed_up = False
@@ -61,13 +65,21 @@ class Stopping:
         """On rank 0: the time that may still be spent, if the batch script is to get its turn before the job ends."""
         return max(0.0, self._job_end - self._margin / 2 - time.monotonic())
 
-    def record(self, reason: str | None, progressed: bool) -> None:
-        """Rank 0 tells the batch script what to do next. A launcher's exit code can't: it is 143 after a clean save."""
+    def record(self, reason: str | None, progressed: bool, by_user: bool = False) -> None:
+        """Rank 0 tells the batch script what to do next. A launcher's exit code can't: it is 143 after a clean save.
+
+        `by_user` is for `trainer.stop` and `break`, after which a job must not requeue itself.
+        """
         if reason == "stop file":
             self._file.unlink(missing_ok=True)
-        if not (path := os.environ.get("SCALETRAIN_OUTCOME_FILE")):
+        path = os.environ.get("SCALETRAIN_OUTCOME_FILE")
+        if not path:
             return
-        outcome = "finished" if reason is None else "requeue" if progressed and reason != "SIGINT" else "stopped"
+        outcome = "stopped"
+        if reason is None and not by_user:
+            outcome = "finished"
+        elif progressed and reason != "SIGINT" and not by_user:
+            outcome = "requeue"
         if reason and not progressed:
             log.warning("This start made no progress, so the job is not requeued. Give it more time.")
         with explained(f"write {path}"):
@@ -87,20 +99,27 @@ class Stopping:
 
     def _measure(self, now: float, evaluating: bool) -> None:
         """Steps and evaluations are timed apart, since neither says how long the other takes."""
-        seconds, step = now - self._last, self._world.heartbeat.step
+        seconds = now - self._last
+        step = self._world.heartbeat.step
         if self._step is not None and step != self._step:
             if self._warmed_up:  # the first step says nothing about the later ones
                 self._step_seconds = max(seconds, 0.9 * self._step_seconds)
             self._warmed_up = True
         elif self._evaluating:
             self._evaluation_seconds = max(seconds, self._evaluation_seconds)
-        self._last, self._step, self._evaluating = now, step, evaluating
+        self._last = now
+        self._step = step
+        self._evaluating = evaluating
 
     def _other_reason(self, save_seconds: float, evaluating: bool) -> str | None:
         now = time.monotonic()
         self._measure(now, evaluating)
-        steps = 1 if self._world.size == 1 or self.steps_are_long else 2  # the others read this a step late
-        ahead = self._evaluation_seconds if evaluating else steps * self._step_seconds
+        if evaluating:
+            ahead = self._evaluation_seconds
+        elif self._world.size == 1 or self.steps_are_long:
+            ahead = self._step_seconds
+        else:
+            ahead = 2 * self._step_seconds  # the others read this a step late
         done = now + ahead + 2 * save_seconds  # with a save in progress, and the last save
         if done >= self._budget_end:
             return "max_minutes"
@@ -116,14 +135,20 @@ class Stopping:
 
 
 def _job_seconds_left() -> float:
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job:
         return math.inf
     try:
         command = ["squeue", "--noheader", "--jobs", job, "--format", "%L"]
         left = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
-        return 0.0 if left == "INVALID" else parse_duration(left) or 0.0 if left[0].isdigit() else math.inf
+        if left == "INVALID":
+            return 0.0
+        if not left[0].isdigit():  # such as UNLIMITED
+            return math.inf
+        return parse_duration(left) or 0.0
     except (OSError, subprocess.SubprocessError, IndexError):
-        if end := os.environ.get("SLURM_JOB_END_TIME"):  # a container may lack squeue
+        end = os.environ.get("SLURM_JOB_END_TIME")  # a container may lack squeue
+        if end:
             return float(end) - time.time()
         log.warning("SLURM doesn't say when this job ends. Set max_minutes, or have it send SIGTERM beforehand.")
         return math.inf

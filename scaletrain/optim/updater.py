@@ -19,15 +19,19 @@ _MAX_SCALE = 2.0**24
 
 
 class Updater:
-    """One optimizer."""
+    """Steps one optimizer, with its learning-rate schedule, its gradient clipping and its fp16 loss scale."""
 
     def __init__(
         self, name: str, engine: Engine, spec: OptimizerSpec, scaling: LossScaleConfig | None, task: Task
     ) -> None:
-        self.name, self.engine, self.spec = name, engine, spec
+        self.name = name
+        self.engine = engine
+        self.spec = spec
         self.base_rates = [float(settings["lr"]) for settings in spec.traits.settings]
         self.scaling = scaling
-        self.loss_scale = scaling.initial if scaling else None
+        self.loss_scale: float | None = None
+        if scaling:
+            self.loss_scale = scaling.initial
         self.updates_at_this_scale = 0
         self.overflows = 0  # since the scale last grew
         self.skips_in_a_row = 0
@@ -58,16 +62,53 @@ class Updater:
         self._known_rates = self._rates()
         return self._known_rates[0]
 
-    def load_edits(self, state: Mapping[str, Any]) -> None:
-        self.edits.load_state_dict(state)
+    def state_dict(self) -> dict[str, Any]:
+        """All but the optimizer's state for each parameter."""
+        return {
+            "type": self.spec.traits.title,
+            "groups": self._stored_groups(),
+            "loss_scale": self.loss_scale,
+            "updates_at_this_scale": self.updates_at_this_scale,
+            "skips_in_a_row": self.skips_in_a_row,
+            "overflows": self.overflows,
+            "edits": self.edits.state_dict(with_rate=not self.is_scheduled),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.edits.load_state_dict(state["edits"])
         self._known_rates = self._rates()
+        self.skips_in_a_row = state["skips_in_a_row"]
+        if self.scaling and self.scaling.dynamic and state["loss_scale"]:
+            self.loss_scale = state["loss_scale"]
+            self.updates_at_this_scale = state["updates_at_this_scale"]
+            self.overflows = state["overflows"]
+        for group, stored in zip(self.engine.optimizer.param_groups, state["groups"], strict=False):
+            settings = stored["settings"]
+            group.update({key: settings[key] for key in self.spec.traits.running_keys & settings.keys()})
+
+    def _stored_groups(self) -> list[dict[str, Any]]:
+        """Each group as plain torch would have it, whatever the backend has made of the optimizer."""
+        traits = self.spec.traits
+        live_groups = self.engine.optimizer.param_groups
+        groups = []
+        for (names, _), first, live in zip(self.spec.plan.groups, traits.settings, live_groups, strict=True):
+            settings = first | {key: live[key] for key in {"lr", *traits.running_keys} if key in live}
+            settings["initial_lr"] = first["lr"]
+            if "fused" in first:
+                settings["fused"] = None
+            plain = {key: value for key, value in settings.items() if not callable(value)}
+            groups.append({"parameters": names, "settings": plain})
+        return groups
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.engine.optimizer.param_groups]
 
     def step(self, norm: float, scale: float) -> None:
-        limit = self.spec.clip_norm
-        self.engine.step((1.0 if limit is None else min(1.0, limit / (norm + 1e-6))) / scale, self.spec.clip_value)
+        """The gradient is `scale` times too large, and `norm` is its true norm."""
+        clipping = 1.0
+        if self.spec.clip_norm is not None:
+            clipping = min(1.0, self.spec.clip_norm / (norm + 1e-6))
+        self.engine.step(clipping / scale, self.spec.clip_value)
         self._known_rates = self._rates()  # an optimizer may set its own
         self.skips_in_a_row = 0
         if self.loss_scale and self.scaling and self.scaling.dynamic:
@@ -80,13 +121,15 @@ class Updater:
         """After an overflow at `scale`. False if no lower scale is left to try."""
         if not (self.scaling and self.scaling.dynamic and scale > self.scaling.minimum):
             return False
-        self.overflows, self.updates_at_this_scale = self.overflows + 1, 0
+        self.overflows += 1
+        self.updates_at_this_scale = 0
         if self.overflows >= self.scaling.hysteresis:
             self.loss_scale = max(scale / 2, self.scaling.minimum)
         return True
 
 
 def shared_scale(updaters: Sequence[Updater]) -> float:
+    """The loss scale of one backward that feeds all of `updaters`."""
     return min(updater.loss_scale or 1.0 for updater in updaters)
 
 
@@ -109,13 +152,15 @@ def finish_update(
             updater.engine.discard()
     if finite:
         return True
-    if [updater for updater in updaters if updater.back_off(scale)]:
+    backed_off = [updater.back_off(scale) for updater in updaters]
+    if any(backed_off):
         now = shared_scale(updaters)
         log.info("step %d: %s overflowed fp16 and is skipped. The loss scale is now %g.", step + 1, names, now)
         return False
     for updater in updaters:
         updater.skips_in_a_row += 1
-    if (skips := max(updater.skips_in_a_row for updater in updaters)) >= nonfinite_limit:
+    skips = max(updater.skips_in_a_row for updater in updaters)
+    if skips >= nonfinite_limit:
         raise ScaletrainError(
             f"step {step + 1}: the gradient of {names} is non-finite (NaN or infinite), {skips} time(s) in a row. "
             "Check the data and the loss, lower the learning rate, or raise nonfinite_limit."

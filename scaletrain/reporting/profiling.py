@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from scaletrain.distributed.device import synchronize
 from scaletrain.errors import explained
 from scaletrain.reporting.console import table
+from scaletrain.torch_internals import profiler_enabled
 
 log = logging.getLogger("scaletrain")
 
@@ -22,33 +22,67 @@ RECOMPUTATION = _PREFIX + "recomputation"
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
-    return record_function(_PREFIX + name) if torch.autograd._profiler_enabled() else nullcontext()
+    """Labels a part of a step in the trace. It costs nothing while no profiler runs."""
+    if profiler_enabled():
+        return record_function(_PREFIX + name)
+    return nullcontext()
 
 
-@contextmanager
-def profiled(folder: Path, step: int, device: torch.device) -> Iterator[None]:
-    cuda = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]) as profiler:
-        start = time.perf_counter()
-        yield
-        synchronize(device)
-        whole = 1e6 * (time.perf_counter() - start)
-    events = profiler.key_averages()
-    phases = {
-        e.key.removeprefix(_PREFIX): e.cpu_time_total for e in events if e.key.startswith(_PREFIX) and e.cpu_time_total
-    }
-    phases["backward"] = phases.pop("micro-batch", 0.0) - phases.get("forward", 0.0)
-    phases = {name: phases.get(name, 0.0) for name in ("data", "forward", "backward", "optimizer")}
-    phases["other"] = whole - sum(phases.values())
-    own = {e.key: e.self_device_time_total if cuda else e.self_cpu_time_total for e in events if _PREFIX not in e.key}
-    operations = sorted(own.items(), key=lambda item: -item[1])[:_OPERATIONS_SHOWN]
-    rows = [("ms", "share", f"step {step} on rank 0, by the host's clock"), *_rows([*phases.items()], whole)]
-    rows += [("", "", f"the longest operations, on the {'GPU' if cuda else 'CPU'}"), *_rows(operations, whole)]
-    with explained(f"write to {folder}"):
-        folder.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(trace := folder / f"step-{step:08d}.json"))
-        trace.with_suffix(".txt").write_text(table(rows) + "\n")
-    log.info("%s\nTrace: %s", table(rows), trace)
+class StepProfile:
+    """Profiles one step, from its creation until `write` or `discard`."""
+
+    def __init__(self, step: int, device: torch.device) -> None:
+        self._step = step
+        self._device = device
+        activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        self._profiler = profile(activities=activities)
+        self._profiler.start()
+        self._started = time.perf_counter()
+
+    def discard(self) -> None:
+        self._profiler.stop()
+
+    def write(self, folder: Path) -> None:
+        """Write the trace and the table, and print the table."""
+        synchronize(self._device)
+        microseconds = 1e6 * (time.perf_counter() - self._started)
+        self._profiler.stop()
+        summary = self._table(microseconds)
+        trace = folder / f"step-{self._step:08d}.json"
+        with explained(f"write to {folder}"):
+            folder.mkdir(exist_ok=True)
+            self._profiler.export_chrome_trace(str(trace))
+            trace.with_suffix(".txt").write_text(summary + "\n")
+        log.info("%s\nTrace: %s", summary, trace)
+
+    def _table(self, whole: float) -> str:
+        events = self._profiler.key_averages()
+        operations = [event for event in events if _PREFIX not in event.key]
+        if self._device.type == "cuda":
+            where = "GPU"
+            times = {event.key: event.self_device_time_total for event in operations}
+        else:
+            where = "CPU"
+            times = {event.key: event.self_cpu_time_total for event in operations}
+        longest = sorted(times.items(), key=lambda item: -item[1])[:_OPERATIONS_SHOWN]
+        rows = [("ms", "share", f"step {self._step} on rank 0, by the host's clock")]
+        rows += _rows(_phase_times(events, whole), whole)
+        rows.append(("", "", f"the longest operations, on the {where}"))
+        rows += _rows(longest, whole)
+        return table(rows)
+
+
+def _phase_times(events: Any, whole: float) -> list[tuple[str, float]]:
+    labelled = {}
+    for event in events:
+        if event.key.startswith(_PREFIX) and event.cpu_time_total:
+            labelled[event.key.removeprefix(_PREFIX)] = event.cpu_time_total
+    labelled["backward"] = labelled.get("micro-batch", 0.0) - labelled.get("forward", 0.0)
+    times = {name: labelled.get(name, 0.0) for name in ("data", "forward", "backward", "optimizer")}
+    times["other"] = whole - sum(times.values())
+    return list(times.items())
 
 
 def _rows(times: list[tuple[str, float]], whole: float) -> list[tuple[str, str, str]]:

@@ -23,14 +23,17 @@ class Trackers:
     """A row is sent once it is complete, and what a crash kept from a tracker is sent at the next start."""
 
     def __init__(self, config: Config, folder: Path, run_id: str, step: int, active: bool) -> None:
-        names = list(dict.fromkeys(config.log.trackers)) if active else []
         self._channels: list[_Channel] = []
-        for name in names:
+        if not active:
+            return
+        for name in dict.fromkeys(config.log.trackers):
             earlier = read_rows(folder / METRICS, step - 1)  # one by one, as the tracker takes them
             self._channels.append(_Channel(name, partial(SINKS[name], config, folder, run_id, step), earlier))
 
     def send(self, row: dict[str, Any]) -> None:
-        for channel in self._channels if row else ():
+        if not row:
+            return
+        for channel in self._channels:
             channel.rows.put(row)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.task import Task
 from scaletrain.tools.planner import evened, with_backend
 from scaletrain.tools.samples import Demanding
-from scaletrain.trainer.run import Run
+from scaletrain.trainer.assembly import assemble
 from scaletrain.trainer.supervision import prepared_task, supervised
 
 _MARGIN = 0.1
@@ -43,14 +43,16 @@ def find_batch_size(
     config = with_backend(load_config(config, ranks=nproc), task, nproc)
     if config.micro_batch_tokens:
         raise UsageError("micro_batch_tokens already bounds the micro-batches. Remove it, or don't search for a size.")
-    share = -(-config.batch_size // (nproc or launched_ranks()))
-    search = _Search(math.ceil((wanted := min(limit or share, share)) / (1 - margin)))
+    share = math.ceil(config.batch_size / (nproc or launched_ranks()))
+    wanted = min(limit or share, share)
+    search = _Search(top=math.ceil(wanted / (1 - margin)))
     while search.next_size():
         outcome = run_in_subprocesses(partial(_climb, config, task, replace(search, trials={}), share), nproc)
         for size in outcome.notes:
             search.record(size, fits=True)
-        if outcome.fault and outcome.fault[0] == "memory" and (size := search.next_size()):
-            search.record(size, fits=False)
+        failed_size = search.next_size()
+        if outcome.fault and outcome.fault[0] == "memory" and failed_size:
+            search.record(failed_size, fits=False)
         else:
             outcome.result()
     if not search.fits:
@@ -58,7 +60,9 @@ def find_batch_size(
             f"Not even one example fits on {config.backend.name}. Try activation_checkpointing, bf16, a backend that "
             "shards or offloads more, more ranks, or shorter examples; `scaletrain plan` compares them."
         )
-    safe = wanted if search.fits == search.top else max(1, int(search.fits * (1 - margin)))
+    safe = wanted
+    if search.fits != search.top:
+        safe = max(1, int(search.fits * (1 - margin)))
     trials = [{"micro_batch_size": size, "fits": fits} for size, fits in search.trials.items()]
     return {"micro_batch_size": evened(safe, share), "largest_fitting": search.fits, "trials": trials}
 
@@ -73,12 +77,22 @@ class _Search:
     trials: dict[int, bool] = field(default_factory=dict)
 
     def next_size(self) -> int | None:
-        size = min(max(1, 2 * self.fits), self.top) if self.fails is None else (self.fits + self.fails) // 2
-        close_enough = self.fails is not None and self.fails - self.fits <= self.fits // 32
-        return None if size <= self.fits or close_enough else size
+        """None once the search is over."""
+        if self.fails is None:
+            size = min(max(1, 2 * self.fits), self.top)
+        elif self.fails - self.fits <= self.fits // 32:  # close enough
+            return None
+        else:
+            size = (self.fits + self.fails) // 2
+        if size <= self.fits:
+            return None
+        return size
 
     def record(self, size: int, fits: bool) -> None:
-        self.fits, self.fails = (size, self.fails) if fits else (self.fits, size)
+        if fits:
+            self.fits = size
+        else:
+            self.fails = size
         self.trials[size] = fits
 
 
@@ -88,18 +102,24 @@ def _climb(config: Config, task: Task | type[Task] | None, search: _Search, shar
     steady = {"nonfinite_limit": 10**9, "loss_scale": LossScaleConfig(initial=1.0, dynamic=False)}
     config = config.model_copy(update=steady | {"micro_batch_size": min(share, search.next_size() or 1)})
     with supervised(config, reports=False) as (world, _, cleanup):
-        run = Run(config, prepared_task(config, task, world), world, None, cleanup)
-        examples = Demanding(run.feed.data, search.top)
-        while size := search.next_size():
-            # A second round meets the first's gradients. With several optimizers, ctx.cache grows in each.
-            content, rounds = examples.micro_batch(size), min(-(-share // size), share if len(run.updaters) > 1 else 2)
-            own = [MicroBatch(turn, [0] * size, run.position, False, content) for turn in range(rounds)]
-            whole = GlobalBatch([0] * (size * rounds * world.size), run.position, run.position)
+        built = assemble(config, prepared_task(config, task, world), world, None, cleanup)
+        examples = Demanding(built.feeds["train"].data, search.top)
+        most_rounds = 2  # the second meets the first's gradients
+        if len(built.module.updaters) > 1:  # ctx.cache then grows in each
+            most_rounds = share
+        size = search.next_size()
+        while size:
+            rounds = min(math.ceil(share / size), most_rounds)
+            content = examples.micro_batch(size)
+            position = built.state.position
+            micro_batches = [MicroBatch(turn, [0] * size, position, False, content) for turn in range(rounds)]
+            whole = GlobalBatch([0] * (size * rounds * world.mesh.data_size), position, position)
             for index in examples.telling_steps(config):
-                run.step = index
-                run.train_step(LocalBatch(whole, own))
+                built.state.step = index
+                built.steps.train_on(LocalBatch(whole, micro_batches))
             search.record(size, fits=True)
             # Every rank has fitted before any says so, and all have said so before any goes on to fail.
             world.sum([0])
             note(size)
             world.sum([0])
+            size = search.next_size()

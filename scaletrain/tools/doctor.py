@@ -8,7 +8,7 @@ import tempfile
 import time
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import psutil
 import torch
@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import nn
 
 from scaletrain.checkpoint.folder.run_lock import check_shared
-from scaletrain.config.schema import BackendName, Config, WatchdogConfig
+from scaletrain.config.backends import BACKENDS
+from scaletrain.config.schema import Config, WatchdogConfig
 from scaletrain.distributed.device import device_name, resolve_precision, synchronize, usable_cores
 from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, explained
@@ -24,7 +25,7 @@ from scaletrain.health.stack_summary import name_ranks
 from scaletrain.health.watchdog import Watchdog
 from scaletrain.reporting.console import console, human_bytes, table
 from scaletrain.task import Context, Task
-from scaletrain.trainer.run import Run
+from scaletrain.trainer.assembly import assemble
 from scaletrain.version import libraries
 
 
@@ -50,13 +51,14 @@ def examine(folder: Path) -> tuple[dict[str, Any], bool]:
             for rank, own in enumerate(ranks)
             if own["versions"] != ranks[0]["versions"]
         ]
-        if fault := _folder_fault(folder, world):
+        fault = _folder_fault(folder, world)
+        if fault:
             problems.append(fault)
         findings: dict[str, Any] = {
             "ranks": ranks,
             "folder": {"path": str(folder.absolute()), "usable": not fault},
             "all_reduce": _bandwidth(world),
-            "backends": {name: _try_backend(name, world) for name in get_args(BackendName)},
+            "backends": {name: _try_backend(name, world) for name in BACKENDS},
         }
         world.heartbeat.enter("done")
     if not any(outcome == "ok" for outcome in findings["backends"].values()):
@@ -65,16 +67,24 @@ def examine(folder: Path) -> tuple[dict[str, Any], bool]:
 
 
 def describe(findings: dict[str, Any]) -> str:
-    ranks, folder = findings["ranks"], findings["folder"]
+    """The findings as a table."""
+    ranks = findings["ranks"]
+    folder = findings["folder"]
     rows = [("versions", ", ".join(f"{name} {version}" for name, version in ranks[0]["versions"].items()))]
     for rank, own in enumerate(ranks):
         device = f"{own['device']} with {human_bytes(own['memory_bytes'])}, best precision {own['precision']}"
         rows.append((f"rank {rank}", f"{own['host']}: {device}, {own['cores']} core(s)"))
     for compiler in dict.fromkeys(own["compiler"] for own in ranks):
         rows.append(("compiler", compiler or "none: install g++ for `compile` and DeepSpeed's CPU Adam"))
-    usable = "writable, and shared by all ranks" if len(ranks) > 1 else "writable"
-    rows.append(("folder", f"{folder['path']}: {usable if folder['usable'] else 'not usable'}"))
-    if speed := findings["all_reduce"]:
+    if not folder["usable"]:
+        usable = "not usable"
+    elif len(ranks) > 1:
+        usable = "writable, and shared by all ranks"
+    else:
+        usable = "writable"
+    rows.append(("folder", f"{folder['path']}: {usable}"))
+    speed = findings["all_reduce"]
+    if speed:
         bandwidth = f"{human_bytes(speed['bus_bytes_per_second'])}/s bus bandwidth"
         rows.append(("all-reduce", f"{bandwidth} over {speed['backend']}, latency {speed['latency_ms']:.2f} ms"))
     else:
@@ -84,20 +94,31 @@ def describe(findings: dict[str, Any]) -> str:
 
 
 def _this_rank(world: World) -> dict[str, Any]:
-    device, cuda = world.device, world.device.type == "cuda"
-    compiler = shutil.which(os.environ.get("CXX", "g++"))
-    version = compiler and subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+    device = world.device
+    versions = dict(libraries())
+    name = "CPU"
+    memory = psutil.virtual_memory().total
+    if device.type == "cuda":
+        versions["cuda"] = str(torch.version.cuda)
+        name = f"{device_name(device)} ({device})"
+        memory = torch.cuda.get_device_properties(device).total_memory
     return {
         "host": world.host,
-        "versions": libraries() | ({"cuda": str(torch.version.cuda)} if cuda else {}),
-        "device": f"{device_name(device)} ({device})" if cuda else "CPU",
-        "memory_bytes": torch.cuda.get_device_properties(device).total_memory
-        if cuda
-        else psutil.virtual_memory().total,
+        "versions": versions,
+        "device": name,
+        "memory_bytes": memory,
         "precision": resolve_precision("auto", device),
         "cores": usable_cores(),
-        "compiler": version.partition("\n")[0] if version else None,
+        "compiler": _compiler_version(),
     }
+
+
+def _compiler_version() -> str | None:
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    if not compiler:
+        return None
+    printed = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+    return printed.partition("\n")[0] or None
 
 
 def _folder_fault(folder: Path, world: World) -> str | None:
@@ -118,7 +139,8 @@ def _bandwidth(world: World) -> dict[str, Any] | None:
         return None
 
     def seconds(elements: int) -> float:
-        values, times = torch.zeros(elements, device=world.device), []
+        values = torch.zeros(elements, device=world.device)
+        times = []
         for _ in range(6):
             start = time.perf_counter()
             dist.all_reduce(values)
@@ -126,7 +148,9 @@ def _bandwidth(world: World) -> dict[str, Any] | None:
             times.append(time.perf_counter() - start)
         return sorted(times)[2]
 
-    elements = 2**26 if world.device.type == "cuda" else 2**22
+    elements = 2**22
+    if world.device.type == "cuda":
+        elements = 2**26
     moved = 2 * 4 * elements * (world.size - 1) / world.size  # over each link of a ring, as in NCCL's own tests
     return {
         "backend": dist.get_backend(),
@@ -141,8 +165,10 @@ def _try_backend(name: str, world: World) -> str:
     fault = None
     try:
         with ExitStack() as cleanup:
-            run = Run(config, _Trial(), world, None, cleanup)
-            run.train_step(next(run.batches()))
+            built = assemble(config, _Trial(), world, None, cleanup)
+            built.steps.train_on(next(built.batches()))
+    except ScaletrainError as error:
+        fault = str(error)
     except Exception as error:
-        fault = str(error) if isinstance(error, ScaletrainError) else f"{type(error).__name__}: {error}"
+        fault = f"{type(error).__name__}: {error}"
     return next((f"can't run: {fault}" for fault in world.all_gather(fault) if fault), "ok")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from scaletrain.launch.subprocesses import run_in_subprocesses
 from scaletrain.task import Task
 from scaletrain.tools.batch_finder import find_batch_size
 from scaletrain.tools.planner import with_backend
-from scaletrain.trainer.run import UNKNOWN, Run
+from scaletrain.train_module.state import UNKNOWN
+from scaletrain.trainer.assembly import Assembly, assemble
 from scaletrain.trainer.supervision import prepared_task, supervised
 
 _SMOOTHING = 0.9
@@ -56,45 +56,67 @@ def find_lr(
 def _sweep(config: Config, task: Any, name: str | None, rates: list[float]) -> tuple[str, list[dict[str, float]]]:
     config = config.model_copy(update={"nonfinite_limit": 10**9})
     with supervised(config, reports=False) as (world, _, cleanup):
-        run = Run(config, prepared_task(config, task, world), world, None, cleanup)
-        if name is None and len(run.updaters) > 1:
-            raise UsageError(f"The task has the optimizers {', '.join(run.updaters)}. Name the one to test.")
-        (name,) = by_name({name or next(iter(run.updaters)): None}, list(run.updaters), "--optimizer", "optimizer")
-        for updater in run.updaters.values():
+        built = assemble(config, prepared_task(config, task, world), world, None, cleanup)
+        updaters = built.module.updaters
+        if name is None and len(updaters) > 1:
+            raise UsageError(f"The task has the optimizers {', '.join(updaters)}. Name the one to test.")
+        (name,) = by_name({name or next(iter(updaters)): None}, list(updaters), "--optimizer", "optimizer")
+        for updater in updaters.values():
             updater.spec = replace(updater.spec, schedule=lambda step, total: 1.0)
-        tested = run.updaters[name]
-        shares = [rate / tested.base_rates[0] if tested.base_rates[0] else 1.0 for rate in tested.base_rates]
-        curve: list[dict[str, float]] = []
-        mean, idle, last = 0.0, count(1), min(run.total_steps, UNKNOWN // 2) - 1
-        with closing(run.feed.batches(run.position, run.place, UNKNOWN)) as batches:
-            while len(curve) < len(rates):
-                tested.base_rates = [rates[len(curve)] * share for share in shares]
-                overflows = tested.overflows
-                run.train_step(next(batches))
-                if (loss := run.metrics_log.take_loss(name)) is None:
-                    if (waited := next(idle)) == _IDLE_STEPS and not curve:
-                        run.step = max(run.step, last)
-                    elif waited > _IDLE_STEPS * (2 + len(curve)):
-                        raise UsageError(f"train_step hardly ever updates {name}, so its rate can't be tested.")
-                    continue
-                if tested.overflows > overflows and math.isfinite(loss):
-                    continue  # fp16 skipped it, and will try again with a lower scale
-                mean = _SMOOTHING * mean + (1 - _SMOOTHING) * loss
-                smoothed = mean / (1 - _SMOOTHING ** (len(curve) + 1))
-                if not math.isfinite(loss) or tested.skips_in_a_row or _diverged(curve, smoothed):
-                    break
-                curve.append({"lr": rates[len(curve)], "loss": loss, "smoothed": smoothed})
+        curve = _trace_curve(built, name, rates)
     return name, curve
+
+
+def _trace_curve(built: Assembly, name: str, rates: list[float]) -> list[dict[str, float]]:
+    """Make one update of `name` at each of `rates`, until the loss diverges."""
+    state = built.state
+    tested = built.module.updaters[name]
+    shares = _shares_of_first(tested.base_rates)
+    last_step = min(state.total_steps, UNKNOWN // 2) - 1
+    curve: list[dict[str, float]] = []
+    mean = 0.0
+    idle_steps = 0
+    with closing(built.feeds["train"].batches(state.position, state.place, UNKNOWN)) as batches:
+        while len(curve) < len(rates):
+            rate = rates[len(curve)]
+            tested.base_rates = [rate * share for share in shares]
+            overflows = tested.overflows
+            built.steps.train_on(next(batches))
+            loss = built.metrics_log.take_loss(name)
+            if loss is None:
+                idle_steps += 1
+                if idle_steps == _IDLE_STEPS and not curve:
+                    state.step = max(state.step, last_step)
+                elif idle_steps > _IDLE_STEPS * (2 + len(curve)):
+                    raise UsageError(f"train_step hardly ever updates {name}, so its rate can't be tested.")
+                continue
+            if tested.overflows > overflows and math.isfinite(loss):
+                continue  # fp16 skipped it, and will try again with a lower scale
+            mean = _SMOOTHING * mean + (1 - _SMOOTHING) * loss
+            smoothed = mean / (1 - _SMOOTHING ** (len(curve) + 1))
+            if not math.isfinite(loss) or tested.skips_in_a_row or _diverged(curve, smoothed):
+                break
+            curve.append({"lr": rate, "loss": loss, "smoothed": smoothed})
+    return curve
+
+
+def _shares_of_first(rates: list[float]) -> list[float]:
+    """The parameter groups keep their ratios."""
+    if not rates[0]:
+        return [1.0] * len(rates)
+    return [rate / rates[0] for rate in rates]
 
 
 def _diverged(curve: list[dict[str, float]], smoothed: float) -> bool:
     if len(curve) < _SETTLING:
         return False
-    best, first = min(point["smoothed"] for point in curve), curve[_SETTLING - 1]["smoothed"]
+    best = min(point["smoothed"] for point in curve)
+    first = curve[_SETTLING - 1]["smoothed"]
     return smoothed > max(first, best + 3 * max(abs(best), (first - best) / 2))
 
 
 def read_curve(curve: list[dict[str, float]]) -> dict[str, Any]:
+    """Suggest the rate at which the smoothed loss falls fastest, or say why there is none."""
     if len(curve) <= _SETTLING + 2 * _REACH:
         return _nothing(f"The curve has only {len(curve)} points. Lower min_lr, or take more steps.", None)
     rates, losses, smoothed = (np.array([point[key] for point in curve]) for key in ("lr", "loss", "smoothed"))
@@ -109,11 +131,10 @@ def read_curve(curve: list[dict[str, float]]) -> dict[str, Any]:
         return _nothing("The loss never falls by more than its noise. Widen the range, or use a larger batch.", minimum)
     places = np.arange(_SETTLING, min(lowest, len(curve) - _REACH))
     steepest = int(places[(smoothed[places + _REACH] - smoothed[places - _REACH]).argmin()])
-    if steepest in (_SETTLING, len(curve) - _REACH - 1):
-        return _nothing(
-            f"The loss falls fastest at the {'start' if steepest == _SETTLING else 'end'} of the range. Widen it.",
-            minimum,
-        )
+    if steepest == _SETTLING:
+        return _nothing("The loss falls fastest at the start of the range. Widen it.", minimum)
+    if steepest == len(curve) - _REACH - 1:
+        return _nothing("The loss falls fastest at the end of the range. Widen it.", minimum)
     return {"suggestion": float(rates[steepest]), "minimum": minimum, "reason": None}
 
 

@@ -1,184 +1,224 @@
-"""An evaluation, as the task's `evaluate` sees it."""
-
-from __future__ import annotations
+"""The `st.Evaluation` that a task gets, and the pass that runs the task's `evaluate` with it."""
 
 import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.data.dealing import MicroBatch
-from scaletrain.data.feed import Batches
+from scaletrain.data.feed import Batches, Feed
 from scaletrain.data.rows import join_rows, split_rows
 from scaletrain.distributed.device import autocast, free_memory
 from scaletrain.errors import DataError, UsageError, explained, suggest
 from scaletrain.reporting.images import write_grid
+from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means, reduce_means
 from scaletrain.seeds import derive, seed_all
-from scaletrain.task import Context, CountFunction, LossFunction, describe, overrides
+from scaletrain.task import Context, CountFunction, Evaluation, LossFunction, Task, describe, overrides
 from scaletrain.train_module.losses import Cache, call_count, call_loss
-
-if TYPE_CHECKING:
-    from scaletrain.trainer.run import Run
+from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.state import TrainState
 
 log = logging.getLogger("scaletrain")
+
+NEEDS = 'evaluation takes an evaluate(ev) method, or a loss() and a "val" set.'
 
 
 class Interrupted(BaseException):
     """The run has to stop, and can't wait for its evaluation. A task's `except Exception` lets this pass."""
 
 
-class Evaluation:
-    """Every rank must call `mean` and `collect` alike, because they combine all ranks' results."""
+@dataclass(frozen=True)
+class EvaluationInputs:
+    """What an evaluation works on."""
 
-    def __init__(self, run: Run) -> None:
-        self.step: int = run.step
-        self.models: Mapping[str, Any] = run.models.modules
-        self.device: torch.device = run.world.device
-        self.sets: list[str] = [name for name in run.feeds if name != "train"]
-        self._run = run
-        self._metrics: dict[str, float] = {}
+    module: TrainModule
+    state: TrainState
+    feeds: Mapping[str, Feed]
+    metrics_log: MetricsLog
+
+    @cached_property
+    def is_possible(self) -> bool:
+        return can_evaluate(self.module.task, self.feeds)
+
+
+def can_evaluate(task: Task, feeds: Mapping[str, Feed]) -> bool:
+    """Whether the task has what `NEEDS` names."""
+    return overrides(task, "evaluate") or (len(feeds) > 1 and overrides(task, "loss"))
+
+
+class SetEvaluation(Evaluation):
+    """Runs the task's functions over its sets. `interruption` is asked on all ranks between two batches."""
+
+    def __init__(self, inputs: EvaluationInputs, interruption: Callable[[], str | None]) -> None:
+        self.step = inputs.state.step
+        self.models = inputs.module.models.modules
+        self.device = inputs.module.world.device
+        self.sets = [name for name in inputs.feeds if name != "train"]
+        self.recorded: dict[str, float] = {}
+        self._inputs = inputs
+        self._module = inputs.module
+        self._world = inputs.module.world
+        self._interruption = interruption
         self._seed("between")
 
     def mean(self, data: str, fn: LossFunction, count: CountFunction | None = None, *, name: str = "loss") -> float:
-        """The count-weighted mean of `fn(batch, ctx)` over the set `data`, in which each example counts once.
-
-        It is recorded as "<data>/<name>", and what `fn` passes to `ctx.log` is recorded beside it.
-        """
         means = Means()
 
         def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
             value = call_loss(fn, batch, ctx)
-            if weight := call_count(count or self._run.task.count, micro):
-                means.add(self._run.metrics_log.with_loss(ctx._logged, value, name), weight)
+            weight = call_count(count or self._module.task.count, micro)
+            if weight:
+                means.add(self._inputs.metrics_log.with_loss(ctx._logged, value, name), weight)
 
         self._visit(data, add)
-        if not (results := reduce_means({data: means.totals()}, self._run.world)):
+        results = reduce_means({data: means.totals()}, self._world)
+        if not results:
             log.warning("step %d: the count of the set %r is zero, so it has no mean.", self.step, data)
-        self._metrics |= results
+        self.recorded |= results
         return results.get(f"{data}/{name}", math.nan)
 
     def collect(self, data: str, fn: Callable[[Any, Context], Any]) -> Any:
-        """What `fn(batch, ctx)` gives for each example of the set `data`, in the set's order, on every rank's CPU.
-
-        `fn` returns a tensor or a list with a row for each example, or a tuple or dict of them.
-        """
-        own: dict[int, Any] = {}
+        own_rows: dict[int, Any] = {}
 
         def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
             rows = split_rows(fn(batch, ctx), len(micro.indices))
             if not micro.filler:
-                own.update(zip(micro.indices, rows, strict=True))
+                own_rows.update(zip(micro.indices, rows, strict=True))
 
         self._visit(data, add)
-        everyone = {index: row for theirs in self._run.world.all_gather(own) for index, row in theirs.items()}
-        return join_rows([everyone[index] for index in sorted(everyone)])
+        all_rows: dict[int, Any] = {}
+        for of_one_rank in self._world.all_gather(own_rows):
+            all_rows |= of_one_rank
+        return join_rows([all_rows[index] for index in sorted(all_rows)])
 
     def log(self, **values: float | torch.Tensor) -> None:
-        """Record rank 0's numbers as "val/<name>". A name with a slash, from a dict, is kept as it is."""
-        self._metrics |= {name if "/" in name else f"val/{name}": float(value) for name, value in values.items()}
+        for name, value in values.items():
+            if "/" not in name:
+                name = f"val/{name}"
+            self.recorded[name] = float(value)
 
     def images(self, name: str, images: torch.Tensor, *, columns: int | None = None) -> None:
-        """Write rank 0's `images`, (N, 1 or 3, height, width) and from 0 to 1, to samples/<name>-<step>.png."""
         if not (isinstance(images, torch.Tensor) and images.ndim == 4 and images.shape[1] in (1, 3) and images.numel()):
             raise UsageError(f"ev.images takes a tensor of shape (N, 1 or 3, height, width), not {describe(images)}.")
-        self._sample(name, "png", lambda path: write_grid(path, images, columns))
+        self._write_sample(name, "png", lambda path: write_grid(path, images, columns))
 
     def text(self, name: str, text: str | Sequence[str]) -> None:
-        """Write rank 0's `text`, or several, to samples/<name>-<step>.txt."""
-        if not (isinstance(text, str | list | tuple) and all(isinstance(item, str) for item in text)):
+        if isinstance(text, str):
+            text = [text]
+        if not (isinstance(text, list | tuple) and all(isinstance(item, str) for item in text)):
             raise UsageError(f"ev.text takes a string or a list of them, not {describe(text)}.")
-        joined = text if isinstance(text, str) else "\n\n-----\n\n".join(text)
-        self._sample(name, "txt", lambda path: path.write_bytes(joined.encode(errors="backslashreplace")))
+        joined = "\n\n-----\n\n".join(text)
+        self._write_sample(name, "txt", lambda path: path.write_bytes(joined.encode(errors="backslashreplace")))
 
-    def _sample(self, name: str, suffix: str, write: Callable[[Path], object]) -> None:
+    def _write_sample(self, name: str, suffix: str, write: Callable[[Path], object]) -> None:
         if not re.fullmatch(NAME_PATTERN, name):
             raise UsageError(f"{name!r} can't name a sample: use letters, digits, '_', '-' and '.' in the name.")
-        if self._run.world.is_main:
-            with explained(f"write a sample to {self._run.folder}"):
-                (folder := self._run.folder / "samples").mkdir(parents=True, exist_ok=True)
-                write(folder / f"{name}-{self.step:08d}.{suffix}")
+        if not self._world.is_main:
+            return
+        run_folder = Path(self._module.config.output_dir).expanduser()
+        with explained(f"write a sample to {run_folder}"):
+            samples = run_folder / "samples"
+            samples.mkdir(parents=True, exist_ok=True)
+            write(samples / f"{name}-{self.step:08d}.{suffix}")
 
     def _visit(self, data: str, visit: Callable[[MicroBatch, Any, Context], None]) -> None:
-        run, settings = self._run, self._run.config.eval
-        if data not in run.feeds:
-            raise UsageError(f"evaluate names {data!r}, but data() has no such set. {suggest(data, run.feeds)}")
-        batches = run.feeds[data].once(settings.batch_size or run.micro_batch_size, settings.max_examples)
+        """Call `visit` on each of this rank's micro-batches of the set `data`."""
+        module = self._module
+        state = self._inputs.state
+        feeds = self._inputs.feeds
+        if data not in feeds:
+            raise UsageError(f"evaluate names {data!r}, but data() has no such set. {suggest(data, feeds)}")
+        settings = module.config.eval
+        batches = feeds[data].once(settings.batch_size or feeds[data].loading.micro_batch_size, settings.max_examples)
         with autocast(self.device, torch.float32), closing(batches):
             for micro in self._until_interrupted(batches):
                 self._seed(data, micro.indices[0])
-                run.world.heartbeat.beat()
-                run.backend.start_pass()
-                with autocast(self.device, run.dtype):
-                    visit(micro, run.on_device(micro), run.context(Cache(), run.position.epoch))
-                run.backend.end_pass()
+                self._world.heartbeat.beat()
+                module.backend.start_pass()
+                with autocast(self.device, module.dtype):
+                    visit(micro, module.on_device(micro), module.context(state, Cache(), state.position.epoch))
+                module.backend.end_pass()
         self._seed("between")
 
     def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
         while True:
-            self._run.backend.start_batch()  # before the loading, in which the ranks talk too
+            self._module.backend.start_batch()  # before the loading, in which the ranks talk too
             batch = next(batches, None)
             if batch is None:
                 return
-            if reason := self._run.interruption():
+            reason = self._interruption()
+            if reason:
                 raise Interrupted(reason)
             if batch.size():
                 yield from batch.micro_batches
 
     def _seed(self, *place: int | str) -> None:
         # Not a function of the step, so that samples from different steps show the same noise.
-        seed_all(derive(self._run.config.seed, "evaluation", *place), self.device)
+        seed_all(derive(self._module.config.seed, "evaluation", *place), self.device)
 
 
-def evaluate(run: Run) -> dict[str, float]:
-    evaluation = Evaluation(run)
-    interruptions: list[BaseException] = []
+def evaluate(
+    inputs: EvaluationInputs,
+    weights: AbstractContextManager[Any],
+    interruption: Callable[[], str | None] = lambda: None,
+) -> dict[str, float]:
+    """Rank 0's metrics, on every rank. `weights` is a context in which the models have the weights to evaluate."""
+    module = inputs.module
+    evaluation = SetEvaluation(inputs, interruption)
+    cut_short: list[BaseException] = []
 
     def call() -> None:
         try:
-            run.task.evaluate(evaluation)
-        except (Interrupted, DataError) as interruption:  # raised once the engines and the weights are as they were
-            interruptions.append(interruption)
+            module.task.evaluate(evaluation)
+        except (Interrupted, DataError) as error:  # raised once the engines and the weights are as they were
+            cut_short.append(error)
 
-    with run.world.heartbeat.during("evaluating"), ExitStack() as stack:
-        if run.ema and run.config.ema and run.config.ema.evaluate:
-            run.before_optimizer_step()
-            stack.enter_context(run.ema.in_place_of_the_weights())
-        with _eval_mode(run), autocast(run.world.device, run.dtype):
-            run.backend.infer(call, _gathers_weights(run))
-    if interruptions:
-        raise interruptions[0]
-    return run.world.on_main(lambda: evaluation._metrics)
+    world = module.world
+    with world.heartbeat.during("evaluating"), weights, _eval_mode(module), autocast(world.device, module.dtype):
+        module.backend.infer(call, _gathers_weights(module))
+    if cut_short:
+        raise cut_short[0]
+    return world.on_main(lambda: evaluation.recorded)
 
 
-def _gathers_weights(run: Run) -> bool:
-    world, wanted = run.world, run.config.eval.whole_weights
-    if not (needed := run.backend.gathered_bytes()) or not overrides(run.task, "evaluate"):
+def _gathers_weights(module: TrainModule) -> bool:
+    needed = module.backend.gathered_bytes()
+    if not needed or not overrides(module.task, "evaluate"):
         return False
+    wanted = module.config.eval.whole_weights
+    if wanted is not None:
+        return wanted
+    world = module.world
     # Half of what is free stays for activations and a generation's cache.
-    return all(world.all_gather(2 * needed < free_memory(world.device, world.local_size))) if wanted is None else wanted
+    return all(world.all_gather(2 * needed < free_memory(world.device, world.local_size)))
 
 
 @contextmanager
-def _eval_mode(run: Run) -> Iterator[None]:
+def _eval_mode(module: TrainModule) -> Iterator[None]:
     """Buffers are put back too: some modules update them whatever their mode."""
-    modes = {module: module.training for model in run.models.trained.values() for module in model.modules()}
-    with run.backend.train_step():  # a module's own `train` may change weights, as loralib's merges them
-        for model in run.models.trained.values():
+    models = module.models.trained.values()
+    modes: dict[torch.nn.Module, bool] = {}
+    for model in models:
+        modes |= {layer: layer.training for layer in model.modules()}
+    with module.backend.train_step():  # a module's own `train` may change weights, as loralib's merges them
+        for model in models:
             model.eval()
-    run.buffers.start_update()
+    module.buffers.start_update()
     try:
         yield
-        run.buffers.undo_update()
-        with run.backend.train_step():
-            for model in run.models.trained.values():
+        module.buffers.undo_update()
+        with module.backend.train_step():
+            for model in models:
                 model.train(modes[model])
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for layer, training in modes.items():
+            layer.training = training

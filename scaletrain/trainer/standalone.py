@@ -1,11 +1,13 @@
-"""An evaluation by itself."""
+"""`st.evaluate`: an evaluation by itself."""
 
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from scaletrain.checkpoint.folder.store import Store, damage_report, open_newest
+from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import BackendConfig, Config
@@ -13,11 +15,12 @@ from scaletrain.distributed.device import release_memory
 from scaletrain.errors import UsageError
 from scaletrain.task import Task
 from scaletrain.train_module import evaluation
-from scaletrain.trainer.run import NEEDS, Run
-from scaletrain.trainer.state import adopt, check_fit, read_tensors
+from scaletrain.trainer.assembly import Assembly, assemble
 from scaletrain.trainer.supervision import prepared_task, supervised
 
 log = logging.getLogger("scaletrain")
+
+_ONLY_FOR_TRAINING = ("optimizers", "position")  # these need not fit, and their tensors aren't read
 
 
 def evaluate(
@@ -31,36 +34,60 @@ def evaluate(
     Args:
         checkpoint: A checkpoint or a run. Default: the newest in `output_dir`, or else the config's `weights`.
     """
-    config = load_config(config)
-    # What "auto" would choose is a matter of training's memory.
-    chosen = {"backend": BackendConfig()} if config.backend.name == "auto" else {}
-    config = config.model_copy(update=chosen | ({"micro_batch_size": 1} if config.micro_batch_size == "auto" else {}))
-    metrics = _evaluate(config, task, checkpoint)
+    metrics = _evaluate(_without_auto(load_config(config)), task, checkpoint)
     release_memory()
     return metrics
+
+
+def _without_auto(config: Config) -> Config:
+    """What "auto" would choose is a matter of training's memory."""
+    chosen: dict[str, Any] = {}
+    if config.backend.name == "auto":
+        chosen["backend"] = BackendConfig()
+    if config.micro_batch_size == "auto":
+        chosen["micro_batch_size"] = 1
+    return config.model_copy(update=chosen)
 
 
 def _evaluate(
     config: Config, task: Task | type[Task] | None, checkpoint: str | os.PathLike[str] | None
 ) -> dict[str, float]:
     with supervised(config) as (world, _, cleanup):
-        folder = Path(checkpoint or config.output_dir).expanduser()
-        from_weights = checkpoint is None and bool(config.weights)
-        path = world.on_main(
-            lambda: None if from_weights and not Store(folder).checkpoints() else open_newest(folder).path
-        )
-        stored = open_newest(path) if path else None
-        first_seed = stored.manifest.first_seed if stored else None
-        run = Run(config, prepared_task(config, task, world, first_seed), world, first_seed, cleanup)
-        if not run.evaluates:
-            raise UsageError(f"There is nothing to evaluate: {NEEDS}")
+        path = world.on_main(lambda: _find_checkpoint(config, checkpoint))
+        stored = None
+        first_seed = None
+        if path:
+            stored = open_newest(path)
+            first_seed = stored.manifest.first_seed
+        prepared = prepared_task(config, task, world, first_seed, needs_step=False)
+        built = assemble(config, prepared, world, first_seed, cleanup)
+        inputs = built.evaluation_inputs()
+        if not inputs.is_possible:
+            raise UsageError(f"There is nothing to evaluate: {evaluation.NEEDS}")
         if stored:
-            run.feed.sample = {}  # other training data is no reason to refuse an evaluation
-            check_fit(run, stored, training=False)
-            try:
-                adopt(run, stored.manifest, read_tensors(run, stored, training=False))
-            except DamagedError as error:
-                raise damage_report(stored.path, error) from None
+            _load(built, stored)
         log.info("Evaluating %s.", path or "the starting weights")
-        metrics = {"step": run.step, **evaluation.evaluate(run)}
+        metrics = {"step": built.state.step, **evaluation.evaluate(inputs, built.ema.for_evaluation())}
     return metrics
+
+
+def _find_checkpoint(config: Config, named: str | os.PathLike[str] | None) -> Path | None:
+    """None where the config's `weights` are to be evaluated."""
+    folder = Path(named or config.output_dir).expanduser()
+    if named is None and config.weights and not Store(folder).checkpoints():
+        return None
+    return open_newest(folder).path
+
+
+def _load(built: Assembly, checkpoint: Checkpoint) -> None:
+    built.feeds["train"].sample = {}  # other training data is no reason to refuse an evaluation
+    snapshots = built.snapshots()
+    try:
+        states = snapshots.read(checkpoint)
+        misfits = snapshots.misfits(checkpoint.manifest, states, without=_ONLY_FOR_TRAINING)
+        if misfits:
+            raise UsageError(f"{checkpoint.path} doesn't fit the task's models: {'; '.join(misfits)}.")
+        snapshots.fill(checkpoint, states, without=_ONLY_FOR_TRAINING)
+        snapshots.adopt(states)
+    except DamagedError as error:
+        raise damage_report(checkpoint.path, error) from None

@@ -5,94 +5,146 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from scaletrain.config.schema import Config
+from scaletrain.data.feed import Feed
 from scaletrain.distributed.device import device_name
+from scaletrain.optim.updater import Updater
 from scaletrain.reporting.console import memory_words, table
-from scaletrain.trainer.run import UNKNOWN, Run
+from scaletrain.reporting.metrics.record import Record
+from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.state import UNKNOWN, TrainState
+from scaletrain.trainer.result import Result
+
+Totals = Mapping[str, float]  # the examples, tokens and seconds of a run so far
 
 
-def summary(run: Run) -> str:
-    config, world = run.config, run.world
-    options = [run.precision + " (auto)" * (config.precision == "auto")]
-    options += ["activation checkpointing"] * bool(config.activation_checkpointing) + ["compiled"] * config.compile
-    rows = [
-        ("backend", f"{config.backend.name} on {world.size} rank(s), {device_name(world.device)}, {', '.join(options)}")
-    ]
-    for name, (size, trainable) in run.models.sizes.items():
-        state = (
-            "frozen" + " and sharded" * (name in run.backend.frozen)
-            if name not in run.models.trained
-            else f"{trainable:,} trainable"
-        )
-        rows.append((f"model {name}", f"{size:,} parameters, {state}, {len(run.models.blocks[name])} blocks"))
-    for name, updater in run.updaters.items():
-        engine = updater.engine.title + f", {run.precision} working weights" * updater.engine.half_weights
-        clipping = f", clipped at {updater.spec.clip_norm:g}" if updater.spec.clip_norm else ""
-        rows.append(
-            (f"optimizer {name}", f"{updater.spec.plan.title}, lr {updater.base_rates[0]:g}{clipping} ({engine})")
-        )
-    room = run.micro_batch_size * world.size * run.rounds
-    product = f"{run.micro_batch_size} per micro-batch x {world.size} rank(s) x {run.rounds} accumulated"
-    if config.micro_batch_tokens:
-        product, room = f"micro-batches of up to {config.micro_batch_tokens:,} tokens on {world.size} rank(s)", 0
-    spare = f", {room - config.batch_size} places unused" if room > config.batch_size else ""
-    total = f"{config.epochs} epoch(s)" if run.total_steps == UNKNOWN else f"{run.total_steps:,}"
-    stop = f", stopping at {run.last_step:,}" if run.last_step < run.total_steps else ""
-    rows += [
-        ("batch", f"{config.batch_size} = {product}{spare}"),
-        ("data", run.feed.describe()),
-        ("steps", f"{run.step:,} of {total} done{stop}"),
-        ("output", str(run.folder)),
-    ]
-    if config.ema:
-        rows.append(("ema", f"decay {config.ema.decay:g}" + ", and evaluation uses it" * config.ema.evaluate))
+def opening_summary(module: TrainModule, state: TrainState, feed: Feed) -> str:
+    """A table of what is about to be trained, and how."""
+    config = module.config
+    rows = [("backend", _backend(module))]
+    rows += [(f"model {name}", _model(module, name)) for name in module.models.sizes]
+    rows += [(f"optimizer {name}", _optimizer(updater, module.precision)) for name, updater in module.updaters.items()]
+    rows.append(("batch", _batch(feed)))
+    rows.append(("data", feed.describe()))
+    rows.append(("steps", _steps(config, state)))
+    rows.append(("output", str(Path(config.output_dir).expanduser())))
+    if config.ema and config.ema.evaluate:
+        rows.append(("ema", f"decay {config.ema.decay:g}, and evaluation uses it"))
+    elif config.ema:
+        rows.append(("ema", f"decay {config.ema.decay:g}"))
     rows += [("adopted", note) for note in config._adopted or ()]
     return table(rows)
 
 
-def closing_summary(
-    run: Run, first_step: int, first_totals: Mapping[str, float], reason: str | None, checkpoint: Path
-) -> str:
-    """`first_step` and `first_totals` are those that this start began with."""
-    if run.step == first_step:
-        lines = [f"Nothing was trained: {_why_nothing(run, reason)}"]
+def _backend(module: TrainModule) -> str:
+    config = module.config
+    words = [f"{config.backend.name} on {module.world.size} rank(s)", device_name(module.world.device)]
+    if config.precision == "auto":
+        words.append(f"{module.precision} (auto)")
     else:
-        lines = _what_was_trained(run, first_step, first_totals)
-    if (best := run.monitors.records.get("best")) and best.value is not None:
+        words.append(module.precision)
+    if config.activation_checkpointing:
+        words.append("activation checkpointing")
+    if config.compile:
+        words.append("compiled")
+    return ", ".join(words)
+
+
+def _model(module: TrainModule, name: str) -> str:
+    size, trainable = module.models.sizes[name]
+    if name in module.models.trained:
+        role = f"{trainable:,} trainable"
+    elif name in module.backend.frozen:
+        role = "frozen and sharded"
+    else:
+        role = "frozen"
+    return f"{size:,} parameters, {role}, {len(module.models.blocks[name])} blocks"
+
+
+def _optimizer(updater: Updater, precision: str) -> str:
+    settings = f"{updater.spec.plan.title}, lr {updater.base_rates[0]:g}"
+    if updater.spec.clip_norm:
+        settings += f", clipped at {updater.spec.clip_norm:g}"
+    engine = updater.engine.title
+    if updater.engine.half_weights:
+        engine += f", {precision} working weights"
+    return f"{settings} ({engine})"
+
+
+def _batch(feed: Feed) -> str:
+    loading = feed.loading
+    ranks = loading.world.mesh.data_size
+    if loading.micro_batch_tokens:
+        return f"{loading.batch_size} = micro-batches of up to {loading.micro_batch_tokens:,} tokens on {ranks} rank(s)"
+    product = f"{loading.micro_batch_size} per micro-batch x {ranks} rank(s) x {loading.rounds} accumulated"
+    unused = loading.micro_batch_size * ranks * loading.rounds - loading.batch_size
+    if unused > 0:
+        product += f", {unused} places unused"
+    return f"{loading.batch_size} = {product}"
+
+
+def _steps(config: Config, state: TrainState) -> str:
+    total = f"{state.total_steps:,}"
+    if state.total_steps == UNKNOWN:
+        total = f"{config.epochs} epoch(s)"
+    text = f"{state.step:,} of {total} done"
+    if state.last_step < state.total_steps:
+        text += f", stopping at {state.last_step:,}"
+    return text
+
+
+def closing_summary(
+    result: Result, config: Config, state: TrainState, first_totals: Totals, totals: Totals, best: Record | None
+) -> str:
+    """`first_totals` are those that this start began with."""
+    if result.steps_trained:
+        lines = _what_was_trained(result, first_totals, totals)
+    else:
+        lines = [f"Nothing was trained: {_why_nothing(result, config, state)}"]
+    if best and best.value is not None:
         lines.append(f"Best {best.metric}: {best.value:.4g}, at step {best.step}. `scaletrain export --best` takes it.")
-    ending = "Stopped" if run.step < run.total_steps else "Finished"
-    if reason or run.monitors.exhausted:
-        ending = f"Stopped by {reason or 'early_stopping'}"
-    elif run.step == first_step:
-        ending = "Still"
-    return "\n".join([*lines, f"{ending} at step {run.step}. Checkpoint: {checkpoint}"])
+    lines.append(f"{_ending(result, state)} at step {result.step}. Checkpoint: {result.checkpoint}")
+    return "\n".join(lines)
 
 
-def _what_was_trained(run: Run, first_step: int, first_totals: Mapping[str, float]) -> list[str]:
-    totals = run.metrics_log.throughput.totals
-    own = {key: total - first_totals.get(key, 0) for key, total in totals.items()}
-    lines = [f"Trained on {_amounts(own)}: {run.step - first_step:,} step(s), from step {first_step:,}."]
+def _ending(result: Result, state: TrainState) -> str:
+    if result.interrupted or result.stopped_early:
+        return f"Stopped by {result.interrupted or 'early_stopping'}"
+    if not result.steps_trained:
+        return "Still"
+    if state.step < state.total_steps:
+        return "Stopped"
+    return "Finished"
+
+
+def _what_was_trained(result: Result, first_totals: Totals, totals: Totals) -> list[str]:
+    first_step = result.step - result.steps_trained
+    of_this_start = {key: total - first_totals.get(key, 0) for key, total in totals.items()}
+    lines = [f"Trained on {_amounts(of_this_start)}: {result.steps_trained:,} step(s), from step {first_step:,}."]
     if first_step:
         lines.append(f"With its earlier starts, the run has seen {_amounts(totals)}.")
-    memory = memory_words(run.metrics_log.last_row, process="process_peak")
+    memory = memory_words(result.metrics, process="process_peak")
     if memory:
         lines.append(f"Memory of the worst rank, with the peaks of its process: {', '.join(memory)}.")
     return lines
 
 
-def _amounts(totals: Mapping[str, float]) -> str:
+def _amounts(totals: Totals) -> str:
     units = [unit for unit in ("examples", "tokens") if f"total/{unit}" in totals]
     amounts = " and ".join(f"{totals[f'total/{unit}']:,.0f} {unit}" for unit in units)
     return f"{amounts} in {tqdm.format_interval(totals['time/total_seconds'])}"
 
 
-def _why_nothing(run: Run, reason: str | None) -> str:
-    if reason:
-        return f"{reason} stopped this start before its first step."
-    if run.monitors.exhausted:
-        cause, fix = "early_stopping had already ended the run", "Raise its patience"
+def _why_nothing(result: Result, config: Config, state: TrainState) -> str:
+    afresh = "to go on, or choose another output_dir to start afresh."
+    if result.interrupted:
+        return f"{result.interrupted} stopped this start before its first step."
+    if result.stopped_early:
+        return f"early_stopping had already ended the run. Raise its patience {afresh}"
+    if state.step < state.total_steps:
+        key = "stop_at_step"
+    elif config.steps:
+        key = "steps"
     else:
-        key = "steps" if run.config.steps else "epochs"
-        if run.step < run.total_steps:
-            key = "stop_at_step"
-        cause, fix = f"the run is at step {run.step:,}, and `{key}` is {getattr(run.config, key):,}", "Raise that"
-    return f"{cause}. {fix} to go on, or choose another output_dir to start afresh."
+        key = "epochs"
+    return f"the run is at step {state.step:,}, and `{key}` is {getattr(config, key):,}. Raise that {afresh}"

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from scaletrain import torch_internals
 from scaletrain.config.schema import Config
 from scaletrain.distributed.agreement import require_same_setup
 from scaletrain.distributed.device import kernel_settings, release_memory, reset_peak_memory
@@ -31,7 +32,11 @@ def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Wa
         surroundings.enter_context(console(speaks=world.is_main))
         watchdog = surroundings.enter_context(Watchdog(config.watchdog, world))
         cleanup = surroundings.enter_context(ExitStack())
-        with watchdog.reporting() if reports else _abandoning(cleanup):
+        on_failure = _abandoning(cleanup)
+        if reports:
+            on_failure = watchdog.reporting()
+        with on_failure:
+            torch_internals.check()
             require_same_setup(config, world)
             cleanup.enter_context(kernel_settings(config.tf32, config.cudnn_benchmark, config.deterministic))
             if world.device.type == "cuda":
@@ -50,8 +55,17 @@ def _abandoning(cleanup: ExitStack) -> Iterator[None]:
         raise
 
 
+def general_memory_advice(world: World) -> str:
+    """What to change after running out of memory, where the planner can't say."""
+    return (
+        "Try a smaller micro_batch_size, activation_checkpointing or another backend; see `scaletrain plan`. "
+        "The same command then resumes from the last checkpoint."
+    )
+
+
 @contextmanager
 def explaining_memory(advise: Callable[[World], str], world: World) -> Iterator[None]:
+    """Turns an allocator's error into one that says where it happened, and what `advise` suggests."""
     try:
         yield
     except Exception as error:
@@ -62,10 +76,18 @@ def explaining_memory(advise: Callable[[World], str], world: World) -> Iterator[
         raise OutOfMemory(f"{where}. {advise(world)}") from error
 
 
-def prepared_task(config: Config, given: Task | type[Task] | None, world: World, first_seed: int | None = None) -> Task:
+def prepared_task(
+    config: Config,
+    given: Task | type[Task] | None,
+    world: World,
+    first_seed: int | None = None,
+    needs_step: bool = True,
+) -> Task:
     """A resume gives the run's `first_seed`, so that the task draws what it drew then, whatever `seed` is now."""
-    seed_all(config.seed if first_seed is None else first_seed, world.device)
+    if first_seed is None:
+        first_seed = config.seed
+    seed_all(first_seed, world.device)
     with lasting():  # the task's file may set variables as it is imported
-        task = build_task(config, given)
+        task = build_task(config, given, needs_step)
     check_optimizer_keys(task, config)
     return task

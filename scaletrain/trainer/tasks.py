@@ -34,8 +34,11 @@ def task_class(config: Config) -> type[Task]:
     return found
 
 
-def build_task(config: Config, given: Task | type[Task] | None) -> Task:
-    """The task that was `given`, an instance of the class that was, or else one of the config's class."""
+def build_task(config: Config, given: Task | type[Task] | None, needs_step: bool = True) -> Task:
+    """The task that was `given`, an instance of the class that was, or else one of the config's class.
+
+    Without `needs_step`, it may lack both `loss` and `train_step`.
+    """
     if isinstance(given, Task):
         task = given
         if config.task_args:
@@ -45,7 +48,7 @@ def build_task(config: Config, given: Task | type[Task] | None) -> Task:
         task = kind(**task_arguments(kind, config))
     else:
         raise UsageError(f"The task should be an st.Task, not {describe(given)}.")
-    if not (overrides(task, "loss") or overrides(task, "train_step")):
+    if needs_step and not (overrides(task, "loss") or overrides(task, "train_step")):
         raise UsageError(f"{type(task).__name__} needs a loss(batch, ctx) method, or a train_step(step) of its own.")
     return task
 

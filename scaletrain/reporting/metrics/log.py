@@ -33,7 +33,9 @@ class MetricsLog:
     """Keeps what the steps measure, on the device, until a row is due."""
 
     def __init__(self, folder: Path, world: World, peak_flops: float | None) -> None:
-        self._path, self._world, self._peak_flops = folder / METRICS, world, peak_flops
+        self._path = folder / METRICS
+        self._world = world
+        self._peak_flops = peak_flops
         self._means: dict[str, Means] = {}  # by optimizer, of an update since the last row
         self._facts: dict[str, Figures] = {}
         self._logged: dict[str, float | torch.Tensor] = {}
@@ -54,11 +56,13 @@ class MetricsLog:
         self._losses.start_step(step + 1, epoch, begins_epoch)
 
     def mark(self) -> Callable[[], None]:
-        """Returns a function that forgets what has been logged and counted since, for a step that is taken back."""
-        totals, logged = dict(self.throughput.totals), dict(self._logged)
+        """Returns a function that forgets what has been logged since, for a step that is taken back."""
+        logged = dict(self._logged)
+        position = self._position
 
         def go_back() -> None:
-            self.throughput.totals, self._logged = totals, logged
+            self._logged = logged
+            self._position = position
 
         return go_back
 
@@ -72,7 +76,9 @@ class MetricsLog:
         """Keep rank 0's `values` for the next row, under their plain names."""
         if self._world.is_main:
             for name, value in values.items():
-                self._logged[name] = value.detach().clone() if isinstance(value, torch.Tensor) else value
+                if isinstance(value, torch.Tensor):
+                    value = value.detach().clone()
+                self._logged[name] = value
 
     def with_loss(self, logged: Mapping[str, Any], loss: torch.Tensor, name: str = "loss") -> dict[str, Any]:
         """What a micro-batch logged, and its `loss` under `name`. Neither replaces the other."""
@@ -85,14 +91,18 @@ class MetricsLog:
     def take_loss(self, optimizer: str) -> float | None:
         """The loss of an update since the last call, without writing a row. Every rank must call this."""
         means = self._means.pop(optimizer, None)
-        return None if means is None else self._world.sum([means.total("loss")])[0]
+        if means is None:
+            return None
+        return self._world.sum([means.total("loss")])[0]
 
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
         """Every rank must call this."""
         everyone = self._collect(steps_left, measure=True)
         updates, machine, plain = self._world.on_main(lambda: self._row(everyone))
         self.latest |= updates
-        self._means, self._facts, self._logged = {}, {}, {}
+        self._means = {}
+        self._facts = {}
+        self._logged = {}
         measured = self._position | _flat(updates) | machine
         self._measured |= measured.keys()
         self._plain |= plain.keys()
@@ -104,8 +114,9 @@ class MetricsLog:
         """All ranks' shares on rank 0, and none elsewhere."""
         losses = self._losses.take_shares()
         totals = {name: means.totals() for name, means in self._means.items()}
-        # Read last, since the above waits for the device.
-        machine = self.throughput.read(steps_left) | memory_in_use(self._world.device) if measure else {}
+        machine: Figures = {}
+        if measure:  # last, since the above waits for the device
+            machine = self.throughput.read(steps_left) | memory_in_use(self._world.device)
         everyone = self._world.gather_on_main(_Share(totals, losses, machine))
         self._losses.add([share.losses for share in everyone])
         return everyone
@@ -113,9 +124,12 @@ class MetricsLog:
     def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
         updates = self._updates(everyone)
         machine = self._machine([share.machine for share in everyone])
-        taken = {"step", *self._position, *_flat(updates), *machine, *self._measured, *self._evaluated}
-        plain = {name: float(value) for name, value in self._logged.items()}
-        return updates, machine, self._names.apart_from(taken, plain)
+        return updates, machine, self._plain_figures({*_flat(updates), *machine})
+
+    def _plain_figures(self, also_taken: set[str]) -> Figures:
+        """What `log` was given, under names that nothing else has."""
+        taken = {"step", *self._position, *self._measured, *self._evaluated, *also_taken}
+        return self._names.apart_from(taken, {name: float(value) for name, value in self._logged.items()})
 
     def _updates(self, everyone: Sequence[_Share]) -> dict[str, Figures]:
         """By optimizer, the figures of its update since the last row."""
@@ -140,14 +154,16 @@ class MetricsLog:
             figures["speed/mfu"] = flops / len(everyone) / self._peak_flops
         return figures
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Every rank must call this. Rank 0's is the whole state."""
         everyone = self._collect()
-        latest = self.latest | self._updates(everyone) if everyone else {}
+        latest = {}
+        if everyone:
+            latest = self.latest | self._updates(everyone)
         names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
         return self._losses.state() | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses.load(state)
         self.throughput.totals |= state.get("totals", {})
         self.latest = dict(state.get("latest", {}))
@@ -167,6 +183,18 @@ class MetricsLog:
             self._put({"step": step, **metrics})
         self._evaluated |= metrics.keys()
         return metrics
+
+    def add_logged(self, step: int) -> None:
+        """Add to the row of `step` what has been logged since it was written. Every rank must call this."""
+        plain = self._world.on_main(lambda: self._plain_figures(set()))
+        self._logged = {}
+        if not plain:
+            return
+        self._plain |= plain.keys()
+        if self.last_row.get("step") == step:
+            self._put(self.last_row | _storable(plain), replacing=len(encode_row(self.last_row)))
+        else:
+            self._put({"step": step, **_storable(plain)})
 
     def _put(self, row: dict[str, Any], replacing: int = 0) -> None:
         self.last_row = row
@@ -190,8 +218,16 @@ def encode_row(row: Mapping[str, Any]) -> str:
 
 
 def _flat(updates: Mapping[str, Figures]) -> Figures:
-    return {name: value for figures in updates.values() for name, value in figures.items()}
+    flat: Figures = {}
+    for figures in updates.values():
+        flat |= figures
+    return flat
 
 
 def _storable(values: Mapping[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}  # JSON has no NaN
+    """JSON has no NaN, so None stands for what is not finite."""
+    storable: dict[str, float | None] = dict(values)
+    for name, value in values.items():
+        if not math.isfinite(value):
+            storable[name] = None
+    return storable

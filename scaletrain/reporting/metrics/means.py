@@ -27,6 +27,13 @@ class Means:
         terms = zip(self._values.get(name, ()), self._weights.get(name, ()), strict=True)
         return sum(float(value) * weight for value, weight in terms)
 
+    def total_on(self, name: str, device: torch.device) -> torch.Tensor:
+        """The same as a new tensor, so that the host doesn't wait for the device."""
+        total = torch.zeros((), device=device)
+        for value, weight in zip(self._values.get(name, ()), self._weights.get(name, ()), strict=True):
+            total += value * weight
+        return total
+
     def totals(self) -> Totals:
         fetch([self])
         return {name: (math.fsum(weights), self.total(name)) for name, weights in self._weights.items()}
@@ -35,25 +42,32 @@ class Means:
 def fetch(all_means: Iterable[Means]) -> None:
     """Turn their tensors into numbers, with one wait for the device."""
     places: dict[torch.device, list[tuple[list[Any], int]]] = {}
-    for values in (values for means in all_means for values in means._values.values()):
-        for index, value in enumerate(values):
-            if isinstance(value, torch.Tensor):
-                places.setdefault(value.device, []).append((values, index))
-    for own in places.values():
-        numbers = torch.stack([values[index] for values, index in own]).tolist()
-        for (values, index), number in zip(own, numbers, strict=True):
+    for means in all_means:
+        for values in means._values.values():
+            for index, value in enumerate(values):
+                if isinstance(value, torch.Tensor):
+                    places.setdefault(value.device, []).append((values, index))
+    for on_one_device in places.values():
+        numbers = torch.stack([values[index] for values, index in on_one_device]).tolist()
+        for (values, index), number in zip(on_one_device, numbers, strict=True):
             values[index] = number
 
 
 def combine(everyone: Sequence[Mapping[str, Totals]]) -> dict[str, float]:
     """The means over all ranks, as "<prefix>/<name>". Ranks may have logged different names."""
-    pairs: dict[str, list[tuple[float, float]]] = {}
-    for prefix, totals in (item for theirs in everyone for item in theirs.items()):
-        for name, pair in totals.items():
-            pairs.setdefault(f"{prefix}/{name}", []).append(pair)
-    return {name: sum(total for _, total in own) / sum(weight for weight, _ in own) for name, own in pairs.items()}
+    shares: dict[str, list[tuple[float, float]]] = {}
+    for of_one_rank in everyone:
+        for prefix, totals in of_one_rank.items():
+            for name, share in totals.items():
+                shares.setdefault(f"{prefix}/{name}", []).append(share)
+    return {name: _mean(of_all_ranks) for name, of_all_ranks in shares.items()}
+
+
+def _mean(shares: Sequence[tuple[float, float]]) -> float:
+    return sum(total for _, total in shares) / sum(weight for weight, _ in shares)
 
 
 def reduce_means(own: Mapping[str, Totals], world: World) -> dict[str, float]:
+    """`combine` over all ranks' totals, on every rank."""
     everyone = world.gather_on_main(own)
     return world.on_main(lambda: combine(everyone))

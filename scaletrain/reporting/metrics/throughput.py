@@ -16,21 +16,29 @@ FLOPS = "speed/flops_per_second"  # in a row; a rank's own reading holds its ope
 
 
 class Throughput:
+    """Counts examples, tokens and time: since the last reading, and over all starts of the run."""
+
     def __init__(self) -> None:
         self.totals: dict[str, float] = {"total/examples": 0, "time/total_seconds": 0.0}
         self.restart()
 
     def restart(self) -> None:
-        self._before = dict(self.totals)
-        self._steps, self._waited, self._aside, self._flops = 0, 0.0, 0.0, 0.0
+        self._totals_before = dict(self.totals)
+        self._steps = 0
+        self._waited = 0.0
+        self._aside = 0.0
+        self._flops = 0.0
         self._since = self._last = time.perf_counter()
 
     def add(self, examples: int, tokens: float | None, waited: float, own_flops: float) -> None:
+        """Count one step."""
         now = time.perf_counter()
-        self._steps, self._waited = self._steps + 1, self._waited + waited
+        self._steps += 1
+        self._waited += waited
+        self._flops += own_flops
         self.totals["total/examples"] += examples
         self.totals["time/total_seconds"] += now - self._last
-        self._last, self._flops = now, self._flops + own_flops
+        self._last = now
         if tokens is not None:
             self.totals["total/tokens"] = self.totals.get("total/tokens", 0) + tokens
 
@@ -43,11 +51,13 @@ class Throughput:
 
     def read(self, steps_left: int | None) -> dict[str, float]:
         """The figures since the last reading."""
-        seconds, steps = time.perf_counter() - self._since - self._aside, max(1, self._steps)
+        seconds = time.perf_counter() - self._since - self._aside
+        steps = max(1, self._steps)
         figures = {"speed/step_seconds": seconds / steps, "time/data_wait_seconds": self._waited / steps}
         for unit in ("examples", "tokens"):
-            if (key := f"total/{unit}") in self.totals:
-                figures[f"speed/{unit}_per_second"] = (self.totals[key] - self._before.get(key, 0)) / seconds
+            key = f"total/{unit}"
+            if key in self.totals:
+                figures[f"speed/{unit}_per_second"] = (self.totals[key] - self._totals_before.get(key, 0)) / seconds
         if self._flops:
             figures[FLOPS] = self._flops / steps
         if steps_left is not None:
@@ -57,9 +67,14 @@ class Throughput:
 
 
 def memory_in_use(device: torch.device) -> dict[str, float]:
-    system, now = psutil.virtual_memory(), psutil.Process().memory_info().rss
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """This process's memory, its host's and its device's, as metrics."""
+    system = psutil.virtual_memory()
+    now = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform != "darwin":  # which alone counts in bytes
+        peak *= 1024
     figures = {"process_rss": now, "process_peak": max(peak, now), "system_used": system.total - system.available}
-    if (on_device := peak_memory(device)) is not None:
+    on_device = peak_memory(device)
+    if on_device is not None:
         figures["device_peak"] = on_device
     return {f"memory/{name}_bytes": value for name, value in figures.items()}

@@ -1,0 +1,75 @@
+"""Chooses and creates the engine for each optimizer, and refuses what a backend can't run."""
+
+from dataclasses import replace
+
+from scaletrain.backends.engine import Engine, OptimizerPlan, Part, Setting
+from scaletrain.config.backends import BACKENDS, backend_name
+from scaletrain.config.schema import BackendConfig
+from scaletrain.errors import UsageError
+
+
+def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> None:
+    """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
+    family = _family(config, part)
+    if plan.model_use:
+        plan.model_use.check(part.name, config.name, steps_shards=family != "ddp")
+    if plan.independent and not plan.elementwise and family != "ddp":
+        raise UsageError(
+            f"The optimizer {plan.title} of {part.name!r} is not element-wise, so it would be wrong on the flat shards "
+            f"of {config.name}. Use the backend ddp or ddp-zero1, or an optimizer such as AdamW."
+        )
+    if not plan.independent and BACKENDS[config.name].shards_optimizer_state:
+        raise UsageError(
+            f"The optimizer {plan.title} of {part.name!r} keeps state across parameters, which {config.name} would "
+            "split between ranks. Use the backend ddp."
+        )
+    if plan.norm_type != 2 and family == "zero":
+        raise UsageError(
+            f"clip_norm_type {plan.norm_type:g}: {config.name} has only the 2-norm. Use that, or ddp or fsdp."
+        )
+
+
+def shards_frozen(config: BackendConfig, ranks: int) -> bool:
+    """Whether frozen models are worth an engine of their own."""
+    kind = BACKENDS[config.name]
+    return kind.shards_parameters and (ranks > 1 or kind.offload)
+
+
+def create_engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int) -> Engine:
+    """The engine of the run's `index`-th optimizer. Each is imported only when it is needed."""
+    kind = BACKENDS[setting.config.name]
+    family = _family(setting.config, part)
+    if family == "zero":
+        from scaletrain.backends.zero.engine import ZeroEngine
+
+        stage = kind.stage
+        if not part.shard:
+            stage = min(stage, 2)
+        return ZeroEngine(part, plan, setting, stage, offload=kind.offload)
+    if family == "fsdp":
+        from scaletrain.backends.fsdp.engine import FsdpEngine
+
+        return FsdpEngine(part, plan, setting)
+    from scaletrain.backends.ddp.engine import ReplicatedEngine
+
+    spread_state = kind.engine == "ddp" and kind.shards_optimizer_state
+    return ReplicatedEngine(part, plan, setting, index, spread_state=spread_state)
+
+
+def create_frozen_engine(part: Part, setting: Setting) -> Engine:
+    """FSDP, beside ZeRO-3 too: without an optimizer there is nothing that DeepSpeed would add."""
+    from scaletrain.backends.fsdp.engine import FsdpEngine
+
+    kind = BACKENDS[setting.config.name]
+    name = backend_name("fsdp", 3, offload=kind.offload and setting.config.offload_parameters, hybrid=kind.hybrid)
+    config = setting.config.model_copy(update={"name": name, "half_weights": False})
+    no_optimizer = OptimizerPlan("", [], lambda groups: None, True, True, 2.0)  # type: ignore[arg-type, return-value]
+    return FsdpEngine(part, no_optimizer, replace(setting, config=config))
+
+
+def _family(config: BackendConfig, part: Part) -> str:
+    """The backend's own engine, but DDP's for a model that FSDP is told not to shard."""
+    engine = BACKENDS[config.name].engine
+    if engine == "fsdp" and not part.shard:
+        return "ddp"
+    return engine

@@ -1,0 +1,139 @@
+"""What a checkpoint holds of the models: their tensors, and whatever the task has changed on them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from scaletrain.backends import Backend
+from scaletrain.checkpoint.manifest import Manifest
+from scaletrain.checkpoint.tensorfile import DTYPES
+from scaletrain.distributed.world import World
+from scaletrain.errors import abridge
+from scaletrain.models.buffers import Buffers, persistent_buffers
+from scaletrain.models.building import Models
+from scaletrain.models.changes.audit import Audit
+from scaletrain.models.changes.fixed_tensors import FixedTensors
+from scaletrain.models.changes.flags import Flags
+from scaletrain.pieces import Piece
+from scaletrain.torch_internals import buffer_table
+
+
+class ModelState:
+    """Saves and restores the models, and checks between steps that they can still be saved."""
+
+    def __init__(self, models: Models, backend: Backend, buffers: Buffers, flags: Flags, world: World) -> None:
+        self._models = models
+        self._backend = backend
+        self._buffers = buffers
+        self._world = world
+        self.flags = flags
+        self.fixed = FixedTensors(models, backend, buffers, world)
+        self._audit = Audit(models, backend, self.fixed, world)
+        self._changed_fixed: list[Piece] = []  # as of the last `state_dict`
+
+    def check_after_step(self) -> None:
+        self.flags.check_resume()
+        self._audit.after_step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        self._audit.run()
+        keys = self._values()[1]
+        self._changed_fixed = self.fixed.changed_pieces()
+        return {
+            "keys": keys,
+            "transformers": self._models.pretrained_files,
+            "files": self._models.files,
+            "extra_state": {name: module.get_extra_state() for name, module in self._with_extra_state().items()},
+            "flags": self.flags.state_dict(),
+            "fixed_tensors": [piece.name for piece in self._changed_fixed],
+            "added_buffers": self._buffers.added(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for engine in self._backend.engines.values():
+            engine.refresh()
+        self.fixed.note_changed(state["fixed_tensors"])
+        self.flags.load_state_dict(state["flags"])
+        for name, module in self._with_extra_state().items():
+            if name in state["extra_state"]:
+                module.set_extra_state(state["extra_state"][name])
+
+    def pieces(self) -> list[Piece]:
+        changed, self._changed_fixed = self._changed_fixed, []
+        return self._values()[0] + changed
+
+    def pieces_to_load(self, manifest: Manifest, state: dict[str, Any]) -> list[Piece]:
+        for key, (module, attribute) in self._unset_buffers().items():
+            stored = manifest.tensors.get(key)
+            if stored:
+                room = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=self._world.device)
+                buffer_table(module)[attribute] = room
+        return self._values()[0] + self.fixed.to_restore(manifest, state["fixed_tensors"])
+
+    def misfits(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        self._buffers.make_room(state["added_buffers"])
+        stored: dict[str, tuple[int, ...]] = {}
+        for model in manifest.models.values():
+            stored |= {key: tuple(manifest.tensors[key].shape) for key in model.tensors.values()}
+        present = {piece.name: piece.shape for piece in self._values()[0]}
+        unset = self._unset_buffers()
+        comparable = [key for key in present if key in stored and key not in unset]
+        differences = {
+            "shapes changed": [
+                f"{key} {stored[key]} -> {present[key]}" for key in comparable if stored[key] != present[key]
+            ],
+            "new in the model": [key for key in present if key not in stored],
+            "gone from the model": [key for key in stored if key not in present and key not in unset],
+        }
+        return [f"{kind}: {abridge(keys)}" for kind, keys in differences.items() if keys]
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        """The trained modules that have a `get_extra_state` of their own."""
+        found = {}
+        for model_name, model in self._models.trained.items():
+            for path, module in model.named_modules():
+                if type(module).get_extra_state is not nn.Module.get_extra_state:
+                    found[f"{model_name}/{path}"] = module
+        return found
+
+    def _values(self) -> tuple[list[Piece], dict[str, dict[str, str]]]:
+        """The pieces of the trained models' parameters and buffers and, by model, the key of each name in it.
+
+        Tied tensors have one piece, and one key under several names.
+        """
+        sharded: dict[str, Piece] = {}
+        for engine in self._backend.engines.values():
+            sharded |= engine.values
+        pieces = []
+        keys: dict[str, dict[str, str]] = {}
+        for model_name, model in self._models.trained.items():
+            key_by_id: dict[int, str] = {}
+            keys[model_name] = {}
+            for name, tensor in _named_tensors(model):
+                if id(tensor) not in key_by_id:
+                    key = key_by_id[id(tensor)] = f"{model_name}/{name}"
+                    pieces.append(sharded.get(key) or Piece.whole(key, tensor, self._world.rank, self._world.size))
+                keys[model_name][name] = key_by_id[id(tensor)]
+        return pieces, keys
+
+    def _unset_buffers(self) -> dict[str, tuple[nn.Module, str]]:
+        """Buffers that get their shape only once the model has run."""
+        unset = {}
+        for model_name, model in self._models.trained.items():
+            for name, (owner, attribute) in persistent_buffers(model):
+                buffer = buffer_table(owner)[attribute]
+                if buffer is None or not buffer.numel():
+                    unset[f"{model_name}/{name}"] = owner, attribute
+        return unset
+
+
+def _named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """What the model's state dict would hold, without calling it."""
+    tensors: list[tuple[str, torch.Tensor]] = list(model.named_parameters(remove_duplicate=False))
+    for name, (owner, attribute) in persistent_buffers(model):
+        buffer = buffer_table(owner)[attribute]
+        if buffer is not None:
+            tensors.append((name, buffer))
+    return tensors

@@ -1,0 +1,121 @@
+"""What a checkpoint holds of the optimizers: their tensors and counters, their settings and their loss scales."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from scaletrain.checkpoint.manifest import Manifest
+from scaletrain.checkpoint.tensorfile import DTYPES
+from scaletrain.checkpoint.writer import Counters
+from scaletrain.distributed.world import World
+from scaletrain.errors import abridge
+from scaletrain.optim.dormant_state import DormantState
+from scaletrain.optim.updater import Updater
+from scaletrain.pieces import Piece, tensor_key
+
+
+class OptimizerState:
+    """Saves and restores all optimizers. A slot is one of a parameter's state tensors, such as Adam's `exp_avg`."""
+
+    def __init__(self, updaters: Mapping[str, Updater], world: World) -> None:
+        self._updaters = updaters
+        self._dormant = DormantState(world)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updaters": {name: updater.state_dict() for name, updater in self._updaters.items()},
+            "counters": self._counters(),
+            "dormant": self._dormant.optimizers,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, updater in self._updaters.items():
+            if name in state["updaters"]:
+                updater.load_state_dict(state["updaters"][name])
+
+    def pieces(self) -> list[Piece]:
+        pieces = list(self._dormant.pieces)
+        for value, slot, content, is_counter in self._entries():
+            if not is_counter and content is not None:
+                pieces.append(_slot_piece(value, slot, content))
+        return pieces
+
+    def pieces_to_load(self, manifest: Manifest, state: dict[str, Any]) -> list[Piece]:
+        slots = manifest.slots()
+        pieces = []
+        trained: set[str] = set()
+        for updater in self._updaters.values():
+            trained.update(updater.engine.trainable)
+            for value in updater.engine.stateful():
+                pieces += _allocate(updater, value, slots.get(value.name, []), manifest)
+        return pieces + self._dormant.make_room(manifest, _optimizer_classes(manifest, state), trained)
+
+    def misfits(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        classes = _optimizer_classes(manifest, state)
+        slots = manifest.slots()
+        faults = {}
+        for name, updater in self._updaters.items():
+            traits = updater.spec.traits
+            for (keys, _), needed in zip(updater.spec.plan.groups, traits.slots, strict=True):
+                for key in keys:
+                    stored = {*slots.get(key, []), *manifest.counters.get(key, {})}
+                    if classes.get(key, traits.title) != traits.title:
+                        faults[name] = f"the optimizer of {name} changed: {classes[key]} -> {traits.title}"
+                    elif traits.elementwise and stored and needed - stored:
+                        faults[name] = f"the optimizer of {name} now needs {abridge(sorted(needed - stored))}"
+        return list(faults.values())
+
+    def _counters(self) -> Counters:
+        """Scalars such as Adam's `step`. Each is reported by the rank that holds its parameter's first element."""
+        counters: Counters = dict(self._dormant.counters)
+        for value, slot, content, is_counter in self._entries():
+            if is_counter and not value.start and not value.replica:
+                if torch.is_tensor(content):
+                    content = content.item()
+                counters.setdefault(value.name, {})[slot] = content
+        return counters
+
+    def _entries(self) -> Iterator[tuple[Piece, str, Any, bool]]:
+        """This rank's optimizer state: the parameter's piece, the slot, its content, and whether it is a counter."""
+        for updater in self._updaters.values():
+            for value in updater.engine.stateful():
+                for slot, content in updater.engine.state.get(value.view, {}).items():
+                    is_counter = slot in updater.spec.traits.counters or isinstance(content, int | float)
+                    yield value, slot, content, is_counter
+
+
+def _allocate(updater: Updater, value: Piece, slots: list[str], manifest: Manifest) -> list[Piece]:
+    """Give the parameter `value` its stored counters, and empty `slots` to be filled."""
+    device = value.view.device
+    counters = updater.spec.traits.counters
+    state = {}
+    for slot, number in manifest.counters.get(value.name, {}).items():
+        if slot in counters:
+            state[slot] = counters[slot].make(number, device)
+    for slot in slots:
+        stored = manifest.tensors[tensor_key(value.name, slot)]
+        if tuple(stored.shape) == value.shape:
+            state[slot] = torch.zeros_like(value.view, dtype=DTYPES[stored.dtype])
+        else:
+            state[slot] = torch.zeros(stored.shape, dtype=DTYPES[stored.dtype], device=device)
+    if state:
+        updater.engine.state[value.view] = state
+    return [_slot_piece(value, slot, state[slot]) for slot in slots]
+
+
+def _slot_piece(value: Piece, slot: str, tensor: torch.Tensor) -> Piece:
+    shape = value.shape
+    if tensor.shape != value.view.shape:  # such state, as Adafactor's, occurs only where parameters are whole
+        shape = tuple(tensor.shape)
+    return replace(value, slot=slot, view=tensor.to_dense(), shape=shape)
+
+
+def _optimizer_classes(manifest: Manifest, state: dict[str, Any]) -> dict[str, str]:
+    """By parameter, the class that its stored state belongs to."""
+    classes = dict(state["dormant"])
+    for optimizer in manifest.optimizers.values():
+        for group in optimizer.groups:
+            classes |= dict.fromkeys(group.parameters, optimizer.type)
+    return classes

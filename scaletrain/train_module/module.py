@@ -1,0 +1,116 @@
+"""The models and their optimizers, set up on a backend."""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from scaletrain.backends import Backend, shards_frozen
+from scaletrain.config.schema import Config
+from scaletrain.data.copies import to_device
+from scaletrain.data.dealing import MicroBatch
+from scaletrain.distributed.agreement import require_same
+from scaletrain.distributed.device import DTYPES, resolve_precision
+from scaletrain.distributed.world import World
+from scaletrain.errors import UsageError, suggest
+from scaletrain.models.buffers import Buffers
+from scaletrain.models.building import Models
+from scaletrain.models.changes.flags import Flags
+from scaletrain.models.changes.task_attributes import KeptViews
+from scaletrain.models.model_state import ModelState
+from scaletrain.optim.optimizer_state import OptimizerState
+from scaletrain.optim.optimizers import plan_optimizers
+from scaletrain.optim.updater import Updater
+from scaletrain.task import Context, Task
+from scaletrain.train_module.state import TrainState
+
+
+class TrainModule:
+    """Builds the task's models and optimizers, and holds them. `TrainStep` updates them.
+
+    Attributes:
+        updaters: One for each optimizer, by its name.
+        wait_for_save: Returns once a background save no longer reads the optimizers' state.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        config: Config,
+        world: World,
+        first_seed: int,
+        resuming: bool,
+        accumulates: bool,
+        cleanup: ExitStack,
+    ) -> None:
+        """`accumulates` says whether a rank runs several micro-batches in an update."""
+        self.task = task
+        self.config = config
+        self.world = world
+        self.precision = resolve_precision(config.precision, world.device)
+        self.dtype = DTYPES[self.precision]
+
+        self.models = Models(task, config, self.dtype, resuming=resuming)
+        require_same(self.models.shapes(), world, "Every rank must build the same models.")
+        specs = plan_optimizers(task, config, self.models, world.device)
+        frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
+        views = KeptViews(task, self.models.modules)
+        self.models.prepare(world, frozen, cleanup)
+        flags = Flags(self.models.modules, world)
+
+        self.backend = Backend(
+            config.backend,
+            self.models.modules,
+            self.models.parts,
+            frozen,
+            {name: spec.plan for name, spec in specs.items()},
+            world,
+            self.dtype,
+            accumulates,
+            config.gather_once,
+            cleanup,
+        )
+        self.models.fill(self.backend, world, first_seed)
+        views.refuse_stale_ones(cleanup)
+        self.buffers = Buffers(self.models.trained, world)
+        flags.start(self.backend)
+        self.model_state = ModelState(self.models, self.backend, self.buffers, flags, world)
+
+        scaling = None
+        if self.precision == "fp16":
+            scaling = config.loss_scale
+        self.updaters = {
+            name: Updater(name, engine, specs[name], scaling, task) for name, engine in self.backend.engines.items()
+        }
+        self.optimizer_state = OptimizerState(self.updaters, world)
+        self.wait_for_save: Callable[[], None] = lambda: None
+
+    def optimizer_names(self, name: str | Sequence[str]) -> list[str]:
+        """One name or several as a list, each checked."""
+        if isinstance(name, str):
+            name = [name]
+        names = list(dict.fromkeys(name))
+        for one in names or [""]:
+            if one not in self.updaters:
+                raise UsageError(
+                    f"train_step names {one!r}, but there is no such optimizer. {suggest(one, self.updaters)}"
+                )
+        return names
+
+    def context(self, state: TrainState, cache: MutableMapping[str, Any], epoch: int) -> Context:
+        """What a loss function gets beside its micro-batch."""
+        device = self.world.device
+        return Context(self.models.modules, state.step, device, cache, epoch=epoch, total_steps=state.known_total_steps)
+
+    def on_device(self, micro: MicroBatch) -> Any:
+        """A copy of the micro-batch, for one forward."""
+        return to_device(micro.content, self.world.device, self.config.channels_last)
+
+    def rewritten_tensors(self) -> Iterator[torch.Tensor]:
+        """What every step rewrites, and no dataset can refer to."""
+        for engine in self.backend.engines.values():
+            for slots in engine.state.values():
+                yield from (value for value in slots.values() if isinstance(value, torch.Tensor))
+            if engine.offloaded:
+                yield from (engine.values[name].view for name in engine.trainable)

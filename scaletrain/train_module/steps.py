@@ -1,0 +1,73 @@
+"""Begins and ends the steps of a start."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from scaletrain.data.batches import LocalBatch
+from scaletrain.reporting.metrics.log import MetricsLog
+from scaletrain.task import overrides
+from scaletrain.train_module.counting import Counting
+from scaletrain.train_module.meters import Meters
+from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.state import TrainState
+from scaletrain.train_module.step import StepServices, TrainStep
+
+
+class Steps:
+    """What surrounds the user's part of each step: `open` lends out the models, and `close` completes the step.
+
+    Attributes:
+        stepped: The optimizers that the last completed step has stepped.
+    """
+
+    def __init__(self, module: TrainModule, state: TrainState, metrics_log: MetricsLog, meters: Meters) -> None:
+        self.services = StepServices(metrics_log, Counting(module.world), meters.flops)
+        self.stepped: set[str] = set()
+        self._module = module
+        self._state = state
+        self._meters = meters
+        self._forget_logged: Callable[[], None] = lambda: None
+        self._runs_users_code = overrides(module.task, "train_step")  # between the updates
+
+    def for_own_loop(self) -> None:
+        self._runs_users_code = True
+        self.services.sums_loss_at_once = True
+
+    @contextmanager
+    def open(self, batch: LocalBatch) -> Iterator[TrainStep]:
+        """Inside, the user's code updates the models, and may use their parameters as in plain torch."""
+        start = batch.whole.start
+        self._forget_logged = self.services.metrics_log.mark()
+        self.services.metrics_log.start_step(self._state.step, start.epoch, begins_epoch=not start.offset)
+        if self._runs_users_code and overrides(self._module.task, "optimizer"):
+            self._module.wait_for_save()  # the task holds its optimizer, and may change its state
+        step = TrainStep(self._module, self._state, self.services, batch)
+        with ExitStack() as stack:
+            if self._runs_users_code:
+                stack.enter_context(self._module.backend.train_step())
+            self.services.in_step = True
+            stack.callback(setattr, self.services, "in_step", False)
+            yield step
+
+    def close(self, step: TrainStep, batch: LocalBatch) -> None:
+        """Bring the ranks' buffers together, count the step, and measure it."""
+        module = self._module
+        module.backend.end_step()
+        self.services.counting.end_step()
+        module.buffers.sync()
+        self.stepped = step.stepped_optimizers
+        self._state.advance(batch)
+        module.world.heartbeat.enter("training")
+        self._meters.after_step(batch, step.counted_tokens)
+        module.model_state.check_after_step()
+
+    def drop(self) -> None:
+        """In place of `close`, for a step without an update that is to come again."""
+        self._module.backend.announce("leaves its loop", "Before a step's first update, `break` on every rank.")
+        self._forget_logged()
+
+    def train_on(self, batch: LocalBatch) -> None:
+        """A whole step of the task, without callbacks, for the tools that only try a task out."""
+        with self.open(batch) as step:
+            self._module.task.train_step(step)
+        self.close(step, batch)

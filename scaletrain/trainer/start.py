@@ -1,0 +1,208 @@
+"""One start of a run, around its loop: building and resuming before the first step, and the ending after the last."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from scaletrain.callback import Callback, Trainer
+from scaletrain.callbacks.control import Control
+from scaletrain.callbacks.users import UserCallbacks
+from scaletrain.config.schema import Config
+from scaletrain.distributed.world import World
+from scaletrain.errors import DataError
+from scaletrain.health.watchdog import Watchdog
+from scaletrain.launch.signals import Signals
+from scaletrain.launch.stopping import Stopping
+from scaletrain.reporting.console import Progress
+from scaletrain.reporting.trackers import Trackers
+from scaletrain.run_folder.folder import RunFolder
+from scaletrain.task import Task
+from scaletrain.trainer.assembly import assemble
+from scaletrain.trainer.batch_supply import NOT_SAVED, BatchSupply
+from scaletrain.trainer.callback_order import arrange_callbacks
+from scaletrain.trainer.result import Result
+from scaletrain.trainer.summary import closing_summary, opening_summary
+from scaletrain.trainer.supervision import prepared_task
+from scaletrain.trainer.user_callbacks import build_callbacks
+
+log = logging.getLogger("scaletrain")
+
+
+class Start:
+    """Builds all that the loop needs, and resumes it from the run's folder. `finish` ends it."""
+
+    def __init__(
+        self,
+        config: Config,
+        given: Task | type[Task] | None,
+        own_loop: bool,
+        world: World,
+        watchdog: Watchdog,
+        cleanup: ExitStack,
+    ) -> None:
+        self._world = world
+        self._own_loop = own_loop
+        signals = cleanup.enter_context(Signals(speaks=world.is_main))
+        stopping = Stopping(Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
+        with signals.impatient():  # there is nothing to save yet
+            self._folder, task, callbacks = _open_folder(config, given, own_loop, world, watchdog, cleanup)
+            self.built = assemble(config, task, world, self._folder.resumed_seed, cleanup)
+        built = self.built
+        self.control = Control(stopping, self._folder.saver, world)
+        self.users = UserCallbacks(callbacks, built.module, built.state, self.control, own_loop)
+        self._resume()
+        log.info(opening_summary(built.module, built.state, built.feeds["train"]))
+        self._first_step = built.state.step
+        self._first_totals = dict(built.metrics_log.throughput.totals)
+
+        self._trackers = Trackers(config, self._folder.path, self._folder.run_id, self._first_step, world.is_main)
+        cleanup.callback(self._trackers.close)
+        self._progress = Progress(self._first_step, built.state.known_total_steps, world.is_main)
+        self.batches = BatchSupply(built.feeds["train"], built.module, built.state, built.metrics_log, own_loop)
+        self.callbacks = arrange_callbacks(
+            built, self.users, self._folder, self.control, self._progress, self._trackers, cleanup
+        )
+        built.steps.services.confirm_batch = self.batches.confirm
+        if own_loop:
+            built.steps.for_own_loop()
+
+    def _resume(self) -> None:
+        built = self.built
+        built.module.wait_for_save = self._folder.saver.staging.wait_for_copy
+        snapshots = built.snapshots(requests=self.control, callbacks=self.users)
+        self._folder.resume(built.state, snapshots, built.module.backend.engines.values())
+        records = built.monitors.records
+        built.metrics_log.last_row, best = self._folder.begin(built.module.task, records.get("best"))
+        if best:
+            records["best"] = best
+
+    @contextmanager
+    def running(self, trainer: Trainer) -> Iterator[None]:
+        """Surrounds the loop. After an example that can't be loaded, it saves the completed steps."""
+        if self.users.any_has("before_optimizer_step"):
+            self.built.steps.services.on_gradients = partial(self.callbacks.before_optimizer_step, trainer)
+        try:
+            with closing(self._progress), closing(self.batches):
+                yield
+        except DataError as error:
+            if not self.batches.between_steps:
+                error.args = (f"{error} {NOT_SAVED}",)
+            elif self.built.state.step:
+                self.callbacks.on_end(trainer)
+                error.args = (f"{error} {self._secure_last_save()}",)
+            raise
+
+    @contextmanager
+    def outside_the_loop(self) -> Iterator[None]:
+        """Surrounds the code of a `with` block before and after its loop, which may use the models as a step may."""
+        if not self._own_loop:
+            yield
+            return
+        backend = self.built.module.backend
+        with backend.train_step(in_callback=True):
+            yield
+        backend.announce_in_callback("has left the models alone")
+        self.users.agree()
+
+    def warm_up(self) -> None:
+        """Precedes the first step."""
+        self._world.heartbeat.enter("warming up")
+        self.built.metrics_log.throughput.restart()
+
+    def drop_step(self) -> None:
+        """For a step that the user's loop has left before its first update."""
+        self.built.steps.drop()
+        self.users.agree()
+
+    def goes_on(self) -> bool:
+        """Whether another step is to be made. It is the same on every rank."""
+        control = self.control
+        if control.is_ending or not self.built.state.steps_left:
+            return False
+        return not (control.poll_is_due and control.poll())
+
+    def finish(self, trainer: Trainer) -> Result:
+        """Follows the built-in callbacks' `on_end`, which has saved the last step."""
+        self.users.after_last_save(trainer)
+        if self.control.callback_failed:
+            self._raise_callback_failure()
+        built = self.built
+        built.metrics_log.add_logged(built.state.step)
+        result = self._result()
+        totals = built.metrics_log.throughput.totals
+        best = built.monitors.records.get("best")
+        log.info(closing_summary(result, built.module.config, built.state, self._first_totals, totals, best))
+        # Before the uploads, which a scheduler may cut short.
+        self._world.on_main(lambda: self._tell_batch_script(result))
+        self._folder.finish_mirror(self.control.stopping.spare_seconds())
+        with self._world.heartbeat.during("saving"):
+            self._trackers.close()
+            self._world.sum([0])  # no rank leaves before this, since a launcher ends all ranks when the first has gone
+        self._world.heartbeat.enter("done")
+        return result
+
+    def with_late_metrics(self, result: Result) -> Result:
+        """Add to the last row what a `with` block has logged after its loop."""
+        if self._own_loop:
+            self.built.metrics_log.add_logged(result.step)
+        return replace(result, metrics=self.built.metrics_log.last_row)
+
+    def _result(self) -> Result:
+        state = self.built.state
+        interrupted = self.control.interruption
+        if not interrupted and state.steps_left:
+            interrupted = self.control.stop_reason
+        return Result(
+            step=state.step,
+            metrics=self.built.metrics_log.last_row,
+            output_dir=self._folder.path,
+            checkpoint=self._folder.wait_for_save(),
+            interrupted=interrupted,
+            stopped_early=self.built.monitors.exhausted,
+            steps_trained=state.step - self._first_step,
+        )
+
+    def _tell_batch_script(self, result: Result) -> None:
+        by_user = self.control.stop_reason is not None and result.interrupted is not None
+        self.control.stopping.record(self.control.interruption, result.steps_trained > 0, by_user)
+
+    def _secure_last_save(self) -> str:
+        """Wait for it and for its mirror. Returns a sentence that says where it is."""
+        checkpoint = self._folder.wait_for_save()
+        self._folder.finish_mirror(self.control.stopping.spare_seconds())
+        return f"The {self.built.state.step} finished step(s) are saved in {checkpoint}."
+
+    def _raise_callback_failure(self) -> None:
+        """The rank that has the exception raises it, so that the watchdog reports it with its traceback."""
+        log.warning("A callback has failed. %s", self._secure_last_save())
+        if self.users.failure is not None:
+            raise self.users.failure
+        self._world.wait_for_all()  # which the watchdog ends
+
+
+def _open_folder(
+    config: Config,
+    given: Task | type[Task] | None,
+    own_loop: bool,
+    world: World,
+    watchdog: Watchdog,
+    cleanup: ExitStack,
+) -> tuple[RunFolder, Task, list[Callback]]:
+    """The task needs the run's first seed, which only the checkpoints know. In a new run it is built before them."""
+
+    def build(first_seed: int | None) -> tuple[Task, list[Callback]]:
+        task = prepared_task(config, given, world, first_seed, needs_step=not own_loop)
+        return task, build_callbacks(task, config)
+
+    path = Path(config.output_dir).expanduser()
+    built = None
+    if not world.on_main(lambda: os.path.exists(path) or config.resume_from or config.checkpoint.mirror):
+        built = build(None)  # so that a mistake in it leaves no folder behind
+    folder = RunFolder(config, world, cleanup, given)
+    watchdog.keep_failures_in(path)
+    task, callbacks = built or build(folder.resumed_seed)
+    return folder, task, callbacks
