@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scaletrain.checkpoint.folder.identity import Identity
+from scaletrain.checkpoint.folder.layout import step_of
 from scaletrain.checkpoint.folder.lineage import Lineage, Saved, continue_line
 from scaletrain.checkpoint.folder.retention import Retention
-from scaletrain.checkpoint.folder.store import Store, step_of
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import Origin
 from scaletrain.config.schema import Config
 from scaletrain.run_folder.starting_point import canonical_path

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from scaletrain.backends import Engine
-from scaletrain.checkpoint.folder.store import Store, step_of
+from scaletrain.checkpoint.folder.layout import step_of
+from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import Manifest
 from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
