@@ -22,7 +22,7 @@ from scaletrain.errors import UsageError
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
 
-SUPPORTED = ">=2.11,<2.14"  # as in pyproject.toml
+SUPPORTED = ">=2.11,<2.15"  # as in pyproject.toml
 
 
 def _unsupported(problem: str) -> UsageError:

@@ -107,7 +107,7 @@ class Tally(st.Callback):
 
     def after_step(self, trainer):
         self.state["steps"].append(trainer.step)
-        self.state["sum"] += torch.tensor([trainer.step, random.random()])
+        self.state["sum"] = self.state["sum"] + torch.tensor([trainer.step, random.random()])
 
     def after_evaluation(self, trainer, metrics):
         self.state["evaluations"].append(trainer.step)
@@ -212,7 +212,9 @@ def plain_norms(job):
     optimizers = {}
     for name, model in models.items():
         arguments = {key: value for key, value in job.optimizer.items() if key != "type"}
-        optimizers[name] = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], **arguments)
+        trained = [(key, p) for key, p in model.named_parameters() if p.requires_grad]
+        optimizers[name] = torch.optim.SGD(job.groups(trained), **arguments)
+    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, job.factor) for optimizer in optimizers.values()]
     examples = job.examples()
     for step in range(3):
         batch, kept = job.collate(examples[jobs.BATCH * step : jobs.BATCH * (step + 1)]), {}
@@ -226,6 +228,8 @@ def plain_norms(job):
             found.append((name, gradients, {key: p.norm().item() for key, p in trained.items()}))
             nn.utils.clip_grad_norm_(trained.values(), job.clip or math.inf)
             optimizers[name].step()
+        for schedule in schedules:
+            schedule.step()
     return found
 
 
@@ -306,8 +310,8 @@ class Decays(st.Callback):
     """Weight decay by hand: it reads the weights in the middle of an update."""
 
     def before_optimizer_step(self, trainer, names):
-        for parameter in trainer.models["net"].parameters():
-            if parameter.grad is not None:
+        for name, parameter in trainer.models["net"].named_parameters():
+            if parameter.grad is not None and not name.endswith("bias"):
                 parameter.grad = parameter.grad + jobs.SGD["weight_decay"] * parameter.detach()
 
 

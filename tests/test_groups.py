@@ -142,3 +142,27 @@ def test_muon_beside_adamw_steps_as_in_plain_torch(tmp_path):
         muon.step()
         adamw.step()
     assert distance(weights(tmp_path), {f"net/{name}": value for name, value in plain.state_dict().items()}) < 1e-5
+
+
+class ClipsItsStep(torch.optim.SGD):
+    """Its `clip_value` limits how far a weight moves, not the gradient."""
+
+    def __init__(self, params, lr=0.1, clip_value=1.0):
+        super().__init__(params, lr)
+        self.limit = clip_value
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                parameter -= (group["lr"] * parameter.grad).clamp(-self.limit, self.limit)
+
+
+def test_a_class_with_a_clip_value_of_its_own_gets_it(tmp_path):
+    job = jobs.Regression()
+    optimizer = {"type": "test_groups:ClipsItsStep", "lr": 0.1, "clip_value": 0.002}
+    train_job(job, tmp_path, steps=1, optimizer=optimizer)
+    models = job.build()
+    job.loss(models, job.collate(job.examples()[: jobs.BATCH]), {}).backward()
+    ClipsItsStep(models["net"].parameters(), lr=0.1, clip_value=0.002).step()
+    assert distance(weights(tmp_path), jobs.named_weights(job, models)) < 1e-6

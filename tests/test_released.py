@@ -29,7 +29,7 @@ KNOWN_DIFFERENCES = {
         # None means 2, except on a machine with one GPU, where two ranks are refused.
         "st.verify > nproc: default was '2', and is 'None'",
         "scaletrain verify > --nproc: default was '2', and is 'None'",
-        # This matters only to an optimizer class with an argument of that name. torch has none.
+        # Unless the class has an argument of that name, which test_groups.py checks.
         "config > optimizer > clip_value is kept from the optimizer's constructor",
         "config > optimizers > clip_value is kept from the optimizer's constructor",
     }

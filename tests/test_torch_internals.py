@@ -99,7 +99,7 @@ def test_a_missing_name_is_reported_with_the_versions(monkeypatch):
     monkeypatch.delattr(torch.distributed.distributed_c10d, "_get_default_store")
     with pytest.raises(UsageError) as caught:
         torch_internals.check()
-    for words in ("torch.distributed.distributed_c10d._get_default_store", torch.__version__, "torch>=2.11,<2.14"):
+    for words in ("torch.distributed.distributed_c10d._get_default_store", torch.__version__, "torch>=2.11,<2.15"):
         assert words in str(caught.value)
 
 

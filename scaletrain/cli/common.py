@@ -64,10 +64,13 @@ def check_task(config: Config) -> None:
     """One quick failure here, instead of one for each rank."""
     from scaletrain.optim.optimizers import check_optimizer_keys
     from scaletrain.trainer.tasks import task_arguments, task_class
+    from scaletrain.trainer.user_callbacks import callback_class
 
     kind = task_class(config)
     task_arguments(kind, config)
     check_optimizer_keys(kind, config)
+    for settings in config.callbacks:
+        callback_class(settings)
 
 
 def forked_ranks(arguments: argparse.Namespace) -> int | None:

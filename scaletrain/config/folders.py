@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -76,13 +77,28 @@ def _working_folder(folder: Path, output_dir: Any) -> Path | None:
 
 def _rebase_paths(settings: dict[str, Any], project: Path) -> None:
     """From another working folder, these would name another project's task and a new mirror."""
-    task = settings.get("task")
-    if isinstance(task, str):
-        file = task.rpartition(":")[0]
-        if file.endswith(".py") and (project / file).is_file():
-            settings["task"] = str(project / task)
+    relocate_code(settings, project, lambda file: (project / file).is_file())
     checkpoint = settings.get("checkpoint")
     if isinstance(checkpoint, dict):
         mirror = checkpoint.get("mirror")
         if isinstance(mirror, str) and (project / mirror).is_dir():
             checkpoint["mirror"] = str(project / mirror)
+
+
+def relocate_code(settings: dict[str, Any], folder: Path, is_there: Callable[[str], bool]) -> None:
+    """Point the `file.py:Class` of the task and of each callback into `folder`, if its file `is_there`."""
+
+    def relocated(reference: Any) -> Any:
+        if isinstance(reference, list):
+            return [relocated(item) for item in reference]
+        if isinstance(reference, dict) and "type" in reference:
+            return reference | {"type": relocated(reference["type"])}
+        if isinstance(reference, str):
+            file = reference.rpartition(":")[0]
+            if file.endswith(".py") and is_there(file):
+                return str(folder / reference)
+        return reference
+
+    for key in ("task", "callbacks"):
+        if key in settings:
+            settings[key] = relocated(settings[key])

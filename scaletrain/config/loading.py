@@ -14,10 +14,10 @@ from scaletrain.config.adoption.deepspeed_json import adopt_deepspeed_file
 from scaletrain.config.adoption.draft import Draft
 from scaletrain.config.adoption.launcher import adopt_launcher
 from scaletrain.config.environment import launched_ranks
-from scaletrain.config.folders import read_run
+from scaletrain.config.folders import read_run, relocate_code
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.keys import is_section, suggest_key, takes_text
-from scaletrain.config.schema import Config, OpenSection, spell_out_compile
+from scaletrain.config.schema import Config, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
@@ -146,11 +146,8 @@ def _read(source: Any) -> dict[str, Any]:
 
 
 def _find_files_beside(path: Path, layer: dict[str, Any]) -> None:
-    """A task's file or a DeepSpeed file that isn't in the working folder may lie beside the config."""
-    if isinstance(layer.get("task"), str):
-        file = layer["task"].rpartition(":")[0]
-        if file.endswith(".py") and not Path(file).exists() and (path.parent / file).exists():
-            layer["task"] = str(path.parent / layer["task"])
+    """A task's, a callback's or a DeepSpeed file that isn't in the working folder may lie beside the config."""
+    relocate_code(layer, path.parent, lambda file: not Path(file).exists() and (path.parent / file).exists())
     file = _backend_keys(layer).get("deepspeed_config")
     if isinstance(file, str) and not os.path.exists(file) and os.path.exists(path.parent / file):
         layer["backend"]["deepspeed_config"] = str(path.parent / file)
@@ -221,7 +218,7 @@ def _normalise_section(
         if key == "deepspeed_config" and section is Config:
             raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
         if key not in section.model_fields:
-            if not issubclass(section, OpenSection):
+            if section.model_config["extra"] == "forbid":
                 raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, section.model_fields, path)}")
             key = written
         if key in result:

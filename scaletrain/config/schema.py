@@ -212,7 +212,8 @@ class OptimizerConfig(OpenSection):
     clip_norm_type: float | Literal["inf"] = 2.0
     """Any number from 1 up, or `"inf"`. The ZeRO backends have only 2."""
     clip_value: Amount | None = None
-    """Clamp each element of the gradient to plus or minus this, after any `clip_norm`."""
+    """Clamp each element of the gradient to plus or minus this, after any `clip_norm`. A class that takes a
+    `clip_value` itself gets it instead."""
     schedule: ScheduleConfig = ScheduleConfig()
     """A type, or [an object](#schedule)."""
     groups: list[GroupConfig] = []

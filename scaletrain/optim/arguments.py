@@ -38,6 +38,13 @@ def merged_arguments(kind: Any, shared: OptimizerConfig, override: OptimizerConf
 
     arguments = checked_arguments(kind, inherited, "optimizer")
     arguments.update(checked_arguments(kind, override.arguments(), where))
+
+    # A class with an argument of this name keeps getting it, and then clips in its own way.
+    for section in (shared, override):
+        if "clip_value" in known_to_kind and "clip_value" in section.model_fields_set:
+            arguments["clip_value"] = section.clip_value
+    if arguments.get("clip_value") is None:  # a stored config has the key, whether it was set or not
+        arguments.pop("clip_value", None)
     return arguments
 
 

@@ -112,7 +112,10 @@ def _plan(
         model_use=model_use,
     )
     schedule = build_schedule(settings.schedule)
-    return OptimizerSpec(plan, traits, schedule, settings.schedule, settings.clip_norm, settings.clip_value)
+    clip_value = settings.clip_value
+    if "clip_value" in arguments:
+        clip_value = None
+    return OptimizerSpec(plan, traits, schedule, settings.schedule, settings.clip_norm, clip_value)
 
 
 def _merged_settings(shared: OptimizerConfig, override: OptimizerConfig) -> OptimizerConfig:

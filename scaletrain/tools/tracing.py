@@ -29,7 +29,7 @@ from scaletrain.models.huggingface import turn_off_attention_cache
 from scaletrain.models.meta_device import like, swap_tensors
 from scaletrain.models.parts import whole_part
 from scaletrain.optim.optimizers import plan_optimizers
-from scaletrain.task import Context, Model, Task
+from scaletrain.task import Context, Model, Task, Update
 from scaletrain.tools.samples import Demanding
 from scaletrain.train_module.losses import Cache, call_loss
 
@@ -230,14 +230,19 @@ class _Step:
     def log(self, **values: Any) -> None:
         pass
 
-    def update(self, name: str | Sequence[str], fn: Callable[..., Any], count: Any = None) -> None:
-        names = (name,) if isinstance(name, str) else tuple(name)
-        step = self.index if self._first_of_its_kind else 0
+    def update(self, name: str | Sequence[str], fn: Callable[..., Any], count: Any = None) -> Update:
+        if isinstance(name, str):
+            name = [name]
+        names = tuple(name)
+        step = 0
+        if self._first_of_its_kind:
+            step = self.index
         key = (names, step, sum(self.updates.values()))
         if key not in self._traces or self._first_of_its_kind:
             self._traces[key] = self._trace(names, fn)
         self.flops += self._traces[key].flops
         self.updates |= {optimizer: self.updates.get(optimizer, 0) + 1 for optimizer in names}
+        return Update(lambda: 1.0, grad_norm=1.0, stepped=True)  # there are no values, so these are harmless ones
 
     def _trace(self, names: tuple[str, ...], fn: Callable[..., Any]) -> _Trace:
         models = self._models
