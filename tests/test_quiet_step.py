@@ -13,7 +13,7 @@ from thinning import diagonal, thinned
 
 import jobs
 import scaletrain as st
-from harness import JobTask, checkpoints, distance, rows, train_job, weights
+from harness import JobTask, checkpoints, config_for, distance, rows, train_job, weights
 from ranks import BACKENDS, ENGINES, Ranks
 from scaletrain.launch.stopping import Stopping
 from scripted import assert_finished, settings, until
@@ -265,3 +265,38 @@ def test_a_run_makes_two_groups_and_raises_the_limit_on_open_files(tmp_path):
         assert fresh.run(groups_and_open_files, tmp_path) == [(2, True), (2, True)]
     finally:
         fresh.stop()
+
+
+def messages_in_a_step(folder, own_loop):
+    """Those that the package starts in four steady steps of a task without counts."""
+    traffic, marks, started = Traffic(), [], []
+    task = JobTask(jobs.Regression())
+
+    def counted(name, collective):
+        def call(*args, **kwargs):
+            if sys._getframe(1).f_code.co_filename.startswith(PACKAGE):
+                started.append(name)
+            return collective(*args, **kwargs)
+
+        return call
+
+    def train_step(step):
+        marks.append(len(started))
+        JobTask.train_step(task, step)
+
+    traffic.wrap, task.train_step = counted, train_step
+    config = config_for(task.job, folder, steps=22, log={"every_steps": 100})
+    with traffic.watching():
+        if own_loop:
+            with st.Trainer(config, task) as trainer:
+                for step in trainer.steps():
+                    train_step(step)
+        else:
+            st.train(config, task)
+    return [started[marks[step] : marks[step + 1]] for step in range(17, 21)]
+
+
+@pytest.mark.parametrize(("own_loop", "sums"), [(False, 1), (True, 3)])
+def test_rank_0s_flags_travel_with_the_word_on_the_batch(ranks, tmp_path, own_loop, sums):
+    """A loop of one's own adds the sum of the loss, and that of the requests."""
+    assert ranks(2).run(messages_in_a_step, tmp_path, own_loop) == [[["all_reduce"] * sums] * 4] * 2

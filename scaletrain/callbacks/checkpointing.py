@@ -7,6 +7,8 @@ from typing import NamedTuple
 from scaletrain.callback import Callback, Trainer
 from scaletrain.callbacks.control import Control
 from scaletrain.config.schema import CheckpointConfig
+from scaletrain.data.feed import Feed
+from scaletrain.data.order import Position
 from scaletrain.distributed.messages import Message
 from scaletrain.distributed.world import World
 from scaletrain.launch.stopping import REASONS
@@ -30,7 +32,7 @@ class Checkpointer(Callback):
 
     Args:
         listeners: Get `after_save`.
-        first_epoch_save: The step of the first save by `every_epochs`, if that is known.
+        feed: The training set.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class Checkpointer(Callback):
         control: Control,
         world: World,
         listeners: Callback,
-        first_epoch_save: int | None,
+        feed: Feed,
     ) -> None:
         self._settings = settings
         self._folder = folder
@@ -49,8 +51,13 @@ class Checkpointer(Callback):
         self._control = control
         self._world = world
         self._listeners = listeners
-        first_saves = [settings.every_steps, settings.milestone_every_steps, *settings.milestones, first_epoch_save]
+        first_saves = [settings.every_steps, settings.milestone_every_steps, *settings.milestones]
+        if settings.every_epochs:
+            first_saves.append(feed.steps_until(settings.every_epochs, Position(0, 0, 0)))
         self._first_scheduled_save = min(filter(None, first_saves), default=math.inf)
+        self._broadcast = world.start_broadcast
+        if feed.size is not None:  # each of its batches starts a sum, to say whether it could be loaded
+            self._broadcast = world.broadcast_with_next_sum
         self._flags: Message | None = None
         self._saved_step_at_sending: int | None = None
         self._unannounced = False  # whether the listeners have yet to hear of the last save
@@ -123,7 +130,7 @@ class Checkpointer(Callback):
             save_ahead=self._settings.background and save_ahead,
             long_steps=stopping.steps_are_long,
         )
-        self._flags = self._world.start_broadcast(own)
+        self._flags = self._broadcast(own)
         self._saved_step_at_sending = self._folder.saved_step
 
     def _read_flags(self) -> _Flags:

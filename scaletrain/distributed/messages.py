@@ -32,6 +32,32 @@ class Message:
         return self._result
 
 
+class MessagePart(Message):
+    """Some of the numbers in another message."""
+
+    def __init__(self, whole: Message, part: slice) -> None:
+        self._whole = whole
+        self._part = part
+
+    def result(self) -> list[float]:
+        return self._whole.result()[self._part]
+
+
+class Passenger(Message):
+    """Numbers that wait to travel with another message. If they are read before one has left, `send` takes them."""
+
+    def __init__(self, values: Sequence[float], send: Callable[[], object]) -> None:
+        self.values = list(values)
+        self.seat: Message | None = None
+        self._send = send
+
+    def result(self) -> list[float]:
+        if self.seat is None:
+            self._send()
+        assert self.seat is not None
+        return self.seat.result()
+
+
 class Channel:
     """Exchanges with rank 0, in tagged messages.
 

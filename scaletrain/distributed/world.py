@@ -24,7 +24,7 @@ from scaletrain.distributed.heartbeat import Heartbeat, Stopwatch
 from scaletrain.distributed.host import raise_open_file_limit
 from scaletrain.distributed.joining import join
 from scaletrain.distributed.mesh import Mesh
-from scaletrain.distributed.messages import Channel, Message, attempt, unpack
+from scaletrain.distributed.messages import Channel, Message, MessagePart, Passenger, attempt, unpack
 from scaletrain.distributed.process import lasting
 from scaletrain.errors import UsageError
 
@@ -90,6 +90,7 @@ class World:
         self._check_devices()
         self.token = self.on_main(lambda: secrets.token_hex(8))  # the same on every rank, and new at every start
         self._barriers = 0
+        self._passenger: Passenger | None = None
         self.heartbeat = Heartbeat()
         self.stopwatch = Stopwatch(self.device)
         self.private_state: Callable[[], Iterable[torch.Tensor]] = list  # what loader workers have no use for
@@ -172,7 +173,24 @@ class World:
         """Start an all-reduce of `values`, without waiting for it."""
         if self.size == 1:
             return Message(values)
-        return Message(values, partial(dist.all_reduce, group=self._control, async_op=True))
+        start = partial(dist.all_reduce, group=self._control, async_op=True)
+        passenger = self._passenger
+        if passenger is None:
+            return Message(values, start)
+        self._passenger = None
+        both = Message([*values, *passenger.values], start)
+        passenger.seat = MessagePart(both, slice(len(values), None))
+        return MessagePart(both, slice(len(values)))
+
+    def broadcast_with_next_sum(self, values: Sequence[float]) -> Message:
+        """Rank 0's `values`, at the cost of no message of their own: the other ranks add zeros to them."""
+        if self.size == 1:
+            return Message(values)
+        assert self._passenger is None, "the last one has not been read"
+        if not self.is_main:
+            values = [0.0] * len(values)
+        self._passenger = Passenger(values, lambda: self.start_sum([]))
+        return self._passenger
 
     def start_broadcast(self, values: Sequence[float]) -> Message:
         """Rank 0's `values`. They go down a tree, where a sum goes round a ring of all ranks."""

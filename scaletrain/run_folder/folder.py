@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from scaletrain.backends import Engine
+from scaletrain.checkpoint.disk import write_text
 from scaletrain.checkpoint.folder.identity import Identity
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.run_lock import run_lock
@@ -24,7 +25,7 @@ from scaletrain.distributed.world import World
 from scaletrain.errors import explained
 from scaletrain.reporting.metrics.log import sync_metrics
 from scaletrain.reporting.metrics.record import Record
-from scaletrain.reporting.metrics.starts import record_start
+from scaletrain.reporting.metrics.starts import STARTS, with_this_start
 from scaletrain.run_folder.descent import Descent, return_to
 from scaletrain.run_folder.resume import Resume
 from scaletrain.run_folder.run_files import has_config, refuse_foreign_config, rewrite_metrics, write_config
@@ -115,7 +116,7 @@ class RunFolder:
         layout = self._snapshots.layout.model_dump(include={"backend", "ranks", "precision"})
 
         def write() -> None:
-            record_start(self.path, step, layout)
+            write_text(self.path / STARTS, with_this_start(self.path, step, layout))
             write_config(self.path, to_json(self._config))
 
         self._in_folder(write)

@@ -10,7 +10,6 @@ from scaletrain.callbacks.logging import Logger, Tracking
 from scaletrain.callbacks.profiling import ProfileEnd, ProfileStart
 from scaletrain.callbacks.sequence import CallbackSequence
 from scaletrain.callbacks.users import UserCallbacks
-from scaletrain.data.order import Position
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.trackers import Trackers
 from scaletrain.run_folder.folder import RunFolder
@@ -32,10 +31,7 @@ def arrange_callbacks(
     state = built.state
     everyone = CallbackSequence()
 
-    first_epoch_save = None
-    if config.checkpoint.every_epochs:
-        first_epoch_save = built.feeds["train"].steps_until(config.checkpoint.every_epochs, Position(0, 0, 0))
-    checkpointer = Checkpointer(config.checkpoint, folder, state, control, world, everyone, first_epoch_save)
+    checkpointer = Checkpointer(config.checkpoint, folder, state, control, world, everyone, built.feeds["train"])
     inputs = built.evaluation_inputs()
     evaluator = Evaluator(inputs, built.ema, built.monitors, checkpointer, control, everyone)
     profile_start = ProfileStart(config.profile, world.device)

@@ -10,8 +10,8 @@ from scaletrain.reporting.metrics.log import encode_row
 STARTS = "starts.jsonl"
 
 
-def record_start(folder: Path, step: int, layout: dict[str, Any]) -> None:
-    """Add this start's row, and drop those of starts from later steps."""
+def with_this_start(folder: Path, step: int, layout: dict[str, Any]) -> str:
+    """The file's new text: with this start's row, and without those of starts from later steps."""
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     rows = [*read_rows(folder / STARTS, step), {"step": step, "time": now, **layout}]
-    (folder / STARTS).write_text("".join(map(encode_row, rows)))
+    return "".join(map(encode_row, rows))
