@@ -64,6 +64,7 @@ BACKWARD_FUNCTION = "_engine_run_backward"  # the innermost Python frame during 
 LOADER_WAIT_FUNCTION = "_try_get_data"  # where a DataLoader waits for its workers
 EXTRA_STATE_KEY = "_extra_state"  # of what `get_extra_state` returns
 MODULE_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_CHILD_TABLE = "_modules"
 MODULE_CONVERT_METHOD = "_apply"  # behind `to`, `float`, `cuda` and their kin
 FSDP_MODULE_MARK = "_is_fsdp_managed_module"
 OPTIMIZER_STEPPED_MARK = "_opt_called"  # left by a scheduler

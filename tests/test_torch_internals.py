@@ -13,7 +13,7 @@ from scaletrain import UsageError, torch_internals
 from scaletrain.backends.access.callers import called_by_task
 
 PACKAGE = Path(torch_internals.__file__).parent
-SCANNED = sorted(set(PACKAGE.glob("backends/**/*.py")) - {PACKAGE / "backends/backend.py"})
+SCANNED = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "torch_internals.py"})
 
 
 def is_private(name):

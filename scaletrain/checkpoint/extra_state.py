@@ -5,12 +5,11 @@ from typing import Any
 
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.values import decode_value
-
-_NAME = "_extra_state"
+from scaletrain.torch_internals import EXTRA_STATE_KEY
 
 
 def is_extra_state(name: str) -> bool:
-    return name.rpartition(".")[2] == _NAME
+    return name.rpartition(".")[2] == EXTRA_STATE_KEY
 
 
 def extra_states(checkpoint: Checkpoint, model: str, arrays: bool = True) -> dict[str, Any]:
@@ -31,5 +30,5 @@ def extra_states(checkpoint: Checkpoint, model: str, arrays: bool = True) -> dic
 
 def _state_dict_name(module_path: str) -> str:
     if not module_path:
-        return _NAME
-    return f"{module_path}.{_NAME}"
+        return EXTRA_STATE_KEY
+    return f"{module_path}.{EXTRA_STATE_KEY}"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch.utils._pytree import tree_map
 from torch.utils.data import default_collate
 
 from scaletrain.data.faults import Fault
@@ -14,6 +13,7 @@ from scaletrain.errors import DataError, UsageError
 from scaletrain.health.causes import lineage, standing_for
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
+from scaletrain.torch_internals import tree_map
 
 _MOST_PASSED_OVER = 100
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from scaletrain.errors import UsageError
 from scaletrain.task import describe
+from scaletrain.torch_internals import tree_map_only
 
 
 class _Columns(dict[Any, Any]):

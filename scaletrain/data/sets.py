@@ -6,7 +6,6 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from scaletrain.config.schema import Config
@@ -14,6 +13,7 @@ from scaletrain.data.order import Order, Position
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive
 from scaletrain.task import Data, describe
+from scaletrain.torch_internals import tree_leaves
 
 _IN_MEMORY = (list, tuple, torch.Tensor, np.ndarray, TensorDataset)
 _FEW_EXAMPLES = 256

@@ -11,16 +11,22 @@ from contextlib import contextmanager
 from enum import IntEnum
 from multiprocessing.connection import wait
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils import signal_handling
 
 from scaletrain.distributed.device import pins_memory
 from scaletrain.distributed.host import left_out_of_forks
 from scaletrain.distributed.world import World
 from scaletrain.launch.signals import held_back, obey_parent_only
+from scaletrain.torch_internals import (
+    LOADER_WAIT_FUNCTION,
+    loader_index_queues,
+    loader_signals_unwatched,
+    loader_workers,
+    mark_workers_unwatched,
+    shut_down_workers,
+)
 
 _DYING_SECONDS = 5.0  # a worker's connections close a moment before it counts as dead
 
@@ -90,11 +96,11 @@ class Loader(Iterator[Any]):
             worker_init_fn=obey_parent_only,
             **options,
         )
-        with held_back(), left_out_of_forks(_kept_from_workers(world, workers)), _unwatched_by_torch():
-            iterator: Any = iter(loader)
-        iterator._worker_pids_set = False
-        self._iterator = iterator
-        self._workers = getattr(self._iterator, "_workers", [])
+        # torch's SIGCHLD handler would raise wherever the rank happens to be, and stay installed for good.
+        with held_back(), left_out_of_forks(_kept_from_workers(world, workers)), loader_signals_unwatched():
+            self._iterator = iter(loader)
+        mark_workers_unwatched(self._iterator)
+        self._workers = loader_workers(self._iterator)
 
     def __next__(self) -> Any:
         if not self._workers:
@@ -119,8 +125,8 @@ class Loader(Iterator[Any]):
         if any(worker.exitcode for worker in self._workers):  # it may have died holding a lock that the others need
             for worker in self._workers:
                 worker.kill()
-        self._iterator._shutdown_workers()
-        for queue in self._iterator._index_queues:
+        shut_down_workers(self._iterator)
+        for queue in loader_index_queues(self._iterator):
             if queue._thread:
                 queue._thread.join(0.1)
 
@@ -140,7 +146,7 @@ class Loader(Iterator[Any]):
         def on_exit(number: int, frame: Any) -> None:
             if callable(previous_handler):
                 previous_handler(number, frame)
-            if any(caller.f_code.co_name == "_try_get_data" for caller, _ in traceback.walk_stack(frame)):
+            if any(caller.f_code.co_name == LOADER_WAIT_FUNCTION for caller, _ in traceback.walk_stack(frame)):
                 self._check_workers()
 
         previous_handler = signal.getsignal(signal.SIGCHLD)
@@ -158,13 +164,6 @@ def _kept_from_workers(world: World, workers: int) -> Iterable[torch.Tensor]:
     if not workers:
         return ()
     return world.private_state()
-
-
-@contextmanager
-def _unwatched_by_torch() -> Iterator[None]:
-    """Its SIGCHLD handler would raise wherever the rank happens to be, and stay installed for good."""
-    with patch.multiple(signal_handling, _set_worker_pids=lambda *_: None, _set_SIGCHLD_handler=lambda: None):
-        yield
 
 
 def _unchanged(content: Any) -> Any:

@@ -18,6 +18,7 @@ import torch
 import torch.utils.deterministic
 
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import cpu_has_native_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "G?H[12]00": 989, "A100": 312, "V100-SXM2": 125, "T4": 65}
@@ -237,4 +238,4 @@ def peak_memory(device: torch.device) -> int | None:
 def _native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return cpu_has_native_bf16()

@@ -27,6 +27,7 @@ from scaletrain.distributed.mesh import Mesh
 from scaletrain.distributed.messages import Channel, Message, MessagePart, Passenger, attempt, unpack
 from scaletrain.distributed.process import lasting
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import default_store, foreach_copy_
 
 STACK_ACTIVITY = "waiting"  # for hang reports
 
@@ -160,7 +161,7 @@ class World:
         """Keys that this start's ranks share. A connection serves one call at a time, so a watcher needs its own."""
         if self.size == 1:
             return None
-        store: Any = dist.distributed_c10d._get_default_store()
+        store = default_store()
         if own_connection:
             store = self.shared("store", store.clone)
         return dist.PrefixStore(f"{purpose}/{self.token}", store)
@@ -257,7 +258,7 @@ class World:
                 values = []
                 for part, tensor in zip(parts, bundle, strict=True):
                     values.append(part.view(tensor.dtype).view(tensor.shape))
-                torch._foreach_copy_(bundle, values)
+                foreach_copy_(bundle, values)
 
 
 def _export_rank_variables() -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from scaletrain.distributed.world import World
 from scaletrain.health.diagnosis import wait_until
 from scaletrain.health.rank_status import RankStatus, Unreachable
+from scaletrain.torch_internals import process_groups
 
 _GATHERING_SECONDS = 20.0  # for all ranks to come out of the run
 _UNUSED_TAG = 2**30
@@ -18,7 +19,7 @@ _UNUSED_TAG = 2**30
 
 def sever() -> None:
     """Make every collective of this rank fail, those that are being waited for too. Any thread may call this."""
-    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    groups = process_groups()
     for group in groups:
         _close_gloo_connections(group)
     if torch.cuda.is_initialized():

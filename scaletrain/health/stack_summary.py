@@ -17,6 +17,7 @@ from types import FrameType
 from scaletrain import errors
 from scaletrain.distributed.world import Member
 from scaletrain.errors import abridge
+from scaletrain.torch_internals import BACKWARD_FUNCTION
 
 _PACKAGE = str(Path(errors.__file__).parent) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<")
@@ -54,7 +55,7 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     elif device_busy:
         waits = True
         doing = "waits for its GPU, which is likely held up in a collective"
-    elif inner.name == "_engine_run_backward":
+    elif inner.name == BACKWARD_FUNCTION:
         doing = "is in a backward, where ranks wait for each other's gradients"
     elif any(_activity(frame) == "loading data" for frame in _outwards(innermost[thread])):
         doing = f"is stuck loading data{where}"

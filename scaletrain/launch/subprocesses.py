@@ -19,7 +19,6 @@ from typing import Any
 
 import psutil
 import torch
-import torch._dynamo  # every optimizer imports it, which would take each forked rank seconds
 import torch.distributed as dist
 from accelerate import PartialState
 
@@ -31,6 +30,9 @@ from scaletrain.distributed.joining import meet
 from scaletrain.distributed.process import left_as_found
 from scaletrain.errors import OutOfMemory, ScaletrainError, UsageError, is_out_of_memory
 from scaletrain.launch.signals import STOP_SIGNALS
+from scaletrain.torch_internals import forget_process_groups, import_compiler
+
+import_compiler()  # every optimizer imports it, which would take each forked rank seconds
 
 Note = Callable[[Any], None]  # sends the parent something that should reach it even if the work then fails
 _Fault = tuple[str, str]  # a key of _FAULTS, and the message
@@ -302,12 +304,4 @@ def _forget_groups() -> None:
     """The parent's groups came along without their threads."""
     PartialState._reset_state()
     if dist.is_initialized():
-        c10d: Any = dist.distributed_c10d
-        tables = [getattr(c10d._world, name) for name in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config")]
-        tables += [c10d._world.pg_to_tag, c10d._world.tags_to_pg]
-        _kept.extend(dict(table) for table in tables)
-        for table in tables:
-            table.clear()
-        c10d._update_default_pg(None)
-        c10d._unregister_all_process_groups()
-        c10d._world.group_count = 0
+        forget_process_groups(keep_alive=_kept)

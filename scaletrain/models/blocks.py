@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from scaletrain.errors import UsageError
 from scaletrain.reporting.profiling import phase
+from scaletrain.torch_internals import buffer_table, forward_pre_hook_table
 
 
 def find_blocks(name: str, model: nn.Module, classes: Sequence[type[nn.Module]] | None) -> list[nn.Module]:
@@ -75,12 +76,12 @@ def named_classes(
 
 def checkpoint_in_place(block: nn.Module, device: torch.device) -> None:
     """Have the backward recompute the block's activations. It replaces `forward`, so that no name changes."""
-    if any(isinstance(hook, SpectralNorm) for hook in block._forward_pre_hooks.values()):
+    if any(isinstance(hook, SpectralNorm) for hook in forward_pre_hook_table(block).values()):
         return  # its weight is computed outside `forward`, and a second call would replace it before the replay
     forward = block.forward
     # torch replays dropout only on the devices of positional tensors, and a block may be called without any.
     marker = torch.empty(0, device=device)
-    owners = [module for module in block.modules() if module._buffers]
+    owners = [module for module in block.modules() if buffer_table(module)]
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -106,20 +107,20 @@ class _Replay:
     def __init__(self, owners: list[nn.Module]) -> None:
         self._before = []
         for module in owners:
-            for key, buffer in module._buffers.items():
+            for key, buffer in buffer_table(module).items():
                 if buffer is not None:
                     self._before.append((module, key, buffer.detach().clone()))
 
     def __enter__(self) -> None:
         self._phase = phase("recomputation")
         self._phase.__enter__()
-        self._live = [module._buffers[key] for module, key, _ in self._before]
+        self._live = [buffer_table(module)[key] for module, key, _ in self._before]
         for module, key, buffer in self._before:
-            module._buffers[key] = buffer.clone()
+            buffer_table(module)[key] = buffer.clone()
 
     def __exit__(self, *error: object) -> None:
         for (module, key, _), buffer in zip(self._before, self._live, strict=True):
-            module._buffers[key] = buffer
+            buffer_table(module)[key] = buffer
         self._phase.__exit__(None, None, None)
 
 

@@ -6,11 +6,17 @@ from contextlib import suppress
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from scaletrain.distributed.world import World
+from scaletrain.torch_internals import (
+    BatchNormBase,
+    SpectralNormParametrization,
+    buffer_table,
+    foreach_copy_,
+    forward_pre_hook_table,
+    non_persistent_buffer_names,
+)
 
 log = logging.getLogger("scaletrain")
 
@@ -22,8 +28,8 @@ _FIRST_UPDATES = 2
 def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, Home]]:
     """Every buffer that belongs in a state dict, under each of its names, even if it is None for now."""
     for path, module in model.named_modules(remove_duplicate=False):
-        for key in module._buffers:
-            if key in module._non_persistent_buffers_set:
+        for key in buffer_table(module):
+            if key in non_persistent_buffer_names(module):
                 continue
             if path:
                 yield f"{path}.{key}", (module, key)
@@ -42,10 +48,10 @@ def named_persistent_buffers(models: Mapping[str, nn.Module]) -> dict[str, Home]
 
 def spectral_vectors(module: nn.Module) -> list[Home]:
     """The buffers of spectral norm's power iteration, in either of torch's two implementations."""
-    if isinstance(module, _SpectralNorm):
-        return [(module, key) for key in module._buffers]
+    if isinstance(module, SpectralNormParametrization):
+        return [(module, key) for key in buffer_table(module)]
     vectors = []
-    for hook in module._forward_pre_hooks.values():
+    for hook in forward_pre_hook_table(module).values():
         if isinstance(hook, SpectralNorm):
             vectors.append((module, f"{hook.name}_u"))
             vectors.append((module, f"{hook.name}_v"))
@@ -63,7 +69,7 @@ class Snapshot:
         live = _by_home(self._homes)
         self._copies = {home: self._room_for(home, buffer) for home, buffer in live.items()}
         if live:
-            torch._foreach_copy_(list(self._copies.values()), list(live.values()))
+            foreach_copy_(list(self._copies.values()), list(live.values()))
 
     def restore(self) -> None:
         live = _by_home(self._homes)
@@ -74,7 +80,7 @@ class Snapshot:
                 targets.append(live[home])
                 sources.append(copy)
         if targets:
-            torch._foreach_copy_(targets, sources)
+            foreach_copy_(targets, sources)
 
     def changed(self) -> list[Home]:
         live = _by_home(self._homes)
@@ -145,7 +151,7 @@ class Buffers:
             return
         for module, key in self._all.changed():
             # BatchNorm has a warning of its own.
-            if not isinstance(module, _BatchNorm) and not spectral_vectors(module):
+            if not isinstance(module, BatchNormBase) and not spectral_vectors(module):
                 self._warned = True
                 log.warning(
                     "The forward changes the buffer %s of a %s. It sees one micro-batch at a time, and rank 0's is "
@@ -169,7 +175,7 @@ def _by_home(homes: list[Home]) -> dict[Home, torch.Tensor]:
     buffers = {}
     for home in homes:
         module, key = home
-        buffer = module._buffers[key]
+        buffer = buffer_table(module)[key]
         if buffer is not None:
             buffers[home] = buffer.detach()
     return buffers

@@ -23,6 +23,7 @@ from scaletrain.models.meta_device import MetaModel, named_tensors
 from scaletrain.models.parts import divide, whole_part
 from scaletrain.pieces import Piece
 from scaletrain.task import LossFunction, Model, Task, describe
+from scaletrain.torch_internals import parameter_table
 
 _LARGE = 16_000_000  # parameters; a smaller frozen model would save too little to pay for its traffic
 
@@ -217,7 +218,7 @@ class Models:
     def check_still_frozen(self) -> None:
         """Refuse a parameter that the task has unfrozen during the run."""
         for name, module, key in self._frozen_parameters:
-            if getattr(module._parameters.get(key), "requires_grad", False):
+            if getattr(parameter_table(module).get(key), "requires_grad", False):
                 raise UsageError(
                     f"{name} was frozen when the run began, so no optimizer holds it. To train it from a later step, "
                     "build it trainable in a part of its own, and update that part from then on."

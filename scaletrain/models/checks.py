@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from scaletrain.backends import Part
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError, suggest
 from scaletrain.task import Task
+from scaletrain.torch_internals import BatchNormBase
 
 log = logging.getLogger("scaletrain")
 
@@ -61,7 +61,7 @@ def check_blocks(config: Config, models: Mapping[str, nn.Module], blocks: Mappin
 def warn_of_batch_norm(trained: Mapping[str, nn.Module]) -> None:
     """Warn once, of the first model that has a BatchNorm in training mode."""
     for name, model in trained.items():
-        if any(isinstance(layer, _BatchNorm) and layer.training for layer in model.modules()):
+        if any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules()):
             log.warning(
                 "The model %r uses BatchNorm, which sees one micro-batch at a time: its training depends on "
                 "micro_batch_size. GroupNorm and LayerNorm don't.",

@@ -7,11 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from scaletrain.config.schema import CompileConfig
 from scaletrain.models.huggingface import compile_own_loss
 from scaletrain.task import Context, LossFunction
+from scaletrain.torch_internals import (
+    compile_mode_options,
+    inductor_backend,
+    numpy_untraced,
+    tree_leaves,
+    wrap_module_call,
+)
 
 
 class Compiler:
@@ -23,10 +29,8 @@ class Compiler:
     """
 
     def __init__(self, settings: CompileConfig, with_loss: bool) -> None:
-        from torch._inductor import list_mode_options  # slow to import
-
         # Eager random numbers keep dropout the same wherever a backend breaks the graph.
-        options = list_mode_options(settings.mode) | {"fallback_random": True}
+        options = compile_mode_options(settings.mode) | {"fallback_random": True}
         compiler: Any = partial(torch.compile, dynamic=settings.dynamic)
         self._compile_block = partial(compiler, options=options, fullgraph=settings.fullgraph)
         self._compile = partial(compiler, backend=partial(_compile_if_exact, options))
@@ -58,7 +62,7 @@ class Compiler:
         for module in model.modules():
             if module not in inside_units:
                 module.forward = _untraced(module.forward)
-                module._compiled_call_impl = _untraced(module._call_impl)
+                wrap_module_call(module, _untraced)
 
     def loss(self, function: LossFunction) -> LossFunction:
         """`function`, compiled if the loss is to be."""
@@ -66,7 +70,7 @@ class Compiler:
             return function
 
         def compiled(batch: Any, ctx: Context) -> torch.Tensor:
-            with torch._dynamo.config.patch(trace_numpy=False):  # NumPy's random numbers would become torch's
+            with numpy_untraced():  # NumPy's random numbers would become torch's
                 return self._call(function, batch, ctx)
 
         compiled.__qualname__ = getattr(function, "__qualname__", "The function")  # for error messages
@@ -84,7 +88,7 @@ def _compile_if_exact(options: dict[str, Any], graph: torch.fx.GraphModule, inpu
         return graph.forward
     if not _has_one_path_for_gradients(graph.graph):
         return graph.forward
-    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    inductor = inductor_backend()
     return inductor(graph, inputs, config_patches=options)
 
 

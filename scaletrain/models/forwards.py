@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from scaletrain.torch_internals import unwrap_module_call
+
 
 @contextmanager
 def temporary_forwards(models: Iterable[nn.Module], cleanup: ExitStack) -> Iterator[None]:
@@ -51,7 +53,7 @@ def _unwrapped(module: nn.Module, original: nn.Module, previous: Any) -> Callabl
 
 
 def _restore(module: nn.Module, previous: Any) -> None:
-    vars(module).pop("_compiled_call_impl", None)
+    unwrap_module_call(module)
     if previous is None:
         del module.forward
     else:

@@ -15,6 +15,7 @@ from scaletrain.config.schema import WeightsConfig
 from scaletrain.errors import UsageError
 from scaletrain.models.meta_device import meta_parameters
 from scaletrain.task import Model, describe
+from scaletrain.torch_internals import is_compiled_wrapper
 
 log = logging.getLogger("scaletrain")
 
@@ -48,7 +49,7 @@ def _call_builder(build: Any) -> Any:
 def _check_module(name: str, spec: Model, module: Any) -> None:
     if not isinstance(module, nn.Module):
         raise UsageError(f"The model {name!r} should be an nn.Module, but it is {describe(module)}.")
-    if hasattr(module, "_orig_mod") or isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if is_compiled_wrapper(module) or isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"The model {name!r} is already wrapped. Return the plain module, and use the config's keys.")
     if spec.frozen and spec.parts:
         raise UsageError(f"The model {name!r} is frozen, so it can't have parts.")

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import Piece
 from scaletrain.seeds import derive, seed_all
+from scaletrain.torch_internals import buffer_table, parameter_table
 
 log = logging.getLogger("scaletrain")
 
@@ -238,8 +239,8 @@ def _tensor_tables(modules: list[nn.Module]) -> list[Any]:
     """The dicts in which the modules keep their parameters and buffers."""
     tables: list[Any] = []
     for module in modules:
-        tables.append(module._parameters)
-        tables.append(module._buffers)
+        tables.append(parameter_table(module))
+        tables.append(buffer_table(module))
     return tables
 
 

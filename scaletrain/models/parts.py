@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from scaletrain.backends import Part
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.models.buffers import spectral_vectors
 from scaletrain.task import Model
+from scaletrain.torch_internals import NormBase, parameter_table
 
 _WHOLE_MODEL = ""  # the path of the root module
 
@@ -108,7 +108,7 @@ def _part(
         loose=loose,
         shard=shard,
         meta=meta,
-        needs_fp32=any(spectral_vectors(module) or isinstance(module, _NormBase) for module in members),
+        needs_fp32=any(spectral_vectors(module) or isinstance(module, NormBase) for module in members),
     )
 
 
@@ -116,7 +116,7 @@ def _parameter_ids(modules: Iterable[nn.Module]) -> set[int]:
     """Of the parameters that these modules hold directly."""
     ids: set[int] = set()
     for module in modules:
-        ids.update(id(parameter) for parameter in module._parameters.values())
+        ids.update(id(parameter) for parameter in parameter_table(module).values())
     return ids
 
 

@@ -13,6 +13,7 @@ from scaletrain.checkpoint.values import encode_value
 from scaletrain.errors import UsageError
 from scaletrain.models.changes.task_attributes import attributes
 from scaletrain.task import Task, overrides
+from scaletrain.torch_internals import has_torch_scheduler
 
 log = logging.getLogger("scaletrain")
 
@@ -42,8 +43,7 @@ class OptimizerEdits:
                 f"The task changes which parameters the optimizer of {self._name!r} holds, but each backend has set "
                 "them up already. To train some from a later step, make them a part, and update that from then on."
             )
-        has_scheduler = hasattr(self._optimizer.step, "_wrapped_by_lr_sched")  # torch's schedulers leave this mark
-        if has_scheduler and not self._checked_schedulers:
+        if has_torch_scheduler(self._optimizer) and not self._checked_schedulers:
             self._checked_schedulers = True
             self._require_saved_scheduler()
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from scaletrain.reporting.profiling import RECOMPUTATION
+from scaletrain.torch_internals import profiler_enabled
 
 log = logging.getLogger("scaletrain")
 
@@ -39,7 +40,7 @@ class FlopCounter:
             self._elements[update] = self._elements.get(update, 0) + size
         will_compile = self._compiled and update not in self._seen
         self._seen.add(update)
-        if update in self._rates or will_compile or torch.autograd._profiler_enabled():
+        if update in self._rates or will_compile or profiler_enabled():
             return nullcontext()
         return self._tracing(update, size)
 

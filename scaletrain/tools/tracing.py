@@ -11,9 +11,6 @@ from typing import Any
 import psutil
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from scaletrain.backends import OptimizerPlan, Part
@@ -31,6 +28,13 @@ from scaletrain.models.parts import whole_part
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.task import Context, Model, Task, Update
 from scaletrain.tools.samples import Demanding
+from scaletrain.torch_internals import (
+    FakeTensorMode,
+    TorchDispatchMode,
+    mutates_arguments,
+    overload_packet,
+    tree_leaves,
+)
 from scaletrain.train_module.losses import Cache, call_loss
 
 _CPU = torch.device("cpu")
@@ -283,9 +287,10 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        if func._overloadpacket in flop_registry:
-            self.flops += flop_registry[func._overloadpacket](*args, **(kwargs or {}), out_val=out)
-        if func.is_view or func._schema.is_mutable:
+        packet = overload_packet(func)
+        if packet in flop_registry:
+            self.flops += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
+        if func.is_view or mutates_arguments(func):
             return out
         outputs = out if isinstance(out, tuple | list) else [out]
         for tensor in outputs:

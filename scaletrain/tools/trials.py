@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from scaletrain.checkpoint.folder.store import open_newest
 from scaletrain.checkpoint.reader import Checkpoint
@@ -22,6 +21,7 @@ from scaletrain.reporting.metrics.log import METRICS
 from scaletrain.seeds import seed_all
 from scaletrain.task import Context, Task, overrides
 from scaletrain.tools.automatic import train
+from scaletrain.torch_internals import BatchNormBase
 from scaletrain.trainer.tasks import build_task
 
 _CHUNK = 2**22  # values that are compared at a time
@@ -168,10 +168,10 @@ def _observed(task: Task, note: Note, no_dropout: bool) -> Task:
     def observed_loss(fn: Callable[..., Any], batch: Any, ctx: Context) -> Any:
         for model in ctx.models.values():
             for module in model.modules():
-                if isinstance(module, _BatchNorm) and module.training:
+                if isinstance(module, BatchNormBase) and module.training:
                     note_once("BatchNorm")
                 # cuDNN's RNNs have no backward in eval mode.
-                if no_dropout and not isinstance(module, _BatchNorm | torch.nn.RNNBase):
+                if no_dropout and not isinstance(module, BatchNormBase | torch.nn.RNNBase):
                     module.training = False
         before = _random_state(ctx.device)
         loss = fn(batch, ctx)

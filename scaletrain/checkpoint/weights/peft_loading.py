@@ -15,6 +15,7 @@ from scaletrain.checkpoint.weights.export_plan import AdapterPlan
 from scaletrain.checkpoint.weights.foreign import ADAPTER_FILES, Tensors, open_foreign, usual_file
 from scaletrain.checkpoint.weights.libraries import adapter_configs, base_model, is_diffusers, is_peft, stand_in
 from scaletrain.errors import UsageError, abridge
+from scaletrain.torch_internals import version_of
 
 log = logging.getLogger("scaletrain")
 
@@ -113,7 +114,7 @@ def _from_adapter_files(module: Any, stored: Tensors, path: Path, file: Path) ->
     files = _files_by_adapter(list(plans), file, path)
     # Memory that nothing writes to costs nothing, so this copy takes only as much as the adapters do.
     copy = stand_in(module, lambda name: "cpu")
-    before = {name: (tensor, tensor._version) for name, tensor in _tensors(copy).items()}
+    before = {name: (tensor, version_of(tensor)) for name, tensor in _tensors(copy).items()}
     tensors: Tensors = {}
     for adapter, adapter_file in files.items():
         readers = stored
@@ -125,7 +126,7 @@ def _from_adapter_files(module: Any, stored: Tensors, path: Path, file: Path) ->
         tensors |= dict.fromkeys(unexpected, torch.empty(0).clone)  # only their names matter, for the report
     for name, tensor in _tensors(copy).items():
         earlier, earlier_version = before.get(name, (None, None))
-        if tensor is not earlier or tensor._version != earlier_version:
+        if tensor is not earlier or version_of(tensor) != earlier_version:
             tensors[name] = tensor.detach
     required = set()
     for adapter in files:

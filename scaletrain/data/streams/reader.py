@@ -19,6 +19,7 @@ from scaletrain.data.workers import Activity, ActivityLog
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
+from scaletrain.torch_internals import forget_worker_info
 
 log = logging.getLogger("scaletrain")
 
@@ -119,7 +120,7 @@ class Reader(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         # Streams split and reseed themselves by worker. This one reads all, and must read as the rank itself would.
-        torch.utils.data._utils.worker._worker_info = None
+        forget_worker_info()
         try:
             yield from self._chunks()
         except UsageError as error:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from scaletrain.backends import is_engine_attribute
+from scaletrain.torch_internals import MODULE_CHILD_TABLE, buffer_table, child_table, non_persistent_buffer_names
 
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys()  # those that every module has
 _MAX_ITEMS = 256  # a longer list or dict is data, and not a setting
@@ -55,14 +56,14 @@ def find_places(modules: Mapping[str, nn.Module]) -> dict[tuple[str, str], Place
 
 def other_objects(module: nn.Module) -> dict[str, Any]:
     """Enough to tell whether the module's other attributes have changed, without keeping them alive."""
-    fingerprints: dict[str, Any] = {"_modules": list(module._modules)}
+    fingerprints: dict[str, Any] = {MODULE_CHILD_TABLE: list(child_table(module))}
     for key, value in vars(module).items():
         if isinstance(value, torch.Tensor):
             fingerprints[key] = value.shape  # one that keeps its shape is saved
         elif not _is_framework_attribute(key) and not _is_plain(value):
             fingerprints[key] = _fingerprint(key, value, depth=1)
-    for key in module._non_persistent_buffers_set:
-        fingerprints[key] = getattr(module._buffers.get(key), "shape", None)
+    for key in non_persistent_buffer_names(module):
+        fingerprints[key] = getattr(buffer_table(module).get(key), "shape", None)
     return fingerprints
 
 

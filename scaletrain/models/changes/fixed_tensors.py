@@ -20,6 +20,7 @@ from scaletrain.errors import abridge
 from scaletrain.models.buffers import Buffers, named_persistent_buffers
 from scaletrain.models.building import Models
 from scaletrain.pieces import VALUE, Piece
+from scaletrain.torch_internals import buffer_table, non_persistent_buffer_names, parameter_table
 
 log = logging.getLogger("scaletrain")
 
@@ -139,8 +140,8 @@ class FixedTensors:
                 prefix = f"{model_name}/"
                 if path:
                     prefix += f"{path}."
-                for key, buffer in module._buffers.items():
-                    if model_name in self._frozen or key in module._non_persistent_buffers_set:
+                for key, buffer in buffer_table(module).items():
+                    if model_name in self._frozen or key in non_persistent_buffer_names(module):
                         yield prefix + key, buffer
                 for key, value in vars(module).items():
                     if type(value) is torch.Tensor and not _is_derived(module, key):
@@ -155,4 +156,4 @@ def _is_storable(tensor: Any) -> bool:
 
 def _is_derived(module: nn.Module, key: str) -> bool:
     """Weight norm, spectral norm and pruning compute `weight` in each forward, from parameters such as `weight_v`."""
-    return any(name.startswith(f"{key}_") for name in module._parameters)
+    return any(name.startswith(f"{key}_") for name in parameter_table(module))

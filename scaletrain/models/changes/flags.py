@@ -16,12 +16,12 @@ from scaletrain.errors import abridge
 from scaletrain.models.changes.attributes import Place, find_places, other_objects
 from scaletrain.models.changes.layers import Layers
 from scaletrain.models.changes.unrestorable import Unrestorable
+from scaletrain.torch_internals import MODULE_HOOK_TABLES
 
 log = logging.getLogger("scaletrain")
 
 Settings = dict[tuple[str, str], Any]  # plain attributes, by their module's name and their path from it
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ABSENT = object()
 _HOOKS_AT_SAVE = (
     "The task has added or removed hooks on %s during the run. A checkpoint can't hold that, so do it in "
@@ -193,7 +193,7 @@ class Flags:
 
 def _count_module_hooks(module: nn.Module) -> int:
     count = 0
-    for table in _HOOK_TABLES:
+    for table in MODULE_HOOK_TABLES:
         for hook in getattr(module, table).values():
             if belongs_to_task(hook):
                 count += 1

@@ -5,6 +5,8 @@ from inspect import isroutine
 
 from torch import nn
 
+from scaletrain.torch_internals import child_table, parameter_table
+
 
 class Layers:
     """Each module's children, parameters, `forward` and other functions, beside those that it was built with."""
@@ -12,7 +14,7 @@ class Layers:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules = modules
         self._names = {module: name for name, module in modules.items()}
-        self._built_children = {name: list(module._modules) for name, module in modules.items()}
+        self._built_children = {name: list(child_table(module)) for name, module in modules.items()}
         self._built_functions = {name: _functions(module) for name, module in modules.items()}
 
     def outlines(self) -> dict[str, str]:
@@ -23,7 +25,7 @@ class Layers:
         module = self._modules[name]
         is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
         children = []
-        for key, child in module._modules.items():
+        for key, child in child_table(module).items():
             # Any other is a helper that the forward makes for itself.
             if is_sequence or key in self._built_children[name] or _has_parameters(child):
                 children.append(self._title(child))
@@ -34,7 +36,7 @@ class Layers:
             current = _function_name(vars(module).get(key))
             if current != built:
                 replaced[key] = current
-        return repr([children, sorted(module._parameters), replaced])
+        return repr([children, sorted(parameter_table(module)), replaced])
 
     def _title(self, child: nn.Module | None) -> str:
         if child in self._names:
