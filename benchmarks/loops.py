@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import scaletrain as st
-from scaletrain.backends.zero.engine import import_deepspeed
+from scaletrain.backends.zero.startup import import_deepspeed
 from work import Gan, Text, Work
 
 

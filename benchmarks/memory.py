@@ -60,7 +60,7 @@ def train(options: argparse.Namespace) -> None:
     import torch.distributed.fsdp
 
     if "zero" in options.backend:
-        from scaletrain.backends.zero.engine import import_deepspeed
+        from scaletrain.backends.zero.startup import import_deepspeed
 
         import_deepspeed(world)
     bare, task = (

@@ -2,7 +2,7 @@
 
 from scaletrain.backends.access.callers import belongs_to_task, is_engine_attribute
 from scaletrain.backends.backend import Backend, MicroPass
-from scaletrain.backends.engine import Engine, OptimizerPlan, Part
+from scaletrain.backends.engine import Engine
 from scaletrain.backends.optimizers.model_use import Create, ModelUse
 from scaletrain.backends.optimizers.settings import read_settings, write_settings
 from scaletrain.backends.selection import check_support, shards_frozen
@@ -13,8 +13,6 @@ __all__ = [
     "Engine",
     "MicroPass",
     "ModelUse",
-    "OptimizerPlan",
-    "Part",
     "belongs_to_task",
     "check_support",
     "is_engine_attribute",

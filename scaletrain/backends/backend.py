@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from scaletrain.backends.access.rules import Access
-from scaletrain.backends.engine import Engine, OptimizerPlan, Part, Setting, gradient_norms
-from scaletrain.backends.gradient_hooks import GradientHooks, tables_of
+from scaletrain.backends.engine import Engine, gradient_norms
+from scaletrain.backends.gradient_hooks import GradientHooks
 from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.backends.selection import create_engine, create_frozen_engine
 from scaletrain.backends.whole_gradients import WholeGradients, whole_norms
 from scaletrain.config.backends import BACKENDS
@@ -24,6 +25,7 @@ from scaletrain.distributed.host import using_threads
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
+from scaletrain.torch_internals import gradient_hook_tables
 
 _LARGE = 50_000_000  # parameters, from which host memory matters more than the cost of fresh pages
 _SHARDED_EVALUATION = (
@@ -84,7 +86,7 @@ class Backend:
         setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:
-            built |= {name: tables_of(parameter) for name, parameter in part.parameters().items()}
+            built |= {name: gradient_hook_tables(parameter) for name, parameter in part.parameters().items()}
         self.engines = {
             part.name: create_engine(part, plans[part.name], setting, index) for index, part in enumerate(parts)
         }

@@ -20,8 +20,6 @@ from scaletrain.torch_internals import gradient_hook_tables
 Table = dict[int, Any]  # torch keeps a tensor's hooks of one kind by their handles' numbers
 Tables = tuple[Table | None, Table | None]  # hooks that take the gradient, and hooks that take the parameter
 
-tables_of = gradient_hook_tables
-
 
 class _Deferred:
     """Keeps a hook's place in its table, so that its handle can still remove it."""
@@ -38,7 +36,7 @@ class GradientHooks:
     """The hooks on one optimizer's parameters."""
 
     def __init__(self, engine: Engine, built: dict[str, Tables]) -> None:
-        """`built` holds each parameter's `tables_of`, from before the engine took it."""
+        """`built` holds each parameter's `gradient_hook_tables`, from before the engine took it."""
         self._engine = engine
         self._tables: dict[str, dict[int, Table]] = {}  # those with a hook of the task's, by their ids
         for name in engine.trainable:
@@ -52,7 +50,7 @@ class GradientHooks:
     def collect(self, first: bool) -> None:
         """Take over the hooks that were added since the last backward. `first` is for an update's first."""
         for name, tensor in self._engine.hook_bearers():
-            tables = tables_of(tensor)
+            tables = gradient_hook_tables(tensor)
             if not (tables[0] or tables[1]):
                 continue
             found_new = self._defer(name, tables)

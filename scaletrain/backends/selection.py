@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from scaletrain.backends.engine import Engine, OptimizerPlan, Part, Setting
+from scaletrain.backends.engine import Engine
+from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.config.backends import BACKENDS, backend_name
 from scaletrain.config.schema import BackendConfig
 from scaletrain.errors import UsageError

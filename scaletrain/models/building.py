@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from scaletrain.backends import Backend, Part
+from scaletrain.backends import Backend
+from scaletrain.backends.parts import Part
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from scaletrain.backends import Part
+from scaletrain.backends.parts import Part
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError, suggest

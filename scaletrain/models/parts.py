@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
-from scaletrain.backends import Part
+from scaletrain.backends.parts import Part
 from scaletrain.errors import UsageError, abridge, suggest
 from scaletrain.models.buffers import spectral_vectors
 from scaletrain.task import Model

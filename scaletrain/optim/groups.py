@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from scaletrain.backends import Create, OptimizerPlan, Part
+from scaletrain.backends import Create
+from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.schema import GroupConfig, OptimizerConfig
 from scaletrain.errors import UsageError, abridge
 from scaletrain.importing import keywords

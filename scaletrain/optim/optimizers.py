@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from scaletrain.backends import Create, ModelUse, OptimizerPlan, Part, check_support
+from scaletrain.backends import Create, ModelUse, check_support
+from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config, OptimizerConfig, ScheduleConfig
 from scaletrain.errors import UsageError

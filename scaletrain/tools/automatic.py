@@ -42,7 +42,8 @@ def train(config: Source | Sequence[Source], task: Task | type[Task] | None = No
 def _train_automatically(config: Config, task: Task | type[Task] | None) -> Result:
     """With an automatic micro-batch size, a run that runs out of memory goes on with half of it."""
     from scaletrain.tools.batch_finder import find_batch_size
-    from scaletrain.tools.planner import evened, noted, with_backend
+    from scaletrain.tools.estimates import evened
+    from scaletrain.tools.planner import noted, with_backend
 
     config = with_backend(config, task)
     if config.micro_batch_size != "auto":

@@ -15,7 +15,8 @@ from scaletrain.data.order import GlobalBatch
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.task import Task
-from scaletrain.tools.planner import evened, with_backend
+from scaletrain.tools.estimates import evened
+from scaletrain.tools.planner import with_backend
 from scaletrain.tools.samples import Demanding
 from scaletrain.trainer.assembly import assemble
 from scaletrain.trainer.supervision import prepared_task, supervised

@@ -20,7 +20,6 @@ from scaletrain.reporting.console import human_bytes
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task
 from scaletrain.tools.estimates import Candidate, Estimate
-from scaletrain.tools.estimates import evened as evened
 from scaletrain.tools.tracing import Survey, survey
 from scaletrain.trainer.tasks import build_task
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
-from scaletrain.backends import OptimizerPlan, Part
 from scaletrain.backends.footprint import Sizes
+from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.sets import checked_sets
