@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from scaletrain.backends import shards_frozen
 from scaletrain.backends.footprint import Footprint, footprint
 from scaletrain.config.schema import BackendConfig
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.tools.tracing import Survey
 
 _NODE = 8  # ranks
@@ -150,9 +151,8 @@ class Estimate:
     def _group_size(self) -> int:
         """The ranks that share one copy under hybrid sharding."""
         if self.backend.group_size:
-            return min(self.backend.group_size, self.ranks)
-        if self.ranks > _NODE and self.ranks % _NODE == 0:
-            return _NODE
-        if self.ranks > 2 and self.ranks % 2 == 0:
-            return self.ranks // 2
-        return self.ranks
+            return min(self.backend.group_size, self.ranks)  # one that the mesh refuses gets its figures too
+        node_size = self.ranks
+        if self.ranks % _NODE == 0:
+            node_size = _NODE
+        return Mesh(rank=0, ranks=self.ranks).hybrid(None, node_size).shard_size

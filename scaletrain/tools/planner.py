@@ -13,6 +13,7 @@ from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import BackendConfig, Config
 from scaletrain.config.units import parse_bytes
 from scaletrain.distributed.device import DTYPES, capacity, resolve_precision
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.distributed.world import World
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
@@ -226,9 +227,8 @@ def _notes(found: Survey, configured: BackendConfig) -> Iterator[str]:
 
 def _refusal(found: Survey, backend: BackendConfig, ranks: int) -> str | None:
     """Why `backend` can't train this task, if it can't."""
-    if ranks % (backend.group_size or 1):
-        return f"backend.group_size: {backend.group_size} does not divide the {ranks} ranks. Set one that does."
     try:
+        Mesh(rank=0, ranks=ranks).hybrid(backend.group_size, node_size=ranks)  # raises for a group that doesn't fit
         for part, optimizer in found.optimizers:
             check_support(backend, part, optimizer)
     except UsageError as error:
