@@ -82,7 +82,7 @@ class MetricsLog:
 
     def with_loss(self, logged: Mapping[str, Any], loss: torch.Tensor, name: str = "loss") -> dict[str, Any]:
         """What a micro-batch logged, and its `loss` under `name`. Neither replaces the other."""
-        return {**self._names.apart_from([name], logged), name: loss}
+        return {**self._names.rename_taken([name], logged), name: loss}
 
     @property
     def unwritten(self) -> bool:
@@ -129,7 +129,7 @@ class MetricsLog:
     def _plain_figures(self, also_taken: set[str]) -> Figures:
         """What `log` was given, under names that nothing else has."""
         taken = {"step", *self._position, *self._measured, *self._evaluated, *also_taken}
-        return self._names.apart_from(taken, {name: float(value) for name, value in self._logged.items()})
+        return self._names.rename_taken(taken, {name: float(value) for name, value in self._logged.items()})
 
     def _updates(self, everyone: Sequence[_Share]) -> dict[str, Figures]:
         """By optimizer, the figures of its update since the last row."""
@@ -139,7 +139,7 @@ class MetricsLog:
             logged = combine([{optimizer: share.totals[optimizer]} for share in everyone])
             taken = [f"{optimizer}/{name}" for name in (RUNNING, EPOCH, *facts)]
             ours = {f"{optimizer}/{name}": value for name, value in (self._losses.of(optimizer) | facts).items()}
-            updates[optimizer] = self._names.apart_from(taken, logged) | ours
+            updates[optimizer] = self._names.rename_taken(taken, logged) | ours
         return updates
 
     def _machine(self, everyone: Sequence[Figures]) -> Figures:
@@ -174,10 +174,10 @@ class MetricsLog:
 
     def amend(self, step: int, evaluated: Mapping[str, float]) -> dict[str, float | None]:
         """Add an evaluation's metrics to the row of `step`."""
-        metrics = _storable(self._names.apart_from(self._measured, evaluated))
+        metrics = _storable(self._names.rename_taken(self._measured, evaluated))
         if self.last_row.get("step") == step:
             contested = (metrics.keys() & self._plain) - self._evaluated  # step.log gives way to an evaluation
-            row = self._names.apart_from(contested, self.last_row)
+            row = self._names.rename_taken(contested, self.last_row)
             self._put(row | metrics, replacing=len(encode_row(self.last_row)))
         else:
             self._put({"step": step, **metrics})

@@ -15,8 +15,8 @@ class Names:
     def __init__(self) -> None:
         self._told: set[str] = set()
 
-    def apart_from(self, taken: Collection[str], logged: Mapping[str, T]) -> dict[str, T]:
-        """`logged`, with none of the `taken` names."""
+    def rename_taken(self, taken: Collection[str], logged: Mapping[str, T]) -> dict[str, T]:
+        """`logged`, with another name for each that is `taken`."""
         kept: dict[str, T] = {}
         for name, value in logged.items():
             if name in taken:
