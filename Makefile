@@ -11,15 +11,15 @@ NODE_PYTHON ?= 3.12
 NODE_CPU ?= x86_64
 demo test test-full quick lint soak benchmark device-check: export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-full quick lint soak benchmark device-check gpu-check gpu-wheels
+.PHONY: demo test test-full quick lint bytecode soak benchmark device-check gpu-check gpu-wheels
 
 demo: .venv/.recipes
 	$(BIN)/python launch/demo.py
 
-test: lint .venv/.model
+test: lint bytecode .venv/.model
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not full"
 
-test-full: lint .venv/.model
+test-full: lint bytecode .venv/.model
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 quick: .venv/.dev
@@ -30,6 +30,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests start a hundred processes. Under PYTHONDONTWRITEBYTECODE each would compile the package anew.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q scaletrain
 
 # The tests themselves stay offline.
 .venv/.model: .venv/.dev

@@ -29,7 +29,7 @@ ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 # Importing DeepSpeed starts CUDA, which a forked process can't use.
 _context = multiprocessing.get_context("spawn" if CUDA else "forkserver")
 _context.set_forkserver_preload(
-    ["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", "deepspeed", "preloaded"]
+    ["scaletrain.tools.automatic", "torch.distributed.fsdp", "torch._dynamo", "deepspeed", "peft", "preloaded"]
 )
 
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from thinning import thinned
 
 import jobs
 import scaletrain as st
@@ -319,9 +320,10 @@ def train_gpt(folder, environment, layer):
         return st.train([ROOT / "configs/gpt.json", small | {"output_dir": folder / "run"}, layer])
 
 
-@pytest.mark.parametrize(
-    "path", sorted([*PUBLIC.glob("deepspeed/*"), *PUBLIC.glob("accelerate/*")]), ids=lambda p: p.name
-)
+PUBLIC_FILES = sorted([*PUBLIC.glob("deepspeed/*"), *PUBLIC.glob("accelerate/*")])
+
+
+@pytest.mark.parametrize("path", thinned(PUBLIC_FILES, PUBLIC_FILES[::2]), ids=lambda p: p.name)
 def test_public_files_train_the_gpt_recipe(ranks, tmp_path, path):
     """They are not part of the project, so this runs only where they lie beside it."""
     (tmp_path / "text").write_text("to be or not to be " * 20)

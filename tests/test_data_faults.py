@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from thinning import thinned
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -164,7 +165,7 @@ def on_each_rank(folder, backend):
     return said
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
 def test_every_rank_raises_the_fault_of_one(ranks, tmp_path, backend):
     first, second = ranks(2).run(on_each_rank, tmp_path, backend)
     assert first == second and "on rank 0" in first[0] and "on rank 1" in first[1]
@@ -290,7 +291,7 @@ def test_the_limit_holds_across_a_resume_and_covers_a_workers_death(tmp_path):
     assert distance(weights(tmp_path), plain_weights(6, without=flaws)) < 1e-6
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero2"]))
 def test_examples_are_left_out_of_steps_that_have_already_begun(ranks, tmp_path, backend):
     flaws = dict.fromkeys([*range(16, 24), 32, 33, 34, 35, 46], "raises")
     changes = {"backend": backend, "micro_batch_size": 4}

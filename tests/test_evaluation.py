@@ -106,7 +106,9 @@ class Generating(Toy):
         super().evaluate(ev)
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "fsdp-offload", "zero3", "zero3-offload"])
+@pytest.mark.parametrize(
+    "backend", thinned(["fsdp", "fsdp-offload", "zero3", "zero3-offload"], ["fsdp", "zero3-offload"])
+)
 def test_ranks_may_generate_for_different_lengths_and_training_is_unchanged(ranks, tmp_path, backend):
     settings = {"backend": backend, "optimizer": {"type": "SGD", "lr": 0.1}, "ema": 0.5, "steps": 5}
     ranks(2).run(train, tmp_path / "often", Generating, eval={"at_start": True, "every_steps": 2}, **settings)
@@ -192,7 +194,7 @@ def test_ema_equals_the_plain_average_and_moves_between_backends(ranks, tmp_path
     assert distance(weights(tmp_path), trained) < 1e-5
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
 def test_evaluation_uses_the_ema_and_runs_alone(ranks, tmp_path, backend):
     logged = ranks(2).run(train, tmp_path, backend=backend, ema=0.9)[0].metrics["val/loss"]
     before, batch = rows(tmp_path), default_collate(examples(11, 1))

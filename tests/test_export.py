@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from thinning import thinned
 from torch import nn
 
 import jobs
@@ -119,7 +120,7 @@ class Transformers(jobs.Job):
         return models["net"](batch["tokens"], labels=batch["tokens"]).loss
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["fsdp", "zero3"], ["zero3"]))
 def test_from_pretrained_opens_a_transformers_export(ranks, tmp_path, backend):
     from transformers import AutoModelForCausalLM
 
@@ -203,7 +204,7 @@ def test_bad_files_are_named_and_no_code_in_them_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["fsdp", "zero3"]))
 def test_a_run_starts_from_weights_and_resumes_without_them(ranks, tmp_path, backend):
     train(tmp_path / "first")
     export(tmp_path / "first", tmp_path)

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch.distributed as dist
+from thinning import thinned
 
 import scaletrain as st
 from harness import checkpoints, distance, rows, weights
@@ -47,7 +48,7 @@ def in_own_group(job):
     return st.train(job)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["ddp", "fsdp"]))
 def test_a_signal_to_any_one_rank_stops_all_at_one_step(ranks, tmp_path, backend):
     job = settings(tmp_path, backend, [[0, 1, "SIGUSR1"], [2, 0, "group"]], loader={"workers": 1})
     for reason in ("SIGUSR1", "SIGTERM", None):
@@ -88,7 +89,7 @@ def test_one_traceback_then_a_killed_rank_and_both_are_restarted(tmp_path):
     assert_finished(tmp_path)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["ddp", "zero3"]))
 def test_a_collective_that_only_rank_0_enters(ranks, tmp_path, backend):
     outcomes = ranks(2).attempt(st.train, settings(tmp_path, backend, [[2, 0, "barrier"]], watchdog={"seconds": 2}))
     assert all(outcome.error for outcome in outcomes)
@@ -121,7 +122,7 @@ class Lagging(Toy):
         return super().loss(batch, ctx)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["fsdp", "zero3"]))
 def test_a_steadily_slow_rank_is_named_once(ranks, tmp_path, backend):
     ranks(2).run(train, tmp_path, Lagging, backend=backend, steps=22, micro_batch_size=4)
     assert ranks(2).output.count("steadily slow") == 1 and "warning: rank 1 on" in ranks(2).output

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from thinning import thinned
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -28,7 +29,7 @@ class TracedGPT(GPT):
     flops = st.Task.flops
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero3"]))
 def test_a_transformer_on_any_engine_without_its_recomputation_and_fillers(ranks, tmp_path, backend):
     task = {"task": "test_flops:TracedGPT", "task_args": {"layers": 2, "width": 16, "context": 8}}
     changes = {"steps": 2, "batch_size": 7, "activation_checkpointing": True, "eval": {"max_examples": 1}}
@@ -52,13 +53,19 @@ def llama():
 
 WORK = {
     "convolutions": (convolutions, torch.ones(8, 4, 9, 9), lambda net, x: net(x).mean()),
+    "blocks": (lambda: jobs.stack(5, 5), torch.ones(8, 5), lambda net, x: net(x).mean()),
     "transformers": (llama, torch.ones(8, 5).long(), lambda net, x: net(input_ids=x, labels=x).loss),
 }
 
 
 @pytest.mark.parametrize(
     ("name", "compiled"),
-    [("convolutions", False), ("transformers", False), pytest.param("transformers", True, marks=pytest.mark.slow)],
+    [
+        ("convolutions", False),
+        ("transformers", False),
+        pytest.param("blocks", True, marks=pytest.mark.slow),
+        pytest.param("transformers", True, marks=[pytest.mark.slow, pytest.mark.full]),
+    ],
 )
 def test_the_count_is_torchs(tmp_path, name, compiled):
     build, examples, loss = WORK[name]

@@ -76,10 +76,13 @@ WEAK_SPOTS = [
     (habits.PartOfABlockBeforehand, "fsdp"),
     (habits.NormInARecomputation, "fsdp"),
     (habits.NormInARecomputation, "zero3"),
+    (habits.ZeroGradInTheLoss, "fsdp"),
+    (habits.ZeroGradInTheLoss, "zero3"),
     (habits.ClampInAStepHook, "zero2"),
     (habits.ClipInAStepHook, "ddp"),
     (habits.DecayInStepHooks, "zero2"),
     (script_habits.MoveEveryStep, "fsdp"),
+    (script_habits.Snapshot, "zero3"),
 ]
 
 

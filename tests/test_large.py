@@ -146,7 +146,8 @@ class ShardedTeacher(JobTask):
 
 
 @pytest.mark.parametrize(
-    "backend", thinned(["ddp", "fsdp", "hsdp", "fsdp-offload", "zero2", "zero3", "zero3-offload"], ENGINES)
+    "backend",
+    thinned(["ddp", "fsdp", "hsdp", "fsdp-offload", "zero2", "zero3", "zero3-offload"], ["fsdp", "zero2", "zero3"]),
 )
 def test_a_frozen_model_is_sharded_and_passes_gradients_on(ranks, tmp_path, backend):
     ranks(2).run(train_job, jobs.Gan(), tmp_path, backend, task=ShardedTeacher)
@@ -160,7 +161,7 @@ class ByLength(JobTask):
         return {"train": st.Data(examples, shuffle=False, collate=self.job.collate, length=lambda i: len(examples[i]))}
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero2"]))
 def test_a_token_budget_changes_no_result(ranks, tmp_path, backend):
     ranks(3).run(train_job, JOB, tmp_path, backend, task=ByLength, micro_batch_size=None, micro_batch_tokens=12)
     assert distance(weights(tmp_path), jobs.plain_loop(JOB)[0]) < 1e-5

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from thinning import thinned
 
 from harness import ROOT, rows, weights
 from namespaces import require
@@ -34,7 +35,7 @@ def test_torchrun_deepspeed_mpirun_and_accelerate(tmp_path):
     assert_finished(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "backend"), [("fsdp", "fsdp"), ("deepspeed", "zero3")])
+@pytest.mark.parametrize(("name", "backend"), thinned([("fsdp", "fsdp"), ("deepspeed", "zero3")], [("fsdp", "fsdp")]))
 def test_an_accelerate_file_chooses_the_backend_and_the_precision(tmp_path, name, backend):
     job = json.loads((file := config_file(tmp_path)).read_text())
     file.write_text(

@@ -134,7 +134,7 @@ def test_activation_checkpointing_changes_nothing(ranks, tmp_path, backend, job)
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
 def test_activation_checkpointing_replays_dropout(ranks, tmp_path, backend):
     for recompute in (False, True):
         ranks(1).run(
@@ -143,7 +143,8 @@ def test_activation_checkpointing_replays_dropout(ranks, tmp_path, backend):
     assert distance(weights(tmp_path / "True"), weights(tmp_path / "False")) < 1e-6
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
+@pytest.mark.xdist_group("compiling")
 def test_compile_changes_nothing(ranks, tmp_path, backend):
     job = jobs.Regression()
     ranks(2).run(torch.compiler.reset)
@@ -156,16 +157,15 @@ def compiled_graphs():
     return torch._dynamo.utils.counters["stats"].pop("unique_graphs", 0)
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [
-        {"name": "hsdp", "group_size": 2},
-        {"name": "hsdp", "group_size": 1},
-        {"name": "fsdp", "reshard_after_forward": False},
-        *({"name": name, "bucket_mb": 0.001} for name in ("ddp", "zero1", "zero2", "zero3", "zero3-offload")),
-    ],
-    ids=str,
-)
+TUNED = [
+    {"name": "hsdp", "group_size": 2},
+    {"name": "hsdp", "group_size": 1},
+    {"name": "fsdp", "reshard_after_forward": False},
+    *({"name": name, "bucket_mb": 0.001} for name in ("ddp", "zero1", "zero2", "zero3", "zero3-offload")),
+]
+
+
+@pytest.mark.parametrize("backend", thinned(TUNED, TUNED[::2]), ids=str)
 def test_tuning_keys_change_nothing(ranks, tmp_path, backend):
     job = jobs.LanguageModel(width=41, optimizer=jobs.SGD | {"lr": 0.05})  # several buckets and ZeRO-3 sub-groups
     ranks(4).run(train_job, job, tmp_path, backend, micro_batch_size=1)
@@ -196,24 +196,25 @@ def test_a_nonfinite_gradient_skips_the_whole_update_on_every_rank(ranks, tmp_pa
     assert_parity(jobs.Poisoned(), tmp_path / "whole")
 
 
-@pytest.mark.parametrize("backend", ["ddp", "ddp-zero1", "fsdp", "hsdp", "fsdp-offload"])
+@pytest.mark.parametrize(
+    "backend", thinned(["ddp", "ddp-zero1", "fsdp", "hsdp", "fsdp-offload"], ["ddp", "ddp-zero1", "fsdp"])
+)
 def test_a_head_used_on_rank_0_only_gets_its_gradient(ranks, tmp_path, backend):
     ranks(4 if backend == "hsdp" else 2).run(train_job, jobs.TwoHeads(), tmp_path, backend)
     assert_parity(jobs.TwoHeads(), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("backend", "job"),
-    [
-        *((name, jobs.TwoHeads()) for name in BACKENDS if name.startswith("zero")),
-        *((name, jobs.SkippedBlock()) for name in ("fsdp", "zero3")),
-        # Here the ranks first agree for two steps, so the one on the usual path no longer asks the other.
-        ("zero2", jobs.TwoHeads(rare=(14, 15))),
-        ("zero3", jobs.TwoHeads(rare=(16, 17))),
-        ("fsdp", jobs.SkippedBlock(rare=(14, 15))),
-    ],
-    ids=named,
-)
+DIFFERENT_PATHS = [
+    *((name, jobs.TwoHeads()) for name in BACKENDS if name.startswith("zero")),
+    *((name, jobs.SkippedBlock()) for name in ("fsdp", "zero3")),
+    # Here the ranks first agree for two steps, so the one on the usual path no longer asks the other.
+    ("zero2", jobs.TwoHeads(rare=(14, 15))),
+    ("zero3", jobs.TwoHeads(rare=(16, 17))),
+    ("fsdp", jobs.SkippedBlock(rare=(14, 15))),
+]
+
+
+@pytest.mark.parametrize(("backend", "job"), thinned(DIFFERENT_PATHS, DIFFERENT_PATHS[4:]), ids=named)
 def test_ranks_on_different_paths_are_named_promptly(ranks, tmp_path, backend, job):
     errors = [str(outcome.error) for outcome in ranks(2).attempt(train_job, job, tmp_path, backend)]
     ranks(2).stop()
@@ -230,7 +231,7 @@ def test_a_head_used_on_some_steps_only(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp", "fsdp", "zero3"]))
 def test_batchnorm_in_a_critic(ranks, tmp_path, backend):
     """With one micro-batch a step, even the running statistics are the plain loop's, recomputed or not."""
     job = jobs.NormalisedCritic()

@@ -150,7 +150,7 @@ class Rescaled(JobTask):
         step.update(names, lambda *args: self.apply(loss, *args), lambda batch: factor * self.job.count(batch))
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero2"]))
 def test_a_count_that_changes_after_its_forecast_still_gives_the_right_gradient(ranks, tmp_path, backend):
     job = jobs.LanguageModel()
     ranks(2).run(train_job, job, tmp_path, backend, task=Rescaled, loader={"workers": 1})

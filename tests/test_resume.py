@@ -9,7 +9,7 @@ from thinning import thinned
 
 import jobs
 from harness import distance, initial, newest, rows, stored, train_job, weights
-from ranks import BACKENDS, ENGINES
+from ranks import BACKENDS
 
 ADAMW = {"type": "AdamW", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-4}
 LANGUAGE = jobs.LanguageModel(optimizer=ADAMW, dropout=0.1)
@@ -83,7 +83,9 @@ def assert_bit_for_bit(group, folder, job, backend, **settings):
 SMALL_BUCKETS = {"name": "ddp", "bucket_mb": 0.001}
 
 
-@pytest.mark.parametrize("backend", thinned([*BACKENDS, SMALL_BUCKETS], [*ENGINES, SMALL_BUCKETS]), ids=str)
+@pytest.mark.parametrize(
+    "backend", thinned([*BACKENDS, SMALL_BUCKETS], ["fsdp", "zero2", "zero3", SMALL_BUCKETS]), ids=str
+)
 def test_bit_for_bit_in_fp32(ranks, tmp_path, backend):
     """On three ranks, where the order of a sum shows in its last bit."""
     assert_bit_for_bit(ranks(3), tmp_path, LANGUAGE, backend, micro_batch_size=3)

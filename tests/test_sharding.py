@@ -46,7 +46,7 @@ def measure_state(folder, backend):
     return *seen["bytes"], seen["devices"]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp-zero1", "fsdp", "hsdp", "zero2", "zero3-offload"]))
 def test_each_rank_holds_its_share_and_writes_its_share(ranks, tmp_path, backend):
     tuning = {"group_size": 2} if backend == "hsdp" else {"cpu_adam": False} if backend.endswith("-offload") else {}
     measured = ranks(4).run(measure_state, tmp_path, {"name": backend} | (tuning if backend != "fsdp-offload" else {}))
@@ -77,7 +77,7 @@ def saved_activations(folder, backend, recompute):
     return sum(saved)
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero2"]))
 def test_activation_checkpointing_lowers_saved_activations(ranks, tmp_path, backend):
     plain, recomputed = (ranks(2).run(saved_activations, tmp_path / str(on), backend, on)[0] for on in (False, True))
     assert 0 < recomputed < 0.5 * plain
@@ -99,7 +99,7 @@ def buffers_after_each_step(folder, backend):
     return history
 
 
-@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp", "zero3"]))
 def test_buffers_agree_across_ranks_after_every_step(ranks, tmp_path, backend):
     first, second = ranks(2).run(buffers_after_each_step, tmp_path, backend)
     assert first == second

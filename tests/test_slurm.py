@@ -104,6 +104,7 @@ def test_two_jobs_share_a_node_and_neither_a_hang_nor_a_start_without_progress_r
 
 
 @slow
+@pytest.mark.full
 def test_bare_srun_stops_before_the_end_of_its_job(slurm, tmp_path):
     """Nothing sends a signal here. Steps of 8 s would overrun the minute."""
     file = config_file(tmp_path, events=[[step, 0, 8.0] for step in range(9)], steps=9)
@@ -114,6 +115,19 @@ def test_bare_srun_stops_before_the_end_of_its_job(slurm, tmp_path):
     assert st.train(settings(tmp_path, steps=9)).steps_trained == steps_left > 0
     st.train(settings(tmp_path / "whole", steps=9))
     assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole/run")) < 1e-5
+
+
+def test_a_run_stops_before_the_end_that_slurm_gives(tmp_path, monkeypatch):
+    """The only squeue here is a script. Where that fails, the job's environment says when it ends."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time())))
+    squeue = tmp_path / "squeue"
+    squeue.touch(0o755)
+    for answer, reason in [("exit 1", "SLURM time limit"), ("echo 0:00", "SLURM time limit"), ("echo 1:00:00", None)]:
+        squeue.write_text(f"#!/bin/sh\n{answer}\n")
+        assert st.train(settings(tmp_path)).interrupted == reason
+    assert_finished(tmp_path)
 
 
 def dry_run(capsys, file, *options):

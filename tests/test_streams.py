@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from thinning import thinned
 from torch.utils.data import IterableDataset, default_collate
 
 import jobs
@@ -127,7 +128,7 @@ class Joined(Toy):
         return {"train": train, "val": examples(15)}
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero3"]))
 def test_streams_of_three_and_of_five_batches(ranks, tmp_path, backend):
     settings = {"steps": None, "epochs": 2, "optimizer": {"type": "SGD", "lr": 0.1}}
     for stop in (4, 50):

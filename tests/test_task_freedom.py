@@ -11,6 +11,7 @@ import test_habits
 import torch
 import torch.nn.functional as F
 from test_guards import refusal
+from thinning import thinned
 from torch import nn
 
 import jobs
@@ -43,7 +44,7 @@ def plain_with_a_pause():
     return {f"net/{key}": value for key, value in net.state_dict().items()}
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero2"]))
 def test_a_layer_that_is_frozen_for_some_starts_keeps_its_moments(ranks, tmp_path, backend):
     for size, asleep, steps in [(2, False, 2), (2, True, 4), (1, True, 5), (2, False, 7)]:
         ranks(size).run(train_job, PartlyFrozen(asleep=asleep), tmp_path, backend, steps=steps)
@@ -252,7 +253,7 @@ def live_bytes_after_each_run(folder, backend):
     return sizes
 
 
-@pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["zero1", "zero2", "zero3"], ["zero2", "zero3"]))
 def test_a_run_leaves_no_tensors_behind(ranks, tmp_path, backend):
     for _, second, third in ranks(2).run(live_bytes_after_each_run, tmp_path, backend):
         assert third <= second
@@ -469,7 +470,7 @@ class Merged(Toy):
         return {"net": Merging}
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero3"]))
 def test_a_modules_own_train_method_is_called_after_an_evaluation(ranks, tmp_path, backend):
     ranks(2).run(train, tmp_path / "often", Merged, backend=backend, eval={"every_steps": 2})
     train(tmp_path / "once", Merged)

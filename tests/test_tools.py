@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from thinning import thinned
 from torch import nn
 
 import jobs
@@ -169,7 +170,9 @@ class Starved(Hungry):
 
 
 @slow
-@pytest.mark.parametrize(("nproc", "backend"), [(None, "ddp"), (2, "fsdp"), (2, "zero3")])
+@pytest.mark.parametrize(
+    ("nproc", "backend"), thinned([(None, "ddp"), (2, "fsdp"), (2, "zero3")], [(None, "ddp"), (2, "fsdp")])
+)
 def test_the_search_meets_real_allocation_failures(tmp_path, nproc, backend):
     found = st.find_batch_size(config(tmp_path / "run", batch_size=64, backend=backend), Hungry, nproc=nproc)
     sizes = [(1, True), (2, True), (4, True), (8, True), (16, False), (12, False), (10, True), (11, True)]
@@ -200,7 +203,7 @@ def automatic(folder, task, **changes):
     return st.train(config(folder, batch_size=32, checkpoint={"every_steps": 1}, **changes), task).step
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", thinned([1, 2], [2]))
 def test_auto_equals_the_found_values_by_hand_and_shrinks_after_a_failure(ranks, tmp_path, size):
     auto = {"backend": "auto", "micro_batch_size": "auto"}
     assert ranks(size).run(automatic, tmp_path / "auto", Hungry, **auto) == [6] * size

@@ -15,7 +15,7 @@ from torch import nn
 import jobs
 import scaletrain as st
 from harness import checkpoints, distance, rows, train_job, weights, whole_rows
-from ranks import BACKENDS, ENGINES
+from ranks import BACKENDS
 from toy import PerExample, Toy, examples, network, train, variant
 
 
@@ -56,7 +56,7 @@ def test_epochs_count_the_short_last_batch_as_a_step(tmp_path):
     assert [row["total/examples"] for row in rows(tmp_path)] == [8, 16, 20, 28, 36, 40]
 
 
-@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp", "fsdp", "zero3"]))
 def test_validation_counts_each_example_once_and_changes_nothing(ranks, tmp_path, backend):
     ranks(3).run(train, tmp_path / "often", backend=backend, steps=3, eval={"every_steps": 1})
     ranks(1).run(train, tmp_path / "once", steps=3)
