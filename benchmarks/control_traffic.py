@@ -39,7 +39,7 @@ def pause_in_a_step(world: World, steps: int, step_seconds: float) -> float:
         start = time.perf_counter()
         for message in messages:
             message.result()
-        messages = [world.start_sum(COUNTS), world.start_broadcast(FLAGS)]
+        messages = [world.broadcast_with_next_sum(FLAGS), world.start_sum(COUNTS)]
         pauses.append(time.perf_counter() - start)
         time.sleep(step_seconds)
     return 1000 * max(world.all_gather(statistics.median(pauses)))

@@ -28,16 +28,24 @@ _LAST = 4
 
 
 class Sink(ABC):
-    """Sends rows of the metrics log, and their samples, to one experiment tracker."""
+    """Sends rows of the metrics log, and their samples, to one experiment tracker.
+
+    Attributes:
+        tracker: Accelerate's object for it. A sink without one overrides `close`.
+        next_step: The tracker has the rows before this one. Every start offers it all rows from here on.
+    """
 
     tracker: Any
-    next_step = 0  # the tracker has the rows before this one
+    next_step = 0
 
     def __init__(self, config: Config, folder: Path, run_id: str, step: int) -> None:
         self.folder = folder
 
     @abstractmethod
     def log(self, row: dict[str, Any]) -> None: ...
+
+    def close(self) -> None:
+        self.tracker.finish()
 
     def samples(self, row: dict[str, Any]) -> Iterator[tuple[str, Path]]:
         """The name and file of each sample of the row's step."""

@@ -66,7 +66,7 @@ class _Channel:
                 sink.next_step = row["step"] + 1
                 self._guarded(sink.log, row)
         if sink:
-            self._guarded(sink.tracker.finish)
+            self._guarded(sink.close)
 
     def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:

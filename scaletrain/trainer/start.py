@@ -118,8 +118,8 @@ class Start:
         self.built.steps.drop()
         self.users.agree()
 
-    def goes_on(self) -> bool:
-        """Whether another step is to be made. It is the same on every rank."""
+    def wants_another_step(self) -> bool:
+        """The answer is the same on every rank."""
         control = self.control
         if control.is_ending or not self.built.state.steps_left:
             return False

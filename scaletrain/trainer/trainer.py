@@ -60,22 +60,28 @@ class Trainer:
         self._result: Result | None = None
 
     def _loop(self, start: Start) -> Generator[TrainStep, None, None]:
-        """The whole order of a step. callback_order.py lists what `after_step` runs."""
+        """The whole order of a step."""
         steps = start.built.steps
-        while start.goes_on():  # until the last step, a stop, a signal or a time limit
-            batch = start.batches.next_batch()  # this rank's share of the global batch
+        while start.wants_another_step():  # until the last step, a stop, a signal or a time limit
+            batch = start.batches.next_batch()  # this rank's micro-batches of the global batch
             if batch is None:
                 return
 
-            # The user's updates. Each accumulates gradients, calls `before_optimizer_step`, clips and steps.
+            # `provisional` takes the step back if it turns out that another rank couldn't load its share.
             with start.batches.provisional(batch), steps.open(batch) as step:
+                # The task's `train_step` runs here, or the body of the user's loop. Each of its updates
+                # (TrainStep._optimize) accumulates gradients, sets the rate, calls `before_optimizer_step`,
+                # and then clips and steps, or skips a gradient that is not finite.
                 yield step
             if self._leaving and not step.updates_made:
                 start.drop_step()  # a `break` before the first update: this step comes again
                 return
 
             steps.close(step, batch)  # syncs the buffers, and moves the step and the data position on
-            start.callbacks.after_step(self)  # EMA, the user's, logging, saving, evaluation, early stopping
+
+            # In the order of callback_order.py: EMA, the user's callbacks, logging, saving, evaluation,
+            # early stopping and trackers. The profiler comes before and after them.
+            start.callbacks.after_step(self)
 
     def _whole_run(self) -> Generator[TrainStep | None, None, None]:
         """Yields each step, and None before the first and after the last."""

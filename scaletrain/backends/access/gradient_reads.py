@@ -36,7 +36,8 @@ def warning_of_gradient_reads(task_is_running: Callable[[], bool]) -> Iterator[N
                 warned = True
                 log.warning(
                     "The task reads a parameter's .grad, which is None outside step.update, so clipping or logging it "
-                    "there does nothing. Use the optimizer's clip_norm or clip_value, or parameter.register_hook."
+                    "there does nothing. Use the optimizer's clip_norm or clip_value, parameter.register_hook, or a "
+                    "callback's before_optimizer_step."
                 )
         return gradient
 
