@@ -9,14 +9,11 @@ import torch
 import torch.distributed as dist
 
 from scaletrain.backends.access.callers import called_by_task
+from scaletrain.backends.access.gradient_reads import GradProperty
 from scaletrain.backends.engine import Engine
 from scaletrain.errors import UsageError
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
-
-
-class _GradProperty(property):
-    __name__ = "grad"  # a tensor subclass's __torch_function__ tells properties apart by this
 
 
 class WholeGradients:
@@ -51,7 +48,7 @@ class WholeGradients:
             else:
                 usual.__set__(tensor, gradient)
 
-        with patch.object(torch.Tensor, "grad", _GradProperty(get, put, usual.__delete__)):
+        with patch.object(torch.Tensor, "grad", GradProperty(get, put, usual.__delete__)):
             yield
 
     def norms(self, engine: Engine, norm_type: float = 2.0) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A run's folder in place of a config."""
+"""A run's folder in place of a config, and the names of the logs in it."""
 
 import json
 import os
@@ -10,6 +10,9 @@ from scaletrain.config.jsonfile import read_json
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError
 
+METRICS = "metrics.jsonl"
+STARTS = "starts.jsonl"
+
 
 def read_run(folder: Path) -> dict[str, Any]:
     """The settings that go on with the run in `folder`, wherever it was trained and has been moved to."""
@@ -19,7 +22,7 @@ def read_run(folder: Path) -> dict[str, Any]:
             f"step, or --set resume_from={folder} to train from it."
         )
     config_file = folder / "config.json"
-    if not os.path.lexists(folder / "checkpoints") and not (folder / "metrics.jsonl").exists():
+    if not os.path.lexists(folder / "checkpoints") and not (folder / METRICS).exists():
         fix = "Name a run's folder or a JSON file."
         if config_file.is_file():
             fix = f"Name {config_file} itself."

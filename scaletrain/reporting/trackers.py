@@ -9,9 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from scaletrain.config.folders import METRICS
 from scaletrain.config.schema import Config
 from scaletrain.reporting.metrics.history import read_rows
-from scaletrain.reporting.metrics.log import METRICS
 from scaletrain.reporting.sinks import SINKS, Sink
 
 log = logging.getLogger("scaletrain")

@@ -18,6 +18,7 @@ from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.writer import own_share
+from scaletrain.config.folders import STARTS
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
 from scaletrain.distributed.heartbeat import Phase
@@ -25,7 +26,7 @@ from scaletrain.distributed.world import World
 from scaletrain.errors import explained
 from scaletrain.reporting.metrics.log import sync_metrics
 from scaletrain.reporting.metrics.record import Record
-from scaletrain.reporting.metrics.starts import STARTS, with_this_start
+from scaletrain.reporting.metrics.starts import with_this_start
 from scaletrain.run_folder.descent import Descent, return_to
 from scaletrain.run_folder.resume import Resume
 from scaletrain.run_folder.run_files import has_config, refuse_foreign_config, rewrite_metrics, write_config

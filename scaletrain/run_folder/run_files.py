@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.checkpoint.disk import keep_copy, replacing, write_text
-from scaletrain.checkpoint.folder.layout import CONFIG, METRICS, is_resolved_config
+from scaletrain.checkpoint.folder.layout import CONFIG, is_resolved_config
 from scaletrain.checkpoint.folder.store import Store
+from scaletrain.config.folders import METRICS
 from scaletrain.config.jsonfile import MAX_BYTES, read_json
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.folder.identity import Identity
-from scaletrain.checkpoint.folder.layout import METRICS
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.store import Store, find_checkpoints, read_saved
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.mirror import Mirror
+from scaletrain.config.folders import METRICS
 from scaletrain.errors import UsageError
 
 log = logging.getLogger("scaletrain")

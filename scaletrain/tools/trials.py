@@ -14,10 +14,10 @@ import torch
 
 from scaletrain.checkpoint.folder.store import open_newest
 from scaletrain.checkpoint.reader import Checkpoint
+from scaletrain.config.folders import METRICS
 from scaletrain.config.loading import given_values, load_config
 from scaletrain.config.schema import Config
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
-from scaletrain.reporting.metrics.log import METRICS
 from scaletrain.seeds import seed_all
 from scaletrain.task import Context, Task, overrides
 from scaletrain.tools.automatic import train

@@ -18,7 +18,9 @@ _GRAD: Any = torch.Tensor.grad
 _LIBRARIES = ("torch.", "deepspeed.", "scaletrain.")
 
 
-class _GradProperty(property):
+class GradProperty(property):
+    """Stands in for `torch.Tensor.grad`."""
+
     __name__ = "grad"  # a tensor subclass's __torch_function__ tells properties apart by this
 
 
@@ -41,5 +43,5 @@ def warning_of_gradient_reads(task_is_running: Callable[[], bool]) -> Iterator[N
                 )
         return gradient
 
-    with patch.object(torch.Tensor, "grad", _GradProperty(get, _GRAD.__set__, _GRAD.__delete__)):
+    with patch.object(torch.Tensor, "grad", GradProperty(get, _GRAD.__set__, _GRAD.__delete__)):
         yield

@@ -1,4 +1,4 @@
-"""The names of the files in a run's folder, and how to recognise their content. A mirror uses the same."""
+"""The names of a run's config and checkpoints, and how to recognise their content. A mirror uses the same."""
 
 import json
 import re
@@ -7,8 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 CONFIG = "config.json"
-METRICS = "metrics.jsonl"
-STARTS = "starts.jsonl"
 BEST = "best.json"
 _IN_EVERY_RESOLVED_CONFIG = {"steps", "epochs", "stop_at_step", "resume_from", "nonfinite_limit"}
 _STEP = re.compile(r"step-(\d{8,})")

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.checkpoint.disk import keep_copy, link_or_copy, numbered, require_mounted, sync_folder, write_text
-from scaletrain.checkpoint.folder.layout import BEST, METRICS, parse_best, step_name, step_of, steps_among
+from scaletrain.checkpoint.folder.layout import BEST, parse_best, step_name, step_of, steps_among
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.retention import Retention
 from scaletrain.checkpoint.manifest import FILE_PATTERN, MANIFEST, Manifest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
+from scaletrain.config.folders import METRICS
 from scaletrain.errors import ScaletrainError, UsageError
 
 log = logging.getLogger("scaletrain")

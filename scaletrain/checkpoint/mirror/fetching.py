@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from scaletrain.checkpoint.disk import keep_copy
 from scaletrain.checkpoint.folder.identity import Identity
-from scaletrain.checkpoint.folder.layout import BEST, CONFIG, METRICS, STARTS, is_resolved_config
+from scaletrain.checkpoint.folder.layout import BEST, CONFIG, is_resolved_config
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.remote import RemoteFolder, checkpoint_path
 from scaletrain.checkpoint.mirror.uploading import OTHER_RUNS
 from scaletrain.checkpoint.reader import Checkpoint
+from scaletrain.config.folders import METRICS, STARTS
 
 
 class Offer(NamedTuple):

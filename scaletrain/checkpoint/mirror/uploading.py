@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.checkpoint.disk import numbered
-from scaletrain.checkpoint.folder.layout import BEST, CONFIG, METRICS, STARTS, is_resolved_config
+from scaletrain.checkpoint.folder.layout import BEST, CONFIG, is_resolved_config
 from scaletrain.checkpoint.folder.lineage import Lineage, Saved
 from scaletrain.checkpoint.folder.retention import Retention
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.remote import RemoteFolder, checkpoint_path
+from scaletrain.config.folders import METRICS, STARTS
 
 log = logging.getLogger("scaletrain")
 

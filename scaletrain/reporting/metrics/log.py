@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from scaletrain.config.folders import METRICS
 from scaletrain.distributed.world import World
 from scaletrain.errors import explained
 from scaletrain.reporting.metrics.losses import EPOCH, RUNNING, LossMeans
 from scaletrain.reporting.metrics.means import Means, Totals, combine
 from scaletrain.reporting.metrics.names import Names
 from scaletrain.reporting.metrics.throughput import FLOPS, Throughput, memory_in_use
-
-METRICS = "metrics.jsonl"
 
 Figures = dict[str, float]
 

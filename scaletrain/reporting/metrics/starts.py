@@ -4,10 +4,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from scaletrain.config.folders import STARTS
 from scaletrain.reporting.metrics.history import read_rows
 from scaletrain.reporting.metrics.log import encode_row
-
-STARTS = "starts.jsonl"
 
 
 def with_this_start(folder: Path, step: int, layout: dict[str, Any]) -> str:

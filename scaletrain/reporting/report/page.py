@@ -12,11 +12,10 @@ from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
 
+from scaletrain.config.folders import METRICS, STARTS
 from scaletrain.errors import UsageError
 from scaletrain.reporting.console import human_bytes
 from scaletrain.reporting.metrics.history import read_rows
-from scaletrain.reporting.metrics.log import METRICS
-from scaletrain.reporting.metrics.starts import STARTS
 from scaletrain.reporting.report.charts import Line, chart, smoothed
 from scaletrain.reporting.report.titles import optimizers_among, title
 
