@@ -395,6 +395,55 @@ def test_sharded_norms_on_one_rank_alone_are_refused(ranks, tmp_path):
         assert "on all ranks or on none" in str(outcome.error)
 
 
+class ChangesOnOneRank(st.Callback):
+    """Every rank reads the tensor, so only the change itself differs."""
+
+    def __init__(self, hook, raises=False):
+        def change(trainer, *arguments):
+            weight = next(trainer.models["net"].parameters())
+            tensor = weight.grad if hook == "before_optimizer_step" else weight.data
+            if trainer.step == 4 and trainer.is_main:
+                tensor.mul_(0.5)
+            elif trainer.step == 4 and raises:
+                raise ValueError("the callback's own fault")
+
+        setattr(self, hook, change)
+
+
+def changing_on_one_rank(hook, folder, backend, **options):
+    train_with(ChangesOnOneRank(hook, **options), jobs.Regression(), folder, backend)
+
+
+@pytest.mark.parametrize(
+    ("backend", "hook", "message"),
+    [
+        ("ddp", "before_optimizer_step", "rank 0 may have changed the gradients of net"),
+        ("fsdp", "before_optimizer_step", "gives the gradients of net different values on different ranks"),
+        ("zero2", "after_step", "rank 0 changes net/0.weight"),
+    ],
+)
+def test_a_change_on_one_rank_alone_is_refused(ranks, tmp_path, backend, hook, message):
+    outcomes = ranks(2).attempt(changing_on_one_rank, hook, tmp_path, backend)
+    assert any(message in str(outcome.error) for outcome in outcomes)
+
+
+def test_an_exception_that_sets_the_ranks_apart_is_shown_too(ranks, tmp_path):
+    outcomes = ranks(2).attempt(changing_on_one_rank, "before_optimizer_step", tmp_path, "ddp", raises=True)
+    assert all("different paths" in str(outcome.error) for outcome in outcomes)
+    assert "the callback's own fault" in outcomes[1].output
+
+
+class ReadsOnOneRank(st.Callback):
+    def before_optimizer_step(self, trainer, names):
+        if trainer.is_main:
+            trainer.log(largest=max(p.grad.abs().max() for p in trainer.models["first"].parameters()))
+
+
+def test_one_rank_of_ddp_may_read_gradients_that_are_not_finite(ranks, tmp_path):
+    ranks(2).run(train_with, ReadsOnOneRank(), jobs.Poisoned(), tmp_path)
+    assert_parity(jobs.Poisoned(), tmp_path)
+
+
 class Needy(st.Callback):
     def __init__(self, size, label="a"):
         self.size, self.label = size, label

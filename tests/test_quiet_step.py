@@ -267,7 +267,13 @@ def test_a_run_makes_two_groups_and_raises_the_limit_on_open_files(tmp_path):
         fresh.stop()
 
 
-def messages_in_a_step(folder, own_loop):
+class EveryHook(st.Callback):
+    def __init__(self):
+        for hook in ("on_start", "before_optimizer_step", "after_step", "after_save"):
+            setattr(self, hook, lambda *arguments: None)
+
+
+def messages_in_a_step(folder, own_loop, callbacks):
     """Those that the package starts in four steady steps of a task without counts."""
     traffic, marks, started = Traffic(), [], []
     task = JobTask(jobs.Regression())
@@ -285,7 +291,9 @@ def messages_in_a_step(folder, own_loop):
         JobTask.train_step(task, step)
 
     traffic.wrap, task.train_step = counted, train_step
-    config = config_for(task.job, folder, steps=22, log={"every_steps": 100})
+    task.callbacks = lambda: [EveryHook()] if callbacks else []
+    saves = {"milestones": [3], "background": False}
+    config = config_for(task.job, folder, steps=22, log={"every_steps": 100}, checkpoint=saves)
     with traffic.watching():
         if own_loop:
             with st.Trainer(config, task) as trainer:
@@ -296,7 +304,7 @@ def messages_in_a_step(folder, own_loop):
     return [started[marks[step] : marks[step + 1]] for step in range(17, 21)]
 
 
-@pytest.mark.parametrize(("own_loop", "sums"), [(False, 1), (True, 3)])
-def test_rank_0s_flags_travel_with_the_word_on_the_batch(ranks, tmp_path, own_loop, sums):
-    """A loop of one's own adds the sum of the loss, and that of the requests."""
-    assert ranks(2).run(messages_in_a_step, tmp_path, own_loop) == [[["all_reduce"] * sums] * 4] * 2
+@pytest.mark.parametrize(("own_loop", "callbacks", "sums"), [(False, False, 1), (False, True, 2), (True, False, 3)])
+def test_rank_0s_flags_travel_with_the_word_on_the_batch(ranks, tmp_path, own_loop, callbacks, sums):
+    """Callbacks add the sum of the requests. A loop of one's own adds that, and the sum of the loss."""
+    assert ranks(2).run(messages_in_a_step, tmp_path, own_loop, callbacks) == [[["all_reduce"] * sums] * 4] * 2

@@ -95,12 +95,22 @@ class Backend:
         self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
         self._access = Access(self._all, models, world, cleanup)
 
-    @contextmanager
-    def train_step(self, in_callback: bool = False) -> Iterator[None]:
+    def train_step(self) -> AbstractContextManager[None]:
         """Surrounds the user's code between updates, which may use the parameters as it would in plain torch."""
-        announce: Callable[[str], None] = self.announce
-        if in_callback:
-            announce = self.announce_in_callback
+        return self._users_turn(self.announce)
+
+    @contextmanager
+    def between_steps(self, place: str) -> Iterator[None]:
+        """The same for the user's code at a `place` that all ranks come to together, such as a hook."""
+        # A path of its own. As part of the next step's, it would make the ranks compare notes in every step.
+        self._step_so_far = hash(place)
+        with self._users_turn(self.announce_in_callback):
+            yield
+        self.announce_in_callback(f"has changed nothing more in {place}")
+        self._step_so_far = 0
+
+    @contextmanager
+    def _users_turn(self, announce: Callable[[str], None]) -> Iterator[None]:
         self._in_train_step = True
         try:
             with self._lending(announce):
@@ -170,7 +180,9 @@ class Backend:
                 callbacks()
         finally:
             self._gradients = None
-        return gradients.write_back()
+        norms = gradients.write_back()
+        self.announce_in_callback("has changed nothing more in before_optimizer_step")
+        return norms
 
     def gradient_norms(self, name: str) -> dict[str, float]:
         """The 2-norm of each whole gradient of an optimizer or a model, by the module's own parameter names."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from scaletrain.backends.access.callers import called_by_task
 from scaletrain.backends.access.gradient_reads import GradProperty
 from scaletrain.backends.engine import Engine
+from scaletrain.checksums import checksum
 from scaletrain.errors import UsageError
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
@@ -28,7 +29,7 @@ class WholeGradients:
         self._scale = scale
         self._announce = announce
         self._copies: dict[Engine, dict[str, torch.Tensor]] = {engine: {} for engine in engines}
-        self._changed: set[Engine] = set()
+        self._changed: dict[Engine, set[str]] = {engine: set() for engine in engines}
         self._owners: dict[int, tuple[Engine, str]] = {}
         for engine in engines:
             self._owners |= {id(tensor): (engine, name) for name, tensor in engine.hook_bearers()}
@@ -64,12 +65,27 @@ class WholeGradients:
         totals = {}
         for engine in self.engines:
             self._write_back(engine)
-            # A rank sees changes in its own range only, but all ranks have gathered the same gradients.
-            if engine in self._changed or (engine.shards_gradients and self._copies[engine]):
+            changed = self._changed[engine]
+            if engine.shards_gradients:  # a rank sees changes in its own range only, but all have gathered the same
+                changed = set(self._copies[engine])
+            if changed:
+                self._require_same_changes(engine, sorted(changed))
                 engine.gradient_changed()
                 norms = torch.tensor(list(self.norms(engine, engine.plan.norm_type).values()), device="cpu")
                 totals[engine.part.name] = torch.linalg.vector_norm(norms, engine.plan.norm_type).item()
         return totals
+
+    def _require_same_changes(self, engine: Engine, names: list[str]) -> None:
+        """Otherwise replicas would drift apart, and shards would be spliced from different gradients."""
+        if engine.world.size == 1:
+            return
+        self._announce(f"may have changed the gradients of {engine.part.name}")
+        own = hash(tuple(checksum(_comparable(self._copies[engine][name])) for name in names))
+        if len(set(engine.world.all_gather_integers(own))) > 1:
+            raise UsageError(
+                f"A callback gives the gradients of {engine.part.name} different values on different ranks. "
+                "Change them on every rank, and from what all ranks share."
+            )
 
     def _read(self, engine: Engine, name: str) -> torch.Tensor | None:
         copies = self._copies[engine]
@@ -102,9 +118,24 @@ class WholeGradients:
             if engine.shards_gradients:
                 copy = engine.own_range(name, copy).view(piece.shape)
             as_read = piece.to(copy) / self._scale
-            if copy.is_sparse or not torch.equal(copy, as_read):
+            if not _same(copy, as_read):
                 piece.copy_(copy.detach() * self._scale)
-                self._changed.add(engine)
+                self._changed[engine].add(name)
+
+
+def _comparable(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.is_sparse:
+        return gradient.coalesce().values()
+    return gradient
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """A NaN equals a NaN here, or reading one would count as a change."""
+    if first.is_sparse != second.is_sparse:
+        return False
+    if first.is_sparse and not torch.equal(first.coalesce().indices(), second.coalesce().indices()):
+        return False
+    return torch.allclose(_comparable(first), _comparable(second), rtol=0, atol=0, equal_nan=True)
 
 
 def whole_norms(

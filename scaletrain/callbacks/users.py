@@ -1,10 +1,8 @@
 """Runs the user's callbacks, and keeps the ranks together when one of them asks for something or raises."""
 
 import logging
-import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -18,8 +16,6 @@ from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.state import TrainState
 
 log = logging.getLogger("scaletrain")
-
-_PATIENCE_SECONDS = 30.0  # for the other ranks to hear of an exception, before it is shown without them
 
 
 class UserCallbacks(Callback):
@@ -69,8 +65,7 @@ class UserCallbacks(Callback):
         self._run("on_end", trainer)
 
     def agree(self) -> None:
-        with self._showing_failure_if_stuck():
-            self._control.agree(failed_here=self.failure is not None)
+        self._control.agree(failed_here=self.failure is not None)
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
@@ -102,7 +97,7 @@ class UserCallbacks(Callback):
         module.wait_for_save()  # a callback may reach an optimizer's state through the task
         module.world.heartbeat.beat()
         seed_all(derive(module.config.seed, "callbacks", self._state.step, hook), module.world.device)
-        with module.backend.train_step(in_callback=True):
+        with module.backend.between_steps(hook):
             self._call_each(hook, trainer, *arguments)
         self.agree()
 
@@ -114,27 +109,18 @@ class UserCallbacks(Callback):
                 getattr(callback, hook)(trainer, *map(copy, arguments))
             except Exception as error:
                 if backend.out_of_step:  # the ranks can't save together
-                    raise (self.failure or error) from None
-                self.failure = self.failure or error
-        try:
-            with self._showing_failure_if_stuck():
-                backend.announce_in_callback(f"is done with the callbacks' {hook}")
-        except UsageError as divergence:
-            raise (self.failure or divergence) from None
+                    raise
+                self._hold_back(error, hook)
+        backend.announce_in_callback(f"is done with the callbacks' {hook}")
 
-    @contextmanager
-    def _showing_failure_if_stuck(self) -> Iterator[None]:
-        """The other ranks may be in a collective of the callback's own, which this rank will never join."""
-        if self.failure is None:
-            yield
+    def _hold_back(self, error: Exception, hook: str) -> None:
+        """It is named at once, since the other ranks may be in a collective that this one will never join."""
+        if self.failure is not None:
             return
-        message = "A callback has raised %r on rank %d, which is still waiting for the other ranks in order to save."
-        timer = threading.Timer(_PATIENCE_SECONDS, log.error, (message, self.failure, self._module.world.rank))
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+        self.failure = error
+        world = self._module.world
+        if world.size > 1:
+            log.error("A callback's %s has raised %r on rank %d. The ranks will try to save.", hook, error, world.rank)
 
 
 def _has(callback: Callback, hook: str) -> bool:

@@ -52,6 +52,7 @@ class TrainStep(Step):
         self.models = module.models.modules
         self.optimizers = list(module.updaters)
         self.updates_made = 0
+        self.is_dropped = False  # it doesn't count, and is to come again
         self.update_failed = False  # the last one raised, so the models may be half way through it
         self.stepped_optimizers: set[str] = set()
         self.counted_tokens: float | None = None  # the first count that the task gave

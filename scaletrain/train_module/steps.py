@@ -1,6 +1,6 @@
 """Begins and ends the steps of a start."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from scaletrain.data.batches import LocalBatch
@@ -26,7 +26,6 @@ class Steps:
         self._module = module
         self._state = state
         self._meters = meters
-        self._forget_logged: Callable[[], None] = lambda: None
         self._runs_users_code = overrides(module.task, "train_step")  # between the updates
 
     def for_own_loop(self) -> None:
@@ -37,7 +36,7 @@ class Steps:
     def open(self, batch: LocalBatch) -> Iterator[TrainStep]:
         """Inside, the user's code updates the models, and may use their parameters as in plain torch."""
         start = batch.whole.start
-        self._forget_logged = self.services.metrics_log.mark()
+        forget_logged = self.services.metrics_log.mark()
         self.services.metrics_log.start_step(self._state.step, start.epoch, begins_epoch=not start.offset)
         if self._runs_users_code and overrides(self._module.task, "optimizer"):
             self._module.wait_for_save()  # the task holds its optimizer, and may change its state
@@ -48,11 +47,16 @@ class Steps:
             self.services.in_step = True
             stack.callback(setattr, self.services, "in_step", False)
             yield step
+        # Before any other collective, which a rank that has made fewer updates would wait in for ever.
+        if step.is_dropped:
+            self._module.backend.announce("leaves its loop", "Before a step's first update, `break` on every rank.")
+            forget_logged()
+        else:
+            self._module.backend.end_step()
 
     def close(self, step: TrainStep, batch: LocalBatch) -> None:
         """Bring the ranks' buffers together, count the step, and measure it."""
         module = self._module
-        module.backend.end_step()
         self.services.counting.end_step()
         module.buffers.sync()
         self.stepped = step.stepped_optimizers
@@ -60,11 +64,6 @@ class Steps:
         module.world.heartbeat.enter("training")
         self._meters.after_step(batch, step.counted_tokens)
         module.model_state.check_after_step()
-
-    def drop(self) -> None:
-        """In place of `close`, for a step without an update that is to come again."""
-        self._module.backend.announce("leaves its loop", "Before a step's first update, `break` on every rank.")
-        self._forget_logged()
 
     def train_on(self, batch: LocalBatch) -> None:
         """A whole step of the task, without callbacks, for the tools that only try a task out."""

@@ -97,26 +97,19 @@ class Start:
             raise
 
     @contextmanager
-    def outside_the_loop(self) -> Iterator[None]:
-        """Surrounds the code of a `with` block before and after its loop, which may use the models as a step may."""
+    def outside_the_loop(self, side: str) -> Iterator[None]:
+        """Surrounds the code of a `with` block "before" or "after" its loop, which may use the models as a step may."""
         if not self._own_loop:
             yield
             return
-        backend = self.built.module.backend
-        with backend.train_step(in_callback=True):
+        with self.built.module.backend.between_steps(f"the code {side} the loop"):
             yield
-        backend.announce_in_callback("has left the models alone")
         self.users.agree()
 
     def warm_up(self) -> None:
         """Precedes the first step."""
         self._world.heartbeat.enter("warming up")
         self.built.metrics_log.throughput.restart()
-
-    def drop_step(self) -> None:
-        """For a step that the user's loop has left before its first update."""
-        self.built.steps.drop()
-        self.users.agree()
 
     def wants_another_step(self) -> bool:
         """The answer is the same on every rank."""

@@ -54,7 +54,6 @@ class Trainer:
         self._run: Generator[TrainStep | None, None, None] | None = None
         self._open_step: TrainStep | None = None
         self._iterating = False
-        self._leaving = False
         self._last_step = 0
         self._start: Start | None = None
         self._result: Result | None = None
@@ -73,8 +72,8 @@ class Trainer:
                 # (TrainStep._optimize) accumulates gradients, sets the rate, calls `before_optimizer_step`,
                 # and then clips and steps, or skips a gradient that is not finite.
                 yield step
-            if self._leaving and not step.updates_made:
-                start.drop_step()  # a `break` before the first update: this step comes again
+            if step.is_dropped:  # by a `break` before the first update, so it comes again
+                start.users.agree()
                 return
 
             steps.close(step, batch)  # syncs the buffers, and moves the step and the data position on
@@ -91,13 +90,13 @@ class Trainer:
             cleanup.callback(self._detach)
             with start.running(self):
                 start.callbacks.on_start(self)
-                with start.outside_the_loop():
+                with start.outside_the_loop("before"):
                     yield None
                 start.warm_up()
                 yield from self._loop(start)
                 start.callbacks.on_end(self)
             self._result = start.finish(self)
-            with start.outside_the_loop():
+            with start.outside_the_loop("after"):
                 yield None
             self._result = start.with_late_metrics(self._result)
         if start.control.interruption == "SIGINT":
@@ -144,8 +143,9 @@ class Trainer:
         if error is not None:
             _throw_into(self._run, error)
             return
+        if step and not step.updates_made:
+            step.is_dropped = True
         if self._start and self._result is None:
-            self._leaving = True
             self.stop("break")
         for _ in self._run:
             pass
