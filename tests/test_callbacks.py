@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from thinning import thinned
 from torch import nn
 
 import jobs
@@ -242,9 +243,12 @@ class Norms(st.Callback):
         self.found.append((name, trainer.gradient_norms(name), trainer.weight_norms(name)))
 
 
+GANS = [(name, jobs.Gan(), 3) for name in ENGINES]
+
+
 @pytest.mark.parametrize(
     ("backend", "job", "size"),
-    [*((name, jobs.LanguageModel(), 2) for name in BACKENDS), *((name, jobs.Gan(), 3) for name in ENGINES)],
+    [*((name, jobs.LanguageModel(), 2) for name in BACKENDS), *thinned(GANS, GANS[1::2])],
     ids=lambda value: type(value).__name__ if isinstance(value, jobs.Job) else str(value),
 )
 def test_gradient_and_weight_norms_are_plain_torchs(ranks, tmp_path, backend, job, size):
@@ -264,7 +268,7 @@ def test_the_norms_are_free_of_the_loss_scale(ranks, tmp_path, backend):
     assert norms.found[0][1] == pytest.approx(plain_norms(job)[0][1], rel=2e-2)
 
 
-@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
 def test_log_norms_is_named_in_the_config(ranks, tmp_path, backend):
     job = jobs.LanguageModel()
     callbacks = [{"type": "scaletrain:LogNorms", "every_steps": 2}]
@@ -285,7 +289,7 @@ class ClipsByHand(st.Callback):
         nn.utils.clip_grad_norm_(trainer.models["net"].parameters(), jobs.LanguageModel.clip)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", thinned(BACKENDS, [*ENGINES, "ddp-zero1", "zero2-offload"]))
 def test_a_callback_reads_and_changes_whole_gradients(ranks, tmp_path, backend):
     ranks(2).run(train_with, ClipsByHand(), jobs.LanguageModel(clip=None), tmp_path, backend)
     expected, history, _ = jobs.plain_loop(jobs.LanguageModel())
@@ -434,13 +438,17 @@ def test_an_exception_that_sets_the_ranks_apart_is_shown_too(ranks, tmp_path):
 
 
 class ReadsOnOneRank(st.Callback):
+    def __init__(self):
+        self.finite = []
+
     def before_optimizer_step(self, trainer, names):
         if trainer.is_main:
-            trainer.log(largest=max(p.grad.abs().max() for p in trainer.models["first"].parameters()))
+            self.finite.append(all(p.grad.isfinite().all() for p in trainer.models["first"].parameters()))
 
 
 def test_one_rank_of_ddp_may_read_gradients_that_are_not_finite(ranks, tmp_path):
-    ranks(2).run(train_with, ReadsOnOneRank(), jobs.Poisoned(), tmp_path)
+    (_, callback), _ = ranks(2).run(train_with, ReadsOnOneRank(), jobs.Poisoned(), tmp_path)
+    assert callback.finite == [True, False, True, True, True, False]
     assert_parity(jobs.Poisoned(), tmp_path)
 
 

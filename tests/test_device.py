@@ -175,7 +175,7 @@ def test_every_shipped_config_is_among_the_recipes():
     assert {path.stem for path in ROOT.glob("configs/*.json")} == set(RECIPES)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", thinned(RECIPES, ["gpt", "gan", "classifier", "causal-lm-lora"]))
 def test_a_recipe_evaluates_resumes_under_autocast_and_exports(ranks, request, tmp_path, name):
     arguments, first, second = RECIPES[name]
     if name.startswith("causal-lm"):

@@ -104,24 +104,23 @@ def test_bit_for_bit_in_fp16(ranks, tmp_path, backend):
     assert_bit_for_bit(ranks(2), tmp_path, LANGUAGE, tuned, precision="fp16")
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        {"type": "SGD", "lr": 0.05},
-        {"type": "SGD", "lr": 0.05, "momentum": 0.9, "nesterov": True},
-        {"type": "SGD", "lr": 0.05, "momentum": 0.9, "dampening": 0.5},
-        {"type": "Adam", "lr": 0.01, "eps": 1e-4, "amsgrad": True},
-        {"type": "Adamax", "lr": 0.01, "eps": 1e-4},
-        {"type": "NAdam", "lr": 0.01, "eps": 1e-4},
-        {"type": "RAdam", "lr": 0.05, "eps": 1e-4},
-        {"type": "Adagrad", "lr": 0.02, "lr_decay": 0.1, "initial_accumulator_value": 0.01},
-        {"type": "Adadelta", "lr": 2.0},
-        {"type": "RMSprop", "lr": 0.002, "eps": 1e-3, "momentum": 0.5, "centered": True},
-        {"type": "Rprop", "lr": 0.005},
-        {"type": "ASGD", "lr": 0.05, "t0": 2},
-    ],
-    ids=lambda optimizer: optimizer["type"],
-)
+ELEMENTWISE = [
+    {"type": "SGD", "lr": 0.05},
+    {"type": "SGD", "lr": 0.05, "momentum": 0.9, "nesterov": True},
+    {"type": "SGD", "lr": 0.05, "momentum": 0.9, "dampening": 0.5},
+    {"type": "Adam", "lr": 0.01, "eps": 1e-4, "amsgrad": True},
+    {"type": "Adamax", "lr": 0.01, "eps": 1e-4},
+    {"type": "NAdam", "lr": 0.01, "eps": 1e-4},
+    {"type": "RAdam", "lr": 0.05, "eps": 1e-4},
+    {"type": "Adagrad", "lr": 0.02, "lr_decay": 0.1, "initial_accumulator_value": 0.01},
+    {"type": "Adadelta", "lr": 2.0},
+    {"type": "RMSprop", "lr": 0.002, "eps": 1e-3, "momentum": 0.5, "centered": True},
+    {"type": "Rprop", "lr": 0.005},
+    {"type": "ASGD", "lr": 0.05, "t0": 2},
+]
+
+
+@pytest.mark.parametrize("optimizer", thinned(ELEMENTWISE, ELEMENTWISE[2::3]), ids=lambda optimizer: optimizer["type"])
 def test_every_elementwise_optimizer_keeps_its_state(ranks, tmp_path, optimizer):
     job = jobs.LanguageModel(optimizer=optimizer)
     for size, backend, stop in ((2, "zero3", 1), (3, "fsdp", 2), (2, "zero1", 3), (2, "ddp-zero1", 4), (1, "ddp", 6)):
