@@ -35,7 +35,7 @@ def import_object(reference: str, key: str) -> Any:
         raise UsageError(f"{key}: can't import {location}: {type(error).__name__}: {error}{_where(error)}") from error
     if not hasattr(module, name):
         callables = [attribute for attribute, value in vars(module).items() if callable(value)]
-        public = [attribute for attribute in callables if not attribute.startswith("_")]
+        public = [attribute for attribute in getattr(module, "__all__", callables) if not attribute.startswith("_")]
         raise UsageError(f"{key}: {location} has no {name!r}. {suggest(name, public)}")
     return getattr(module, name)
 

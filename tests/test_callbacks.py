@@ -1,5 +1,7 @@
 """Users' callbacks: their order, their state, their requests, what they see of gradients, and their exceptions."""
 
+import asyncio
+import csv
 import json
 import math
 import random
@@ -141,6 +143,56 @@ def test_a_resumed_callback_has_seen_each_evaluation_once(tmp_path, checkpoint):
     tally = Tally()
     assert toy_with(tmp_path, tally, stop, **settings).step == 6
     assert tally.state["evaluations"] == [2, 4, 6]
+
+
+def test_a_method_that_is_named_like_a_hook_gets_a_warning(tmp_path, capsys):
+    toy_with(tmp_path, type("Misspelt", (st.Callback,), {"after_evalution": print})(), steps=1)
+    said = capsys.readouterr().err
+    assert "Misspelt.after_evalution is no hook" in said and "Did you mean 'after_evaluation'" in said
+
+
+def test_an_evaluation_that_a_callback_failed_in_comes_again_for_that_one_alone(tmp_path):
+    class Flaky(Tally):
+        failing_step = 4
+
+        def after_evaluation(self, trainer, metrics):
+            assert trainer.step != self.failing_step
+            super().after_evaluation(trainer, metrics)
+
+    with pytest.raises(AssertionError):
+        toy_with(tmp_path, Flaky(), Tally(), eval={"every_steps": 2})
+    Flaky.failing_step = None
+    for _ in range(2):  # the second time, the run has finished, with a checkpoint from before its last evaluation
+        callbacks = [Flaky(), Tally()]
+        toy_with(tmp_path, *callbacks, eval={"every_steps": 2})
+        assert [callback.state["evaluations"] for callback in callbacks] == [[2, 4, 6]] * 2
+
+
+@pytest.mark.parametrize("stops", [[None], [2, None]], ids=["new", "resumed"])
+def test_early_stopping_does_not_count_a_requested_evaluation(tmp_path, stops):
+    settings = {"steps": 40, "eval": {"every_steps": 2}, "early_stopping": {"metric": "val/score", "patience": 4}}
+    task = toy.variant(
+        evaluate=lambda self, ev: ev.log(score=min(ev.step, 1)),
+        callbacks=lambda self: [hooks(on_start=lambda trainer: trainer.request_evaluation())],
+    )
+    for stop in stops:
+        result = toy.train(tmp_path, task, stop_at_step=stop, **settings)
+    assert (result.step, result.stopped_early) == (10, True)
+    assert json.loads((tmp_path / "best.json").read_text())["step"] == 2
+
+
+def test_what_the_last_hooks_ask_for_and_log_is_in_one_row_and_reaches_the_trackers(tmp_path):
+    def evaluate_and_stop(trainer, path):
+        trainer.request_evaluation()
+        trainer.stop()
+
+    callback = hooks(after_save=evaluate_and_stop, on_end=lambda trainer: trainer.log(final=7))
+    log = {"every_steps": 100, "first_steps": 0, "trackers": ["csv"]}
+    toy_with(tmp_path, callback, log=log, checkpoint={"every_steps": 2, "background": False})
+    (row,) = rows(tmp_path)
+    assert (row["step"], row["final"]) == (2, 7) and {"net/loss", "val/loss"} <= row.keys()
+    (sent,) = csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines())
+    assert (float(sent["final"]), float(sent["val/loss"])) == (7, row["val/loss"])
 
 
 def test_callbacks_may_come_and_go_between_starts(tmp_path, capsys):
@@ -326,6 +378,44 @@ def test_a_callback_sees_whole_weights_before_the_optimizer_step(ranks, tmp_path
     assert distance(weights(tmp_path), jobs.plain_loop(jobs.LanguageModel(clip=None))[0]) < 1e-5
 
 
+class Halves(st.Callback):
+    def before_optimizer_step(self, trainer, names):
+        before = trainer.weight_norms("net")
+        for parameter in trainer.models["net"].parameters():
+            parameter.data.mul_(0.5)
+        self.ratios = [norm / before[name] for name, norm in trainer.weight_norms("net").items()]
+
+
+def halved(folder, backend):
+    callback = Halves()
+    toy_with(folder, callback, backend=backend, steps=1)
+    return callback.ratios
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "zero2"])
+def test_the_weight_norms_follow_a_write_in_the_same_hook(ranks, tmp_path, backend):
+    assert ranks(2).run(halved, tmp_path, backend) == [pytest.approx([0.5] * 4)] * 2
+
+
+def with_backward_in_the_hook(folder, backend):
+    """A graph of the callback's own is no reason to refuse."""
+
+    def add_a_term(trainer, names):
+        probe = nn.Linear(2, 1)
+        probe(torch.ones(2)).sum().backward()
+        assert probe.weight.grad.tolist() == [[1, 1]]
+        trainer.models["net"](torch.ones(2, 4)).sum().backward()
+
+    toy_with(folder, hooks(before_optimizer_step=add_a_term), backend=backend)
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "fsdp"]))
+def test_a_backward_into_complete_gradients_is_refused(ranks, tmp_path, backend):
+    for outcome in ranks(2).attempt(with_backward_in_the_hook, tmp_path, backend):
+        assert "calls backward() through net/" in str(outcome.error)
+    assert "Step 1 goes ahead without the rest" in ranks(2).output
+
+
 class Fails(st.Callback):
     def __init__(self, hook, step, on_rank):
         def fail(trainer, *arguments):
@@ -466,6 +556,12 @@ class Needy(st.Callback):
         ([Diary], [], r"lists the class Diary. List an instance: Diary\(\)"),
         ([print], [], "not an st.Callback"),
         (Diary(), [], "should return a list of st.Callback, not a Diary"),
+        ([hooks(on_end=lambda: None)], [], r"should be defined as on_end\(self, trainer\)"),
+        ([hooks(before_optimizer_step=lambda trainer: None)], [], r"\(self, trainer, names\)"),
+        ([hooks(after_step=asyncio.sleep)], [], "would never run"),
+        ([hooks(state_dict=lambda: {})], [], "a resume needs load_state_dict"),
+        ([hooks(load_state_dict=id)], [], "nothing would be saved"),
+        ([], ["scaletrain:LogNorm"], "Did you mean 'LogNorms'"),
         ([], ["toy:Toy"], "toy:Toy is not a subclass of st.Callback"),
         ([], ["test_callbacks:Neddy"], "Did you mean 'Needy'"),
         ([], ["test_callbacks:Needy"], "Needy requires the argument 'size'"),
@@ -485,8 +581,12 @@ def test_a_mistake_in_the_list_is_named_and_leaves_no_folder(tmp_path, listed, n
         ({"after_step": lambda trainer: trainer.gradient_norms("net")}, "Call gradient_norms in before_optimizer_step"),
         ({"before_optimizer_step": lambda trainer, _: trainer.gradient_norms("nte")}, "Did you mean 'net'"),
         ({"before_optimizer_step": lambda trainer, _: trainer.models["net"].zero_grad()}, "can only change its values"),
+        ({"on_end": lambda trainer: trainer.request_save()}, "comes too late"),
         ({"after_step": lambda trainer: trainer.log(all=torch.ones(2))}, r"trainer.log\(all=...\) takes one number"),
-        ({"state_dict": lambda: {"file": Path()}}, r"callback's state_dict\(\).*\['file'\] is a PosixPath"),
+        (
+            {"state_dict": lambda: {"file": Path()}, "load_state_dict": id},
+            r"callback's state_dict\(\).*\['file'\] is a PosixPath",
+        ),
     ],
 )
 def test_a_misuse_is_named(tmp_path, functions, message):

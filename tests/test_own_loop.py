@@ -1,18 +1,20 @@
 """`st.Trainer`: a loop of the user's own, and what `step.update` returns."""
 
 import math
+import signal
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
 from test_callbacks import NEXT_ENGINE, Diary, rank
+from thinning import thinned
 
 import jobs
 import scaletrain as st
 import toy
 from harness import JobTask, checkpoints, config_for, distance, rows, train_job, weights
-from ranks import ENGINES
+from ranks import BACKENDS, ENGINES
 from test_parity import assert_parity
 
 
@@ -199,6 +201,77 @@ def test_an_exception_in_the_loop_saves_no_half_step(tmp_path, kind):
         print(trainer.result)
     own_loop(job, tmp_path)
     assert_parity(job, tmp_path)
+
+
+def retrying(job, folder, backend, where):
+    """In two steps, the first try fails in the middle of its second or its last micro-batch."""
+    task = WithoutStep(job)
+
+    def fail(*arguments):
+        raise RuntimeError("out of memory")
+
+    def midway(module, inputs, output):
+        if where == "forward":
+            fail()
+        output.register_hook(fail)
+
+    def failing(calls, failing_call, batch, ctx):
+        if next(calls) != failing_call:
+            return task.apply(job.loss, batch, ctx)
+        first_block = next(layer for layer in ctx.models["net"].modules() if isinstance(layer, jobs.Block))
+        with first_block.register_forward_hook(midway):
+            return task.apply(job.loss, batch, ctx)
+
+    with st.Trainer(config_for(job, folder, backend, micro_batch_size=1), task) as trainer:
+        for step in trainer.steps():
+            if step.index in (0, 2):
+                with pytest.raises(RuntimeError, match="out of memory"):
+                    step.update("net", partial(failing, count(1), 2 + step.index), count=job.count)
+            make_updates(job, step)
+
+
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ENGINES))
+def test_a_failed_update_leaves_nothing_in_the_next(ranks, tmp_path, backend):
+    job = jobs.LanguageModel()
+    ranks(2).run(retrying, job, tmp_path, backend, "forward")
+    assert_parity(job, tmp_path)
+
+
+def test_one_process_goes_on_after_a_failed_backward(tmp_path):
+    retrying(jobs.LanguageModel(), tmp_path, "ddp", "backward")
+    assert_parity(jobs.LanguageModel(), tmp_path)
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp"]))
+def test_several_ranks_refuse_to_go_on_after_a_failed_backward(ranks, tmp_path, backend):
+    for outcome in ranks(2).attempt(retrying, jobs.LanguageModel(), tmp_path, backend, "backward"):
+        assert "has raised in its backward" in str(outcome.error)
+
+
+def test_eval_mode_after_a_break_is_not_saved(tmp_path):
+    modes = []
+    for last in (2, None):
+        with st.Trainer(toy.config(tmp_path)) as trainer:
+            net = trainer.models["net"]
+            for step in trainer.steps():
+                if step.index == 1:
+                    net[2].eval()
+                modes.append((net[0].training, net[2].training))
+                step.update("net", trainer.task.loss)
+                if step.index == last:
+                    break
+            net.eval()
+        assert not net.training
+    assert modes == [(True, True)] + [(True, False)] * 5
+
+
+def test_ctrl_c_after_the_loop_acts_at_once(tmp_path):
+    with pytest.raises(KeyboardInterrupt), st.Trainer(toy.config(tmp_path, steps=1)) as trainer:
+        for step in trainer.steps():
+            step.update("net", trainer.task.loss)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the block went on")
+    assert checkpoints(tmp_path) == ["step-00000001"]
 
 
 def test_a_break_after_a_failed_update_saves_nothing(tmp_path):

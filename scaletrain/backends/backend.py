@@ -17,7 +17,7 @@ from scaletrain.backends.graph import leaves_of
 from scaletrain.backends.hints import with_hints
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.backends.selection import create_engine, create_frozen_engine
-from scaletrain.backends.whole_gradients import WholeGradients, whole_norms
+from scaletrain.backends.whole_gradients import WholeGradients, refusing_backward, whole_norms
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.device import return_freed_memory, synchronize
@@ -81,6 +81,8 @@ class Backend:
         self._step_so_far = 0  # a hash of its events
         self._in_train_step = False  # of the task's own
         self._frozen_meanwhile: list[torch.Tensor] = []
+        self._failed: Sequence[str] = ()  # the optimizers of an update that has raised
+        self._stuck_in_backward = False  # an exception has left an engine in the middle of its collectives
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
         setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
@@ -139,13 +141,49 @@ class Backend:
         """Surrounds what `train_step` asks of us."""
         if self._in_train_step:
             self._access.enter_update(self.announce)
-        yield
-        if self._in_train_step:
-            self._access.leave_update(self.announce)
+        try:
+            yield
+        finally:  # the task may catch an exception, and go on
+            if self._in_train_step:
+                self._access.leave_update(self.announce)
 
     @contextmanager
     def updating(self, names: Sequence[str]) -> Iterator[None]:
-        """Freeze every other optimizer's parameters, so that no gradient leaks into them."""
+        """Surrounds an update. If it raises and the task goes on, its gradients reach no later one."""
+        if self._failed:
+            self._discard_failed_update()
+        with self._freezing_others(names):
+            try:
+                yield
+            except Exception:
+                self._failed = names
+                self._drop_stray_gradients()
+                raise
+
+    def _discard_failed_update(self) -> None:
+        """It waits for the next update, since it takes collectives, and mostly a failure ends the run.
+
+        An engine clears its gradients only after an update's last micro-batch, so an empty one stands in for that.
+        """
+        if self._stuck_in_backward:
+            raise UsageError(
+                f"An update of {' and '.join(self._failed)} has raised in its backward, from which this backend can't "
+                "go on. Let that exception end the run, and resume. A loss that returns NaN has its update skipped."
+            )
+        names = self._failed
+        self._failed = ()
+        zero = torch.zeros((), device=self._world.device)
+        empty = MicroPass(lambda: zero, weight=lambda: 0.0, unit=lambda: 0.0, live=False, first=False, last=True)
+        engines = [self.engines[name] for name in names]
+        with self._freezing_others(names):
+            self.accumulate(names, empty)
+        gradient_norms(engines)
+        for engine in engines:
+            engine.discard()
+
+    @contextmanager
+    def _freezing_others(self, names: Sequence[str]) -> Iterator[None]:
+        """So that no gradient leaks into the other optimizers' parameters."""
         self._frozen_meanwhile = []
         for name, engine in self.engines.items():
             if name not in names:
@@ -175,11 +213,14 @@ class Backend:
     def _show_gradients(self, names: Sequence[str], scale: float, callbacks: Callable[[], None]) -> dict[str, float]:
         gradients = WholeGradients([self.engines[name] for name in names], scale, self.announce_in_callback)
         self._gradients = gradients
+        was_in_train_step = self._in_train_step
+        self._in_train_step = True
         try:
-            with self._lending(self.announce_in_callback), gradients.behind_grad():
+            with self._lending(self.announce_in_callback), gradients.behind_grad(), refusing_backward(self._all):
                 callbacks()
         finally:
             self._gradients = None
+            self._in_train_step = was_in_train_step
         norms = gradients.write_back()
         self.announce_in_callback("has changed nothing more in before_optimizer_step")
         return norms
@@ -271,8 +312,10 @@ class Backend:
             reached = set(map(id, leaves))
             for engine in active:
                 engine.before_backward(reached)
+            self._stuck_in_backward = any(engine.communicates_in_backward for engine in self._all)
             with self._access.backward():
                 loss.backward()
+            self._stuck_in_backward = False
         self._finish_pass(names, keep)
         if micro.last:
             for engine in self._all:

@@ -39,6 +39,7 @@ class Engine(ABC):
     half_weights = False
     offloaded = False  # whether the host steps the optimizer
     needs_leaves = False  # whether `before_backward` looks at the graph
+    communicates_in_backward = True  # in the present micro-batch
     shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:

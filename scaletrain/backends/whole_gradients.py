@@ -11,8 +11,10 @@ import torch.distributed as dist
 from scaletrain.backends.access.callers import called_by_task
 from scaletrain.backends.access.gradient_reads import GradProperty
 from scaletrain.backends.engine import Engine
+from scaletrain.backends.graph import leaves_of
 from scaletrain.checksums import checksum
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import tree_leaves
 
 Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
 
@@ -121,6 +123,27 @@ class WholeGradients:
             if not _same(copy, as_read):
                 piece.copy_(copy.detach() * self._scale)
                 self._changed[engine].add(name)
+
+
+@contextmanager
+def refusing_backward(engines: Sequence[Engine]) -> Iterator[None]:
+    """It would add to the engines' own gradients, which are scaled and already reduced. Other graphs are let be."""
+    usual = torch.autograd.backward
+
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        roots = [root for root in tree_leaves(tensors) if isinstance(root, torch.Tensor) and root.grad_fn]
+        reached = {id(leaf) for root in roots for leaf in leaves_of(root)}
+        for engine in engines:
+            for name, tensor in engine.hook_bearers():
+                if id(tensor) in reached:
+                    raise UsageError(
+                        f"A callback calls backward() through {name} in before_optimizer_step, when the gradients "
+                        "are complete. Add that term to the loss, or add its gradient to `.grad` yourself."
+                    )
+        usual(tensors, *args, **kwargs)
+
+    with patch.object(torch.autograd, "backward", backward):
+        yield
 
 
 def _comparable(gradient: torch.Tensor) -> torch.Tensor:

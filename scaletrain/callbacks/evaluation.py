@@ -1,5 +1,7 @@
 """Decides when a run is evaluated."""
 
+from collections.abc import Callable
+
 from scaletrain.callback import Callback, Trainer
 from scaletrain.callbacks.checkpointing import Checkpointer
 from scaletrain.callbacks.control import Control
@@ -16,6 +18,7 @@ class Evaluator(Callback):
 
     Args:
         listeners: Get `after_evaluation`.
+        is_awaited: Whether the saved state of one of them lacks this step's evaluation.
     """
 
     def __init__(
@@ -26,6 +29,7 @@ class Evaluator(Callback):
         checkpointer: Checkpointer,
         control: Control,
         listeners: Callback,
+        is_awaited: Callable[[], bool],
     ) -> None:
         self._inputs = inputs
         self._state = inputs.state
@@ -34,6 +38,7 @@ class Evaluator(Callback):
         self._checkpointer = checkpointer
         self._control = control
         self._listeners = listeners
+        self._is_awaited = is_awaited
 
     def is_due(self) -> bool:
         return self._control.evaluation_requested or self._is_scheduled()
@@ -44,7 +49,7 @@ class Evaluator(Callback):
             return
         sets = ("val", *self._inputs.feeds)
         recorded = any(name.partition("/")[0] in sets for name in self._inputs.metrics_log.last_row)
-        finished = not self._state.steps_left and recorded and not self._monitors.records
+        finished = not self._state.steps_left and recorded and not self._monitors.records and not self._is_awaited()
         unjudged = self._monitors.judged_step < self._state.step
         if control.evaluation_requested or (self._is_scheduled() and unjudged and not finished):
             stop_reason = control.stop_reason

@@ -42,6 +42,8 @@ class Logger(Callback):
             self._write_row()
 
     def after_evaluation(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if self._metrics_log.unwritten:  # the evaluation was requested after this step's turn to log
+            self._write_row()
         self._show(self._metrics_log.amend(self._state.step, metrics))
         self._metrics_log.add_logged(self._state.step)
 
@@ -62,10 +64,14 @@ class Logger(Callback):
 
 
 class Tracking(Callback):
-    """Sends a step's row to wandb, TensorBoard and the like, once no evaluation can add to it."""
+    """Sends a step's row to wandb, TensorBoard and the like, once no evaluation can add to it.
 
-    def __init__(self, trackers: Trackers, metrics_log: MetricsLog, control: Control) -> None:
+    The user's `on_end` can add to the last row, so that one is left to `Start.finish`.
+    """
+
+    def __init__(self, trackers: Trackers, metrics_log: MetricsLog, state: TrainState, control: Control) -> None:
         self._trackers = trackers
+        self._state = state
         self._metrics_log = metrics_log
         self._control = control
 
@@ -75,5 +81,6 @@ class Tracking(Callback):
 
     def after_step(self, trainer: Trainer) -> None:
         row = self._metrics_log.last_row
-        if row.get("step") == trainer.step and not self._control.is_cut_short:
+        is_last = self._state.at_last_step or self._control.is_ending
+        if row.get("step") == trainer.step and not is_last:
             self._trackers.send(row)

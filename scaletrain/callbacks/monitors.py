@@ -45,6 +45,7 @@ class Monitors:
         self._warned: set[str] = set()
         self._evaluations = config.eval.every_steps, config.eval.every_epochs
         self._checks = self._evaluations
+        self._checks_at_start = config.eval.at_start
         self._watches_training = any(self._of_training(record.metric) for record in self.records.values())
         if self._watches_training and not any(self._evaluations):
             self._checks = None, 1
@@ -88,7 +89,9 @@ class Monitors:
         step = self._state.step
         last = step == self._state.total_steps
         regular = self._state.is_due(*self._checks)
-        if not self.records or not (regular or last):
+        if step == 0:
+            regular = regular and self._checks_at_start
+        if not self.records or not (regular or last) or step <= self.judged_step:
             return False
         # The evaluation at stop_at_step doesn't count, or stopping there would change the run.
         on_schedule = last or self._state.is_due(*self._evaluations)

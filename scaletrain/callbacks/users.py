@@ -34,10 +34,10 @@ class UserCallbacks(Callback):
         self._state = state
         self._control = control
         self._own_loop = own_loop
-        self._evaluated_step: int | None = None
+        self._evaluated_steps: dict[str, int] = {}  # by callback, the last evaluation that it has seen
 
     def any_has(self, hook: str) -> bool:
-        return any(_has(callback, hook) for callback in self._callbacks.values())
+        return any(defines(callback, hook) for callback in self._callbacks.values())
 
     def on_start(self, trainer: Trainer) -> None:
         self._run("on_start", trainer)
@@ -53,9 +53,18 @@ class UserCallbacks(Callback):
             self.agree()
 
     def after_evaluation(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        if self._evaluated_step != self._state.step:  # or a resume is repeating one that their state has seen
-            self._evaluated_step = self._state.step
-            self._run("after_evaluation", trainer, metrics)
+        self._run("after_evaluation", trainer, metrics)
+
+    def await_evaluation(self) -> bool:
+        """Whether the state of some callback has yet to see this step's evaluation."""
+        for name, callback in self._callbacks.items():
+            keeps_evaluations = defines(callback, "after_evaluation") and defines(callback, "state_dict")
+            if keeps_evaluations and not self._has_seen_evaluation(name):
+                return True
+        return False
+
+    def _has_seen_evaluation(self, name: str) -> bool:
+        return self._evaluated_steps.get(name) == self._state.step
 
     def after_save(self, trainer: Trainer, path: Path) -> None:
         self._run("after_save", trainer, path)
@@ -70,17 +79,18 @@ class UserCallbacks(Callback):
     def state_dict(self) -> dict[str, Any]:
         states = {}
         for name, callback in self._callbacks.items():
-            if _has(callback, "state_dict"):
+            if defines(callback, "state_dict"):
                 states[name] = callback.state_dict()
                 if not isinstance(states[name], Mapping):
                     raise UsageError(f"{name}.state_dict() should return a dict, not {describe(states[name])}.")
         if not states:
             return {}
-        return {"states": states, "evaluated_step": self._evaluated_step}
+        evaluated_steps = {name: step for name, step in self._evaluated_steps.items() if name in states}
+        return {"states": states, "evaluated_steps": evaluated_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A callback that is new to the run keeps the state that it was built with."""
-        self._evaluated_step = state.get("evaluated_step")
+        self._evaluated_steps = dict(state.get("evaluated_steps", {}))
         states = state.get("states", {})
         for name, callback in self._callbacks.items():
             if name in states:
@@ -104,9 +114,13 @@ class UserCallbacks(Callback):
     def _call_each(self, hook: str, trainer: Trainer, *arguments: Any) -> None:
         """The later callbacks run after an exception too, since other ranks may wait for them in a collective."""
         backend = self._module.backend
-        for callback in self._callbacks.values():
+        for name, callback in self._callbacks.items():
+            if hook == "after_evaluation" and self._has_seen_evaluation(name):  # a resume is repeating it
+                continue
             try:
                 getattr(callback, hook)(trainer, *map(copy, arguments))
+                if hook == "after_evaluation":
+                    self._evaluated_steps[name] = self._state.step
             except Exception as error:
                 if backend.out_of_step:  # the ranks can't save together
                     raise
@@ -121,9 +135,15 @@ class UserCallbacks(Callback):
         world = self._module.world
         if world.size > 1:
             log.error("A callback's %s has raised %r on rank %d. The ranks will try to save.", hook, error, world.rank)
+        if hook == "before_optimizer_step":
+            log.error(
+                "Step %d goes ahead without the rest of a callback's before_optimizer_step, and is saved. If that "
+                "changes gradients, set resume_from to an earlier checkpoint.",
+                self._state.step + 1,
+            )
 
 
-def _has(callback: Callback, hook: str) -> bool:
+def defines(callback: Callback, hook: str) -> bool:
     method = getattr(callback, hook)
     return getattr(method, "__func__", method) is not getattr(Callback, hook)
 

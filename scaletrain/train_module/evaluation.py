@@ -18,6 +18,7 @@ from scaletrain.data.feed import Batches, Feed
 from scaletrain.data.rows import join_rows, split_rows
 from scaletrain.distributed.device import autocast, free_memory
 from scaletrain.errors import DataError, UsageError, explained, suggest
+from scaletrain.models.changes.modes import Modes
 from scaletrain.reporting.images import write_grid
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means, reduce_means
@@ -206,9 +207,7 @@ def _gathers_weights(module: TrainModule) -> bool:
 def _eval_mode(module: TrainModule) -> Iterator[None]:
     """Buffers are put back too: some modules update them whatever their mode."""
     models = module.models.trained.values()
-    modes: dict[torch.nn.Module, bool] = {}
-    for model in models:
-        modes |= {layer: layer.training for layer in model.modules()}
+    modes = Modes(models)
     with module.backend.train_step():  # a module's own `train` may change weights, as loralib's merges them
         for model in models:
             model.eval()
@@ -217,8 +216,6 @@ def _eval_mode(module: TrainModule) -> Iterator[None]:
         yield
         module.buffers.undo_update()
         with module.backend.train_step():
-            for model in models:
-                model.train(modes[model])
+            modes.restore()
     finally:
-        for layer, training in modes.items():
-            layer.training = training
+        modes.restore_flags()

@@ -33,7 +33,7 @@ def arrange_callbacks(
 
     checkpointer = Checkpointer(config.checkpoint, folder, state, control, world, everyone, built.feeds["train"])
     inputs = built.evaluation_inputs()
-    evaluator = Evaluator(inputs, built.ema, built.monitors, checkpointer, control, everyone)
+    evaluator = Evaluator(inputs, built.ema, built.monitors, checkpointer, control, everyone, users.await_evaluation)
     profile_start = ProfileStart(config.profile, world.device)
     cleanup.callback(profile_start.discard)
 
@@ -48,7 +48,7 @@ def arrange_callbacks(
         checkpointer,
         evaluator,
         EarlyStopping(built.monitors, built.metrics_log, checkpointer, control),
-        Tracking(trackers, built.metrics_log, control),
+        Tracking(trackers, built.metrics_log, state, control),
         profile_start,
     ]
     return everyone

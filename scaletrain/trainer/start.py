@@ -46,7 +46,9 @@ class Start:
     ) -> None:
         self._world = world
         self._own_loop = own_loop
+        self.has_ended = False  # its last step is saved
         signals = cleanup.enter_context(Signals(speaks=world.is_main))
+        self.impatient = signals.impatient
         stopping = Stopping(Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
         with signals.impatient():  # there is nothing to save yet
             self._folder, task, callbacks = _open_folder(config, given, own_loop, world, watchdog, cleanup)
@@ -120,11 +122,14 @@ class Start:
 
     def finish(self, trainer: Trainer) -> Result:
         """Follows the built-in callbacks' `on_end`, which has saved the last step."""
+        self.has_ended = True
         self.users.after_last_save(trainer)
         if self.control.callback_failed:
             self._raise_callback_failure()
         built = self.built
         built.metrics_log.add_logged(built.state.step)
+        if not self.control.is_cut_short:  # or the next start may yet add an evaluation to the row
+            self._trackers.send(built.metrics_log.last_row)
         result = self._result()
         totals = built.metrics_log.throughput.totals
         best = built.monitors.records.get("best")

@@ -10,6 +10,7 @@ from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.models.changes.modes import Modes
 from scaletrain.task import Step, Task, numbers
 from scaletrain.train_module.evaluation import NEEDS
 from scaletrain.train_module.step import TrainStep
@@ -54,6 +55,7 @@ class Trainer:
         self._run: Generator[TrainStep | None, None, None] | None = None
         self._open_step: TrainStep | None = None
         self._iterating = False
+        self._modes_at_break = Modes([])
         self._last_step = 0
         self._start: Start | None = None
         self._result: Result | None = None
@@ -96,7 +98,7 @@ class Trainer:
                 yield from self._loop(start)
                 start.callbacks.on_end(self)
             self._result = start.finish(self)
-            with start.outside_the_loop("after"):
+            with start.impatient(), start.outside_the_loop("after"):
                 yield None
             self._result = start.with_late_metrics(self._result)
         if start.control.interruption == "SIGINT":
@@ -121,6 +123,7 @@ class Trainer:
                 self._advance()
         finally:
             self._iterating = False
+            self._modes_at_break = Modes(self.models.values())
 
     def _advance(self) -> None:
         assert self._run is not None
@@ -147,8 +150,14 @@ class Trainer:
             step.is_dropped = True
         if self._start and self._result is None:
             self.stop("break")
+        as_left = Modes([])
+        if step and not self._iterating:
+            # The step is saved only now. A `model.eval()` after the loop must not reach the run's next start.
+            as_left = Modes(self.models.values())
+            self._modes_at_break.restore()
         for _ in self._run:
             pass
+        as_left.restore_flags()
 
     @property
     def step(self) -> int:
@@ -205,7 +214,7 @@ class Trainer:
 
     def _training(self, call: str) -> Start:
         start = self._running(call)
-        if self._result is not None:
+        if start.has_ended:
             raise UsageError(f"trainer.{call} comes too late: the loop has ended, and its last step is saved.")
         return start
 

@@ -90,7 +90,9 @@ class Access:
         for engine in self._engines:
             for name, copy in engine.written_copies(through_data).items():
                 if engine.half_weights or not copy.numel():
-                    raise engine.lost_write(name, "Use step.constrain, or set backend.half_weights to false.")
+                    raise engine.lost_write(
+                        name, "Use step.constrain in train_step, or set backend.half_weights to false."
+                    )
                 if tuple(copy.shape) != engine.shapes[name]:
                     raise engine.replaced(name)
                 announce(f"changes {name}")

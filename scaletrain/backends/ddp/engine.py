@@ -23,6 +23,7 @@ class ReplicatedEngine(Engine):
     `index` is its place among the run's engines. With `spread_state`, each tensor's optimizer state is on one rank.
     """
 
+    communicates_in_backward = False
     shards_gradients = False
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting, index: int, spread_state: bool) -> None:
@@ -108,6 +109,7 @@ class ReplicatedEngine(Engine):
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         self._reducing = last and self._reducer is not None
         self.needs_leaves = self._reducing
+        self.communicates_in_backward = self._reducing
         return nullcontext()
 
     def before_backward(self, leaves: set[int]) -> None:
@@ -118,6 +120,7 @@ class ReplicatedEngine(Engine):
         if self._reducer and self._reducing:
             self._reducer.after_backward()
         self._reducing = False
+        self.communicates_in_backward = False
 
     def measure_gradient(self) -> torch.Tensor:
         """The norm and, on several ranks, whether each tensor was used on any."""
