@@ -45,8 +45,9 @@ class Count:
 class Counting:
     """Counts each batch a step ahead where the loader has it ready, and again when its turn comes."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, skips_examples: bool) -> None:
         self._world = world
+        self._skips_examples = skips_examples
         self._counted: list[tuple[CountFunction, Count]] = []  # in this step
         self._earlier: list[tuple[CountFunction, Count]] = []  # in the last step
         self._foreseeable = True  # until a forecast has been wrong
@@ -64,12 +65,19 @@ class Counting:
                 return count
         own = [call_count(function, micro) for micro in batch.micro_batches]
         if function is None:
-            examples = batch.tally or Message([len(batch.whole.indices), math.nan])
-            return Count(own, examples, math.nan)
+            return self._count_examples(own, batch)
         message = self._world.start_sum([sum(own), _count_ahead(function, batch)])
         count = Count(own, message, self._forecast(function))
         self._counted.append((function, count))
         return count
+
+    def _count_examples(self, own: list[float], batch: LocalBatch) -> Count:
+        """Unless bad examples may be left out, a step either has all of its own or is taken back."""
+        planned = len(batch.whole.indices)
+        loaded = batch.tally or Message([planned, math.nan])
+        if self._skips_examples:
+            return Count(own, loaded, math.nan)
+        return Count(own, loaded, planned)
 
     def _forecast(self, function: CountFunction) -> float:
         """Functions are matched by their order in a step and by their code, since a lambda is new each time."""

@@ -21,7 +21,8 @@ class Steps:
     """
 
     def __init__(self, module: TrainModule, state: TrainState, metrics_log: MetricsLog, meters: Meters) -> None:
-        self.services = StepServices(metrics_log, Counting(module.world), meters.flops)
+        counting = Counting(module.world, skips_examples=bool(module.config.loader.skip_limit))
+        self.services = StepServices(metrics_log, counting, meters.flops)
         self.stepped: set[str] = set()
         self._module = module
         self._state = state
