@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from thinning import thinned
 
 from harness import ROOT
 
@@ -12,12 +11,10 @@ WORK = ["ddp", "fsdp", "zero2", "zero3", "ragged", "gan", "overhead"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", thinned([WORK, ["fsdp", "gan"]], [["fsdp", "gan"]]), ids=",".join)
-def test_every_contest_of_the_speed_benchmark_ends_at_one_loss(work):
+@pytest.mark.full
+def test_every_contest_of_the_speed_benchmark_ends_at_one_loss():
     tiny = ["--turns", "8", "--layers", "1", "--width", "16", "--context", "16", "--batch", "16"]
     words = [sys.executable, ROOT / "benchmarks/step_time.py", "--no-frameworks", *tiny]
-    if work != WORK:  # which is the default
-        words += ["--work", ",".join(work)]
     result = subprocess.run(words, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr  # the script itself compares the losses
-    assert [line.split()[0] for line in result.stdout.splitlines() if "its ms per step" in line] == work
+    assert [line.split()[0] for line in result.stdout.splitlines() if "its ms per step" in line] == WORK

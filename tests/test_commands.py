@@ -25,6 +25,7 @@ def file(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_one_run_through_nproc_and_a_plain_process(tmp_path, file):
     first = command("train", file, ROOT / "configs/backends/zero3.json", "--set", "stop_at_step=2", "--nproc", 2)
     assert (first.returncode, first.stderr) == (0, "")

@@ -5,7 +5,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from thinning import thinned
 from torch import nn
 
 import jobs
@@ -30,9 +29,8 @@ def compiled_operations(job, folder, backend, **changes):
     return "".join(graphs)
 
 
-@pytest.mark.parametrize(
-    ("backend", "tail"), thinned([("ddp", True), ("fsdp", True), ("fsdp", False)], [("fsdp", True), ("fsdp", False)])
-)
+@pytest.mark.full  # test_parity.py compiles a smaller model, in a fraction of the time
+@pytest.mark.parametrize(("backend", "tail"), [("ddp", True), ("fsdp", True), ("fsdp", False)])
 def test_the_head_and_the_loss_are_compiled_with_the_blocks(ranks, tmp_path, backend, tail):
     options = {"dynamic": True} | ({} if tail else {"loss": False})
     graphs = ranks(2).run(compiled_operations, Untied(), tmp_path, backend, compile_options=options)[0]

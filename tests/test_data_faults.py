@@ -165,7 +165,7 @@ def on_each_rank(folder, backend):
     return said
 
 
-@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["zero3"]))
 def test_every_rank_raises_the_fault_of_one(ranks, tmp_path, backend):
     first, second = ranks(2).run(on_each_rank, tmp_path, backend)
     assert first == second and "on rank 0" in first[0] and "on rank 1" in first[1]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from thinning import diagonal, matrix, thinned
+from thinning import matrix, thinned
 from torch import nn
 
 import jobs
@@ -321,7 +321,7 @@ def steady_waits(job, folder, backend):
 
 @pytest.mark.parametrize(
     ("job", "backend"),
-    [*thinned(product([JOB], BACKENDS), diagonal([JOB], ENGINES)), *matrix([jobs.Pipeline(), EagerGan()], ENGINES)],
+    [*thinned(product([JOB], BACKENDS), [(JOB, "fsdp")]), *matrix([jobs.Pipeline(), EagerGan()], ENGINES)],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
 def test_the_host_waits_at_most_once_for_an_update(ranks, tmp_path, job, backend):

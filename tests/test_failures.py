@@ -89,7 +89,7 @@ def test_one_traceback_then_a_killed_rank_and_both_are_restarted(tmp_path):
     assert_finished(tmp_path)
 
 
-@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["ddp", "zero3"]))
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["zero3"]))
 def test_a_collective_that_only_rank_0_enters(ranks, tmp_path, backend):
     outcomes = ranks(2).attempt(st.train, settings(tmp_path, backend, [[2, 0, "barrier"]], watchdog={"seconds": 2}))
     assert all(outcome.error for outcome in outcomes)

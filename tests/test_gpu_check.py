@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-from thinning import thinned
 
 from gpu import check
 from harness import ROOT
@@ -19,7 +18,8 @@ PARTS = [(1, "40 passed"), (2, "On one rank and on two"), (3, "HF Trainer")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("part", "sign"), thinned(PARTS, [PARTS[1]]))
+@pytest.mark.full
+@pytest.mark.parametrize(("part", "sign"), PARTS)
 def test_each_part_passes_at_tiny_sizes(tmp_path, part, sign):
     done = make("DEVICE=cpu", f"PART={part}", f"REPORT={tmp_path / 'report.md'}")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from thinning import thinned
 
 from harness import ROOT
 from namespaces import require, two_hosts
@@ -30,9 +29,10 @@ def launch(hosts, file, **environment):
 FAULTS = [("wait", "rank 0 on one: no answer"), ("SIGKILL", "SIGKILL"), ("SIGSTOP", "rank 1 on two is frozen")]
 
 
-@pytest.mark.parametrize("number", thinned([1, len(FAULTS)], [1]))
-def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(hosts, tmp_path, number):
-    faults = dict(enumerate(FAULTS[:number], start=1))
+@pytest.mark.full  # test_slurm.py also trains on two hosts
+def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(hosts, tmp_path):
+    number = len(FAULTS)
+    faults = dict(enumerate(FAULTS, start=1))
     events = [[step, 1, event] for step, (event, _) in faults.items()] + [[number + 1, 1, "SIGKILL"]]
     saving = {"every_steps": 1, "background": False}
     file = config_file(tmp_path, "fsdp", events, watchdog={"seconds": LIMIT, "save_seconds": LIMIT}, checkpoint=saving)

@@ -16,6 +16,7 @@ from test_parity import low_precision_error, root_mean_square
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.full  # other tests start ranks through Accelerate, torch's launcher and srun
 def test_torchrun_deepspeed_mpirun_and_accelerate(tmp_path):
     require("mpirun", root=False)
     file, port, module = config_file(tmp_path), free_local_port, ["-m", "scaletrain", "train"]

@@ -75,6 +75,7 @@ class Replaying(Toy):
         return {"train": st.Data(Slow(self.seconds * dist.get_rank()), per_rank=False)}
 
 
+@pytest.mark.full
 def test_a_replay_may_take_longer_than_the_watchdog_allows(ranks, tmp_path):
     run = tmp_path / "run"
     ranks(2).run(train, run, Replaying(0), stop_at_step=2)

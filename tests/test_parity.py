@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -143,7 +144,7 @@ def test_activation_checkpointing_replays_dropout(ranks, tmp_path, backend):
     assert distance(weights(tmp_path / "True"), weights(tmp_path / "False")) < 1e-6
 
 
-@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp", "zero3"]))
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp", "zero3"]))
 @pytest.mark.xdist_group("compiling")
 def test_compile_changes_nothing(ranks, tmp_path, backend):
     job = jobs.Regression()
@@ -214,7 +215,7 @@ DIFFERENT_PATHS = [
 ]
 
 
-@pytest.mark.parametrize(("backend", "job"), thinned(DIFFERENT_PATHS, DIFFERENT_PATHS[4:]), ids=named)
+@pytest.mark.parametrize(("backend", "job"), thinned(DIFFERENT_PATHS, DIFFERENT_PATHS[-4:]), ids=named)
 def test_ranks_on_different_paths_are_named_promptly(ranks, tmp_path, backend, job):
     errors = [str(outcome.error) for outcome in ranks(2).attempt(train_job, job, tmp_path, backend)]
     ranks(2).stop()
@@ -260,7 +261,14 @@ def test_bf16_is_as_close_to_fp32_as_plain_autocast(ranks, tmp_path, backend, jo
     assert 1e-6 < root_mean_square(weights(tmp_path), exact) <= 2 * autocast_error
 
 
-@pytest.mark.parametrize(("backend", "job"), matrix(SHARDED, [jobs.LanguageModel(), jobs.OneModuleGan()]), ids=named)
+HALVED_JOBS = [jobs.LanguageModel(), jobs.OneModuleGan()]
+
+
+@pytest.mark.parametrize(
+    ("backend", "job"),
+    thinned(product(SHARDED, HALVED_JOBS), diagonal(["fsdp", "zero2", "zero3", "zero2-offload"], HALVED_JOBS)),
+    ids=named,
+)
 def test_bf16_working_weights_keep_exact_masters(ranks, tmp_path, backend, job):
     ranks(2).run(train_job, job, tmp_path, {"name": backend, "half_weights": True}, precision="bf16")
     assert "bf16 working weights" in ranks(2).output

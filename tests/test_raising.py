@@ -76,7 +76,7 @@ def caught_and_trained_on(folder, backend, failures):
 
 @pytest.mark.parametrize(
     ("backend", "size"),
-    thinned([*((name, 2) for name in ENGINES), ("hsdp", 3)], [("ddp", 2), ("zero3", 2), ("hsdp", 3)]),
+    thinned([*((name, 2) for name in ENGINES), ("hsdp", 3)], [("zero3", 2), ("hsdp", 3)]),
 )
 def test_an_exception_on_one_rank_is_raised_on_all_and_they_can_train_on(ranks, tmp_path, backend, size):
     failures = [("models", 0), ("evaluation", 1), ("forward", 0)] if backend == "ddp" else []

@@ -214,6 +214,7 @@ def test_a_mixture_of_experts_is_read_tensor_by_tensor(ranks, tmp_path, language
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_distilgpt2_learns_and_its_export_generates(tmp_path):
     from huggingface_hub import try_to_load_from_cache
     from transformers import pipeline

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as strategy
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from thinning import thinned
 
 import scaletrain as st
 from harness import whole_rows
@@ -232,7 +233,7 @@ class Histories(RuleBasedStateMachine):
         self.start(run, 1)
 
 
-TestHistories = Histories.TestCase
-TestHistories.settings = settings(
-    derandomize=True, deadline=None, max_examples=15, stateful_step_count=14, suppress_health_check=list(HealthCheck)
-)
+@pytest.mark.parametrize("histories", thinned([5, 15], [5]))
+def test_random_histories(histories):
+    seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    run_state_machine_as_test(Histories, settings=settings(seeded, max_examples=histories, stateful_step_count=14))

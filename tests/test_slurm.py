@@ -94,6 +94,7 @@ def test_scancel_saves_and_stays_cancelled_and_odd_text_stays_text(slurm, tmp_pa
 
 
 @slow
+@pytest.mark.full
 def test_two_jobs_share_a_node_and_neither_a_hang_nor_a_start_without_progress_requeues(slurm, tmp_path):
     (stuck := tmp_path / "stuck").mkdir()
     (idle := tmp_path / "idle").mkdir()
