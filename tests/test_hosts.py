@@ -25,18 +25,13 @@ def launch(hosts, file, **environment):
     return [start([*host.enter, *script, node, 1, file], **environment) for node, host in enumerate(hosts)]
 
 
-# What rank 1 does, and what the second host then says. While it waits, its cable is pulled.
-FAULTS = [("wait", "rank 0 on one: no answer"), ("SIGKILL", "SIGKILL"), ("SIGSTOP", "rank 1 on two is frozen")]
-
-
 @pytest.mark.full  # test_slurm.py also trains on two hosts
 def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(hosts, tmp_path):
-    number = len(FAULTS)
-    faults = dict(enumerate(FAULTS, start=1))
-    events = [[step, 1, event] for step, (event, _) in faults.items()] + [[number + 1, 1, "SIGKILL"]]
+    events = [[1, 1, "wait"], [2, 1, "SIGKILL"], [3, 1, "SIGSTOP"], [4, 1, "SIGKILL"]]
     saving = {"every_steps": 1, "background": False}
     file = config_file(tmp_path, "fsdp", events, watchdog={"seconds": LIMIT, "save_seconds": LIMIT}, checkpoint=saving)
-    for step, (_, cause) in faults.items():
+    on_the_second_host = {1: "rank 0 on one: no answer", 2: "SIGKILL", 3: "rank 1 on two is frozen"}
+    for step, cause in on_the_second_host.items():
         launchers = launch(hosts, file)
         until((tmp_path / f"at-{step}-1").exists)
         began = time.monotonic()
@@ -49,8 +44,8 @@ def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(hosts
         assert "rank 1 on two: no answer" in first and cause in second
         assert step == 1 or f"at step {step - 1}," in first
         hosts[1].run("ip", "link", "set", "cable", "up")
-    assert len(list(tmp_path.glob("run/failures/*-rank0.txt"))) == number
+    assert len(list(tmp_path.glob("run/failures/*-rank0.txt"))) == 3
 
     (first_code, first), (second_code, _) = map(finish, launch(hosts, file, MAX_RESTARTS="1"))
-    assert (first_code, second_code) == (0, 0) and f"at step {number}," in first and f"at step {number + 1}," in first
+    assert (first_code, second_code) == (0, 0) and "at step 3," in first and "at step 4," in first
     assert_finished(tmp_path)
