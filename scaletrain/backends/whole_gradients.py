@@ -1,6 +1,6 @@
 """Shows callbacks an update's gradients as one plain process would have them: whole, reduced and unscaled."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -10,13 +10,12 @@ import torch.distributed as dist
 
 from scaletrain.backends.access.callers import called_by_task
 from scaletrain.backends.access.gradient_reads import GradProperty
+from scaletrain.backends.access.rules import Announce
 from scaletrain.backends.engine import Engine
 from scaletrain.backends.graph import leaves_of
 from scaletrain.checksums import checksum
 from scaletrain.errors import UsageError
 from scaletrain.torch_internals import tree_leaves
-
-Announce = Callable[[str], None]  # precedes a collective, and raises unless all ranks are about to make it
 
 
 class WholeGradients:
