@@ -29,6 +29,11 @@ class Model:
         meta: Build the parameters without memory, and fill each rank's pieces from `weights` or `init` afterwards.
         init: Called with each submodule, children first, to fill what `weights` leaves out. It implies `meta`.
         files: Files by name, such as a tokenizer's, that checkpoints keep and an export puts beside the weights.
+        branching: Micro-batches and ranks may take different paths through the blocks. The default is True for
+            transformers' mixture-of-experts and multimodal models, and False for all others.
+        follows: Makes this a momentum teacher or target network: the name of the model whose weights it follows.
+        momentum: With `follows`, the weight of its own values at each step, or a function `(step, total_steps)` that
+            gives it. 0 is a copy.
     """
 
     build: Callable[[], nn.Module] | nn.Module
@@ -41,6 +46,9 @@ class Model:
     meta: bool = False
     init: Callable[[nn.Module], object] | None = None
     files: Mapping[str, bytes] | None = None
+    branching: bool | None = None
+    follows: str | None = None
+    momentum: float | Callable[[int, int], float] | None = None
 
 
 @dataclass(frozen=True)

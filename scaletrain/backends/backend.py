@@ -64,6 +64,7 @@ class Backend:
         dtype: torch.dtype,
         accumulates: bool,
         gather_once: bool,
+        branching: bool,
         cleanup: ExitStack,
     ) -> None:
         advice = (
@@ -85,7 +86,7 @@ class Backend:
         self._stuck_in_backward = False  # an exception has left an engine in the middle of its collectives
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
-        setting = Setting(config, world, dtype, accumulates, gather_once, self._lockstep, cleanup)
+        setting = Setting(config, world, dtype, accumulates, gather_once, branching, self._lockstep, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:
             built |= {name: gradient_hook_tables(parameter) for name, parameter in part.parameters().items()}

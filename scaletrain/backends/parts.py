@@ -64,5 +64,6 @@ class Setting:
     dtype: torch.dtype
     accumulates: bool  # gradient accumulation: an update has several micro-batches on a rank
     gather_once: bool  # sharded weights stay gathered between them
+    branching: bool  # the ranks may take different paths through the models
     lockstep: Lockstep
     cleanup: ExitStack  # unwinds when the run ends

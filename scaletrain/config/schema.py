@@ -197,9 +197,14 @@ class OpenSection(Section):
 
 
 class GroupConfig(OpenSection):
-    """A parameter group: the patterns that choose its parameters, and the optimizer arguments that it overrides."""
+    """A parameter group: what chooses its parameters, and the optimizer's class or arguments that it overrides."""
 
-    match: Names
+    match: Names = ["*"]
+    """Shell patterns over the module's parameter names."""
+    ndim: Annotated[list[Natural], BeforeValidator(listed), Field(min_length=1)] | None = None
+    """Only parameters with this many dimensions, or with one of several such numbers."""
+    type: str | None = None
+    """An optimizer class for this group alone."""
 
 
 class OptimizerConfig(OpenSection):
@@ -210,7 +215,7 @@ class OptimizerConfig(OpenSection):
     clip_norm: Amount | None = None
     """The limit on this optimizer's gradient norm. The norm before clipping is always logged."""
     clip_norm_type: float | Literal["inf"] = 2.0
-    """Any number from 1 up, or `"inf"`. The ZeRO backends have only 2."""
+    """Any number from 1 up, or `"inf"`."""
     clip_value: Amount | None = None
     """Clamp each element of the gradient to plus or minus this, after any `clip_norm`. A class that takes a
     `clip_value` itself gets it instead."""

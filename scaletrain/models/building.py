@@ -18,7 +18,7 @@ from scaletrain.models import checks
 from scaletrain.models.blocks import checkpoint_in_place, find_blocks, named_classes
 from scaletrain.models.compiling import Compiler
 from scaletrain.models.forwards import temporary_forwards
-from scaletrain.models.huggingface import adapter_files, pretrained_files, turn_off_attention_cache
+from scaletrain.models.huggingface import adapter_files, known_to_branch, pretrained_files, turn_off_attention_cache
 from scaletrain.models.instantiating import build_module, load_weights
 from scaletrain.models.meta_device import MetaModel, named_tensors
 from scaletrain.models.parts import divide, whole_part
@@ -73,6 +73,7 @@ class Models:
             self._add_model(name, spec, weights, dtype, resuming, fills)
 
         self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
+        self.branching = any(_branches(self.specs[name], module) for name, module in self.modules.items())
         self.sizes = {name: _count_parameters(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self.files = {name: _files(name, self.specs[name], module) for name, module in self.trained.items()}
@@ -241,6 +242,12 @@ def _specs(task: Task) -> dict[str, Model]:
         else:
             specs[name] = Model(spec)
     return specs
+
+
+def _branches(spec: Model, module: nn.Module) -> bool:
+    if spec.branching is None:
+        return known_to_branch(module)
+    return spec.branching
 
 
 def _optimizer_names(specs: Mapping[str, Model]) -> list[str]:

@@ -16,6 +16,8 @@ from scaletrain.checkpoint.weights.libraries import adapter_configs, is_diffuser
 
 log = logging.getLogger("scaletrain")
 
+_OPTIONAL_TOWERS = ("vision_config", "audio_config")
+
 
 def pretrained_files(module: Any) -> dict[Any, str]:
     """What `from_pretrained` needs beside the weights, so that an export needs neither the task nor transformers."""
@@ -107,6 +109,16 @@ def _config_and_code(module: Any) -> tuple[Any, dict[str, str]]:
         except (OSError, ValueError, KeyError, AttributeError) as error:
             log.warning("An export will lack the code of %s: %s", type(module).__name__, error)
             return module.config, {}
+
+
+def known_to_branch(model: nn.Module) -> bool:
+    """Whether a batch decides which modules run, as in a mixture of experts or a model that takes images or not."""
+    for outer in _transformers_models(model):
+        if any(getattr(outer.config, key, None) is not None for key in _OPTIONAL_TOWERS):
+            return True
+        if any(path.rpartition(".")[2] == "experts" for path, _ in outer.named_modules()):
+            return True
+    return False
 
 
 def turn_off_attention_cache(model: nn.Module) -> None:

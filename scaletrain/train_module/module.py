@@ -1,7 +1,7 @@
 """The models and their optimizers, set up on a backend."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.distributed.agreement import require_same
-from scaletrain.distributed.device import DTYPES, resolve_precision
+from scaletrain.distributed.device import DTYPES, autocast, resolve_precision
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.models.buffers import Buffers
@@ -69,6 +69,7 @@ class TrainModule:
             self.dtype,
             accumulates,
             config.gather_once,
+            self.models.branching,
             cleanup,
         )
         self.models.fill(self.backend, world, first_seed)
@@ -102,6 +103,10 @@ class TrainModule:
         """What a loss function gets beside its micro-batch."""
         device = self.world.device
         return Context(self.models.modules, state.step, device, cache, epoch=epoch, total_steps=state.known_total_steps)
+
+    def forward_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
+        """Surrounds the user's function on one micro-batch of a step."""
+        return autocast(self.world.device, self.dtype)
 
     def on_device(self, micro: MicroBatch) -> Any:
         """A copy of the micro-batch, for one forward."""

@@ -11,7 +11,6 @@ import torch
 
 from scaletrain.backends import MicroPass
 from scaletrain.data.batches import LocalBatch
-from scaletrain.distributed.device import autocast
 from scaletrain.errors import UsageError
 from scaletrain.optim.updater import finish_update, shared_scale
 from scaletrain.reporting.flops import FlopCounter
@@ -169,7 +168,7 @@ class TrainStep(Step):
         micro = self._batch.micro_batches[slot]
         self.seed_for(micro.number)
         module.world.heartbeat.beat()
-        with autocast(module.world.device, module.dtype), module.world.stopwatch.running(), phase("forward"):
+        with module.forward_of(micro), module.world.stopwatch.running(), phase("forward"):
             loss = call_loss(fn, module.on_device(micro), ctx)
         ctx._logged.update(self._services.metrics_log.with_loss(ctx._logged, loss.detach()))
         return loss
