@@ -32,6 +32,10 @@ KNOWN_DIFFERENCES = {
         # Unless the class has an argument of that name, which test_groups.py checks.
         "config > optimizer > clip_value is kept from the optimizer's constructor",
         "config > optimizers > clip_value is kept from the optimizer's constructor",
+        "config > optimizer > groups > ndim is kept from the optimizer's constructor",
+        "config > optimizers > groups > ndim is kept from the optimizer's constructor",
+        "config > optimizer > groups > type is kept from the optimizer's constructor",
+        "config > optimizers > groups > type is kept from the optimizer's constructor",
     }
 }
 
