@@ -86,14 +86,17 @@ class Context:
     _: KW_ONLY
     epoch: int = 0  # completed epochs
     total_steps: int | None = None  # None for a stream's epochs, whose length shows only at their end
+    filler: bool = False  # the micro-batch repeats another with no weight, to keep this rank in the collectives
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Record means over this micro-batch. They are weighted like the loss."""
         self._logged.update(numbers(values, "ctx.log"))
 
 
-LossFunction = Callable[[Any, Context], torch.Tensor]
-CountFunction = Callable[[Any], float | None]
+Loss = torch.Tensor | Mapping[str, torch.Tensor]  # one mean, or several terms by name
+Counted = float | Mapping[str, float] | None  # what a loss is a mean over, or what some of its terms are
+LossFunction = Callable[[Any, Context], Loss]
+CountFunction = Callable[[Any], Counted] | Callable[[Any, Context], Counted]
 
 
 class Update:
@@ -125,13 +128,33 @@ class Step(ABC):
     optimizers: list[str]
 
     @abstractmethod
-    def update(self, name: str | Sequence[str], fn: LossFunction, count: CountFunction | None = None) -> Update:
+    def update(
+        self,
+        name: str | Sequence[str],
+        fn: LossFunction,
+        count: CountFunction | None = None,
+        *,
+        batch_loss: LossFunction | None = None,
+    ) -> Update:
         """Step the optimizer `name`, or several, on the gradient of `fn` over the whole global batch.
 
         Args:
             name: Every other optimizer's parameters are frozen meanwhile.
-            fn: Takes `(batch, ctx)` and returns the mean loss over that micro-batch.
-            count: Takes `batch` and returns what that mean is over. The default is the task's `count`.
+            fn: Takes `(batch, ctx)` and returns the mean loss over that micro-batch, or a dict of terms to add up.
+            count: Takes `batch`, or `(batch, ctx)`, and returns what that mean is over, or a dict of that by term.
+                The default is the task's `count`.
+            batch_loss: For a loss that compares examples. `fn` then returns a tensor, or a dict of tensors, with a row
+                for each example. This takes `(outputs, ctx)`, with the whole global batch's rows, and returns the loss.
+        """
+
+    @abstractmethod
+    def infer(self, fn: Callable[[Any, Context], Mapping[str, Any] | None], *, whole_weights: bool = True) -> None:
+        """Call `fn(batch, ctx)` on each micro-batch without gradients, as for generating rollouts.
+
+        Args:
+            fn: What it puts into `ctx.cache`, or returns in a dict, is in `ctx.cache` for the step's later updates.
+            whole_weights: Gather sharded models once, so that each rank may run them as often as it likes. With False
+                they stay sharded, and every rank must make the same forwards.
         """
 
     @abstractmethod
@@ -156,10 +179,19 @@ class Evaluation(ABC):
     sets: list[str]  # all but "train"
 
     @abstractmethod
-    def mean(self, data: str, fn: LossFunction, count: CountFunction | None = None, *, name: str = "loss") -> float:
+    def mean(
+        self,
+        data: str,
+        fn: LossFunction,
+        count: CountFunction | None = None,
+        *,
+        name: str = "loss",
+        batch_loss: LossFunction | None = None,
+    ) -> float:
         """The count-weighted mean of `fn(batch, ctx)` over the set `data`, in which each example counts once.
 
-        It is recorded as "<data>/<name>", and what `fn` passes to `ctx.log` is recorded beside it.
+        It is recorded as "<data>/<name>", and its terms and what `fn` passes to `ctx.log` are recorded beside it.
+        A `batch_loss` is as in `step.update`, and gets `batch_size` examples at a time.
         """
 
     @abstractmethod
@@ -193,12 +225,15 @@ class Task:
         """The datasets by name: "train", and any to evaluate on."""
         raise UsageError(f"{type(self).__name__} needs a data() method that returns {{'train': st.Data(...)}}.")
 
-    def loss(self, batch: Any, ctx: Context) -> torch.Tensor:
-        """The mean loss over one micro-batch."""
+    def loss(self, batch: Any, ctx: Context) -> Loss:
+        """The mean loss over one micro-batch, or a dict of such terms."""
         raise UsageError(f"{type(self).__name__} needs a loss(batch, ctx) method, or a train_step(step) of its own.")
 
-    def count(self, batch: Any) -> float | None:
-        """What the loss is a mean over, such as tokens. None means examples. `batch` is still on the CPU."""
+    def count(self, batch: Any) -> Counted:
+        """What the loss is a mean over, such as tokens, or a dict by term. None means examples.
+
+        `batch` is still on the CPU.
+        """
         return None
 
     def flops(self, batch: Any) -> float | None:

@@ -18,6 +18,13 @@ class MicroBatch:
     filler: bool  # a copy of another rank's micro-batch, run with no weight to keep this rank in the collectives
     content: Any = None
 
+    @property
+    def size(self) -> int:
+        """The examples that it adds to the global batch."""
+        if self.filler:
+            return 0
+        return len(self.indices)
+
 
 # What one rank gets in one round: a micro-batch's number, which is past the end if none is left for that rank, and the
 # number of the micro-batch to run as a filler in that case.

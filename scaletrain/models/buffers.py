@@ -86,6 +86,16 @@ class Snapshot:
         live = _by_home(self._homes)
         return [home for home, copy in self._copies.items() if home in live and not torch.equal(live[home], copy)]
 
+    def restore_changes_since(self, earlier: "Snapshot") -> None:
+        """Put back only the elements that differ from `earlier`'s. The host doesn't wait for that."""
+        live = _by_home(self._homes)
+        for home, copy in self._copies.items():
+            before = earlier._copies.get(home)
+            if before is None or home not in live or copy.layout != torch.strided:
+                continue
+            if before.shape == copy.shape == live[home].shape:
+                live[home].copy_(torch.where(copy == before, live[home], copy))
+
     def _room_for(self, home: Home, buffer: torch.Tensor) -> torch.Tensor:
         copy = self._copies.get(home)
         if copy is not None and copy.shape == buffer.shape and copy.dtype == buffer.dtype:
@@ -134,6 +144,17 @@ class Buffers:
         for home in homes:
             if home not in self._homes:
                 self._homes.append(home)
+
+    def snapshot(self, models: Mapping[str, nn.Module]) -> Snapshot:
+        """Of all that a forward may move, which includes the layers of frozen `models` that are in train mode."""
+        homes = list(self._homes)
+        frozen = {name: model for name, model in models.items() if name not in self._models}
+        for module, key in named_persistent_buffers(frozen).values():
+            if module.training:
+                homes.append((module, key))
+        snapshot = Snapshot(homes)
+        snapshot.take()
+        return snapshot
 
     def start_update(self) -> None:
         """Remember the buffers as they are before an update's first forward."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from scaletrain.config.schema import CompileConfig
 from scaletrain.models.huggingface import compile_own_loss
-from scaletrain.task import Context, LossFunction
+from scaletrain.task import Context, Loss, LossFunction
 from scaletrain.torch_internals import (
     compile_mode_options,
     inductor_backend,
@@ -69,7 +69,7 @@ class Compiler:
         if not self._with_loss:
             return function
 
-        def compiled(batch: Any, ctx: Context) -> torch.Tensor:
+        def compiled(batch: Any, ctx: Context) -> Loss:
             with numpy_untraced():  # NumPy's random numbers would become torch's
                 return self._call(function, batch, ctx)
 
@@ -77,7 +77,7 @@ class Compiler:
         return compiled
 
 
-def _call(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
+def _call(function: LossFunction, batch: Any, ctx: Context) -> Loss:
     return function(batch, ctx)
 
 

@@ -14,11 +14,11 @@ from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.order import GlobalBatch
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
-from scaletrain.task import Task
+from scaletrain.task import Step, Task
 from scaletrain.tools.estimates import evened
 from scaletrain.tools.planner import with_backend
 from scaletrain.tools.samples import Demanding
-from scaletrain.trainer.assembly import assemble
+from scaletrain.trainer.assembly import Assembly, assemble
 from scaletrain.trainer.supervision import prepared_task, supervised
 
 _MARGIN = 0.1
@@ -110,17 +110,52 @@ def _climb(config: Config, task: Task | type[Task] | None, search: _Search, shar
             most_rounds = share
         size = search.next_size()
         while size:
-            rounds = min(math.ceil(share / size), most_rounds)
-            content = examples.micro_batch(size)
-            position = built.state.position
-            micro_batches = [MicroBatch(turn, [0] * size, position, False, content) for turn in range(rounds)]
-            whole = GlobalBatch([0] * (size * rounds * world.mesh.data_size), position, position)
-            for index in examples.telling_steps(config):
-                built.state.step = index
-                built.steps.train_on(LocalBatch(whole, micro_batches))
+            rounds = math.ceil(share / size)
+            try:
+                _try_steps(built, examples, size, min(rounds, most_rounds), whole=rounds <= most_rounds)
+            except _NeedsWholeBatch:
+                most_rounds = share
+                continue
             search.record(size, fits=True)
             # Every rank has fitted before any says so, and all have said so before any goes on to fail.
             world.sum([0])
             note(size)
             world.sum([0])
             size = search.next_size()
+
+
+def _try_steps(built: Assembly, examples: Demanding, size: int, rounds: int, whole: bool) -> None:
+    """Train on `rounds` micro-batches of `size`, which are a `whole` batch or only stand for one."""
+    module = built.module
+    content = examples.micro_batch(size)
+    position = built.state.position
+    micro_batches = [MicroBatch(turn, [0] * size, position, False, content) for turn in range(rounds)]
+    indices = [0] * (size * rounds * module.world.mesh.data_size)
+    batch = LocalBatch(GlobalBatch(indices, position, position), micro_batches)
+    for index in examples.telling_steps(module.config):
+        built.state.step = index
+        with built.steps.open(batch) as step:
+            if not whole:
+                _stop_at_whole_batch_work(step)
+            module.task.train_step(step)
+        built.steps.close(step, batch)
+
+
+class _NeedsWholeBatch(BaseException):
+    """The step's memory grows with the whole batch. A task's `except Exception` lets this pass."""
+
+
+def _stop_at_whole_batch_work(step: Step) -> None:
+    """A `batch_loss` holds every example's outputs, and `step.infer` every example's results."""
+    plain_update = step.update
+
+    def update(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("batch_loss") is not None:
+            raise _NeedsWholeBatch
+        return plain_update(*args, **kwargs)
+
+    def infer(*args: Any, **kwargs: Any) -> None:
+        raise _NeedsWholeBatch
+
+    step.update = update  # type: ignore[method-assign]
+    step.infer = infer  # type: ignore[method-assign]

@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -179,15 +179,24 @@ def _observed(task: Task, note: Note, no_dropout: bool) -> Task:
             note_once("noise")
         return loss
 
+    def observed(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return update_wrapper(partial(observed_loss, fn), fn, updated=())  # errors name the task's function
+
     def observed_step(step: Any) -> None:
         update = step.update
+        infer = step.infer
 
-        def observed_update(name: Any, fn: Callable[..., Any], count: Any = None) -> Any:
-            if count or overrides(task, "count"):
+        def observed_update(name: Any, fn: Callable[..., Any], count: Any = None, *, batch_loss: Any = None) -> Any:
+            if count or batch_loss or overrides(task, "count"):
                 note_once("count")
-            return update(name, partial(observed_loss, fn), count)
+            # A batch_loss isn't observed: it sees the same rows and draws the same noise however the batch is cut.
+            return update(name, observed(fn), count, batch_loss=batch_loss)
+
+        def observed_infer(fn: Callable[..., Any], **options: Any) -> None:
+            infer(observed(fn), **options)
 
         step.update = observed_update
+        step.infer = observed_infer
         train_step(step)
 
     task.train_step = observed_step  # type: ignore[method-assign]

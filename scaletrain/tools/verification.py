@@ -26,8 +26,9 @@ _CAUSES = {
     "generator of your own, the clock or the order of a set. On a GPU, a kernel may also be nondeterministic.",
     "BatchNorm": "BatchNorm, which sees one micro-batch at a time. Use GroupNorm or LayerNorm.",
     "count": "a missing `count`: if the loss is a mean over tokens, or anything but examples, return their number from "
-    "count(batch). Otherwise the loss is a sum, or compares examples with each other.",
-    "coupling": "a loss that is not a mean over what `count` counts, or that compares examples with each other.",
+    "count(batch). Otherwise the loss is a sum, or compares examples with each other, which takes a batch_loss.",
+    "coupling": "a loss that is not a mean over what `count` counts, or that compares examples with each other. "
+    "Give each term its own count, or compare examples in a batch_loss.",
     "state": "state that a resume loses or that differs between ranks. Keep it in buffers or in state_dict().",
 }
 

@@ -5,14 +5,16 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scaletrain.checkpoint.manifest import NAME_PATTERN
+from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.feed import Batches, Feed
 from scaletrain.data.rows import join_rows, split_rows
@@ -24,9 +26,17 @@ from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means, reduce_means
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Context, CountFunction, Evaluation, LossFunction, Task, describe, overrides
-from scaletrain.train_module.losses import Cache, call_count, call_loss
+from scaletrain.train_module.batch_loss.outputs import (
+    as_outputs,
+    call_outputs,
+    layout_of,
+    refuse_count,
+    require_one_layout,
+)
+from scaletrain.train_module.losses import Cache, call_count, call_loss, takes_context
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.state import TrainState
+from scaletrain.train_module.terms import Record, TermCounts, add_logged, mixed_counts, weighted_means
 
 log = logging.getLogger("scaletrain")
 
@@ -71,21 +81,85 @@ class SetEvaluation(Evaluation):
         self._interruption = interruption
         self._seed("between")
 
-    def mean(self, data: str, fn: LossFunction, count: CountFunction | None = None, *, name: str = "loss") -> float:
-        means = Means()
-
-        def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
-            value = call_loss(fn, batch, ctx)
-            weight = call_count(count or self._module.task.count, micro)
-            if weight:
-                means.add(self._inputs.metrics_log.with_loss(ctx._logged, value, name), weight)
-
-        self._visit(data, add)
+    def mean(
+        self,
+        data: str,
+        fn: LossFunction,
+        count: CountFunction | None = None,
+        *,
+        name: str = "loss",
+        batch_loss: LossFunction | None = None,
+    ) -> float:
+        refuse_count(count, batch_loss)
+        if batch_loss is None:
+            means = self._means(data, fn, count or self._module.task.count, name)
+        else:
+            means = self._batch_means(data, fn, batch_loss, name)
         results = reduce_means({data: means.totals()}, self._world)
         if not results:
             log.warning("step %d: the count of the set %r is zero, so it has no mean.", self.step, data)
         self.recorded |= results
         return results.get(f"{data}/{name}", math.nan)
+
+    def _means(self, data: str, fn: LossFunction, count: CountFunction, name: str) -> Means:
+        records = []
+        counts = []
+        sizes = []
+        with_context = takes_context(count)
+
+        def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
+            loss = call_loss(fn, batch, ctx)
+            if micro.filler:
+                return
+            records.append(Record.of(loss, ctx))
+            sizes.append(micro.size)
+            if with_context:
+                counts.append(call_count(count, micro, ctx))
+            else:
+                counts.append(call_count(count, micro))
+
+        self._visit(data, add)
+        numbers = [one for one in counts if not isinstance(one, dict)]
+        by_term, plain, examples = self._world.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
+        if not by_term:
+            return weighted_means(records, numbers, None, self._inputs.metrics_log, name)
+        if plain:
+            raise mixed_counts()
+        shares = [size / examples for size in sizes]
+        return weighted_means(records, shares, TermCounts.summed(counts, self._world), self._inputs.metrics_log, name)
+
+    def _batch_means(self, data: str, fn: LossFunction, batch_loss: LossFunction, name: str) -> Means:
+        """The batches have the size of training's, on which such a loss depends, whatever the number of ranks."""
+        metrics_log = self._inputs.metrics_log
+        own_rows: dict[int, Any] = {}
+        layouts = []
+        logged = []
+
+        def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
+            columns = call_outputs(fn, len(micro.indices), self.device, batch, ctx)
+            if not micro.filler:
+                layouts.append(layout_of(columns))
+                own_rows.update(zip(micro.indices, split_rows(columns, micro.size), strict=True))
+                logged.append((ctx._logged, micro.size))
+
+        self._visit(data, add)
+        require_one_layout(list(chain.from_iterable(self._world.all_gather(layouts))))
+        rows = self._in_order(own_rows)
+
+        records = []
+        sizes = []
+        batch_size = self._module.config.batch_size
+        for start in range(0, len(rows), batch_size):
+            batch = rows[start : start + batch_size]
+            outputs = as_outputs(to_device(join_rows(batch), self.device))
+            ctx = self._context()
+            with autocast(self.device, torch.float32), self._pass(data, "batch_loss", start):
+                records.append(Record.of(call_loss(batch_loss, outputs, ctx), ctx))
+            sizes.append(len(batch))
+        self._seed("between")
+        means = weighted_means(records, sizes, None, metrics_log, name)
+        add_logged(means, logged, metrics_log)
+        return means
 
     def collect(self, data: str, fn: Callable[[Any, Context], Any]) -> Any:
         own_rows: dict[int, Any] = {}
@@ -96,10 +170,14 @@ class SetEvaluation(Evaluation):
                 own_rows.update(zip(micro.indices, rows, strict=True))
 
         self._visit(data, add)
+        return join_rows(self._in_order(own_rows))
+
+    def _in_order(self, own_rows: dict[int, Any]) -> list[Any]:
+        """All ranks' rows, by their examples' indices."""
         all_rows: dict[int, Any] = {}
         for of_one_rank in self._world.all_gather(own_rows):
             all_rows |= of_one_rank
-        return join_rows([all_rows[index] for index in sorted(all_rows)])
+        return [all_rows[index] for index in sorted(all_rows)]
 
     def log(self, **values: float | torch.Tensor) -> None:
         for name, value in values.items():
@@ -134,7 +212,6 @@ class SetEvaluation(Evaluation):
     def _visit(self, data: str, visit: Callable[[MicroBatch, Any, Context], None]) -> None:
         """Call `visit` on each of this rank's micro-batches of the set `data`."""
         module = self._module
-        state = self._inputs.state
         feeds = self._inputs.feeds
         if data not in feeds:
             raise UsageError(f"evaluate names {data!r}, but data() has no such set. {suggest(data, feeds)}")
@@ -142,13 +219,24 @@ class SetEvaluation(Evaluation):
         batches = feeds[data].once(settings.batch_size or feeds[data].loading.micro_batch_size, settings.max_examples)
         with autocast(self.device, torch.float32), closing(batches):
             for micro in self._until_interrupted(batches):
-                self._seed(data, micro.indices[0])
-                self._world.heartbeat.beat()
-                module.backend.start_pass()
-                with autocast(self.device, module.dtype):
-                    visit(micro, module.on_device(micro), module.context(state, Cache(), state.position.epoch))
-                module.backend.end_pass()
+                with self._pass(data, micro.indices[0]):
+                    visit(micro, module.on_device(micro), replace(self._context(), filler=micro.filler))
         self._seed("between")
+
+    @contextmanager
+    def _pass(self, *place: int | str) -> Iterator[None]:
+        """Surrounds one call of a function of the task's."""
+        module = self._module
+        self._seed(*place)
+        self._world.heartbeat.beat()
+        module.backend.start_pass()
+        with autocast(self.device, module.dtype):
+            yield
+        module.backend.end_pass()
+
+    def _context(self) -> Context:
+        state = self._inputs.state
+        return self._module.context(state, Cache(), state.position.epoch)
 
     def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
         while True:

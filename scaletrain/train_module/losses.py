@@ -1,7 +1,9 @@
 """Calls the user's loss and count functions on one micro-batch, and checks what they return."""
 
+import inspect
 import math
 from collections import UserDict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from scaletrain.data.dealing import MicroBatch
 from scaletrain.errors import UsageError
 from scaletrain.task import Context, CountFunction, LossFunction, describe
 from scaletrain.torch_internals import tree_map_only
+
+Terms = dict[str, torch.Tensor]
 
 
 class Cache(UserDict[str, Any]):
@@ -22,39 +26,70 @@ class Cache(UserDict[str, Any]):
             self.data[key] = tree_map_only(torch.Tensor, torch.Tensor.detach, value)
 
 
-def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor:
-    """The micro-batch's loss, as an fp32 scalar."""
+def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor | Terms:
+    """The micro-batch's loss as an fp32 scalar, or its terms as such."""
     loss = function(batch, ctx)
+    if isinstance(loss, torch.Tensor) or not isinstance(loss, Mapping):
+        return _scalar(loss, function)
+    for term in loss:
+        if not isinstance(term, str):
+            raise UsageError(f"{name_of(function)} should name its terms with strings, but one is called {term!r}.")
+    return {term: _scalar(value, function, f" for the term {term!r}") for term, value in loss.items()}
+
+
+def _scalar(loss: Any, function: LossFunction, place: str = "") -> torch.Tensor:
     is_one_number = isinstance(loss, torch.Tensor) and loss.numel() == 1
     if not (is_one_number and loss.is_floating_point()):
         found = describe(loss)
         if is_one_number:
             found = f"a {loss.dtype} tensor"
         raise UsageError(
-            f"{_name(function)} should return a scalar tensor, the mean over the micro-batch, but it returned {found}."
+            f"{name_of(function)} should return a scalar tensor{place}, the mean over the micro-batch, "
+            f"but it returned {found}."
         )
     if loss.ndim:
         loss = loss.reshape(())
     return loss.float()
 
 
-def call_count(function: CountFunction | None, micro: MicroBatch) -> float:
-    """How much of the global batch `micro` stands for."""
+def takes_context(function: CountFunction) -> bool:
+    """Whether it must be called as `function(batch, ctx)`."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return False
+    positional = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    return len(positional) > 1 and positional[1].default is inspect.Parameter.empty
+
+
+def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> float | dict[str, float]:
+    """How much of the global batch `micro` stands for, as a whole or by term. Give `ctx` if the function takes it."""
     if micro.filler:
         return 0.0
     if function is None:
         return len(micro.indices)
-    count = function(micro.content)
+    if ctx is None:
+        count = function(micro.content)
+    else:
+        count = function(micro.content, ctx)
     if count is None:
         return len(micro.indices)
+    if isinstance(count, Mapping):
+        return {term: _number(value, function, f" for the term {term!r}") for term, value in count.items()}
+    return _number(count, function)
+
+
+def _number(count: Any, function: CountFunction, place: str = "") -> float:
     try:
         number = float(count)
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{_name(function)} should return one number, but it returned {describe(count)}.") from None
+        message = f"{name_of(function)} should return one number{place}, but it returned {describe(count)}."
+        raise UsageError(message) from None
     if not 0 <= number < math.inf:
-        raise UsageError(f"{_name(function)} should return a count from 0 up, but it returned {number}.")
+        raise UsageError(f"{name_of(function)} should return a count from 0 up{place}, but it returned {number}.")
     return number
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
+    """For the start of an error message."""
     return f"{getattr(function, '__qualname__', 'The function')}()"

@@ -2,14 +2,13 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from scaletrain.backends import MicroPass
 from scaletrain.data.batches import LocalBatch
 from scaletrain.errors import UsageError
 from scaletrain.optim.updater import finish_update, shared_scale
@@ -19,13 +18,19 @@ from scaletrain.reporting.metrics.means import Means
 from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, generators_kept, seed_all
 from scaletrain.task import Context, CountFunction, LossFunction, Step, Update, numbers, overrides
+from scaletrain.train_module.batch_loss.outputs import refuse_count
+from scaletrain.train_module.batch_loss.replay import Replay
 from scaletrain.train_module.counting import Count, Counting
 from scaletrain.train_module.global_loss import GlobalLoss
-from scaletrain.train_module.losses import Cache, call_loss
+from scaletrain.train_module.losses import call_loss
 from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.passes import Passes
 from scaletrain.train_module.state import TrainState
+from scaletrain.train_module.terms import Record, add_up, weighted_means
 
 log = logging.getLogger("scaletrain")
+
+_INFER = "infer"  # the prefix of what is logged in `step.infer`
 
 
 @dataclass
@@ -59,17 +64,42 @@ class TrainStep(Step):
         self._state = state
         self._services = services
         self._batch = batch
-        self._caches = [Cache() for _ in batch.micro_batches]
+        self._passes = Passes(module, state, batch, services.flops, self.seed_for)
+        self._inferences_made = 0
+        self._inferred = Means()
         self.seed_for("between")
 
-    def update(self, name: str | Sequence[str], fn: LossFunction, count: CountFunction | None = None) -> Update:
+    def update(
+        self,
+        name: str | Sequence[str],
+        fn: LossFunction,
+        count: CountFunction | None = None,
+        *,
+        batch_loss: LossFunction | None = None,
+    ) -> Update:
         self._require_open("update")
         names = self._module.optimizer_names(name)
+        refuse_count(count, batch_loss)
         self.update_failed = True
         with self._module.backend.taking_over():
-            update = self._update(names, fn, count)
+            update = self._update(names, fn, count, batch_loss)
         self.update_failed = False
         return update
+
+    def infer(self, fn: Callable[[Any, Context], Mapping[str, Any] | None], *, whole_weights: bool = True) -> None:
+        self._require_open("infer")
+        module = self._module
+        with module.backend.taking_over(), generators_kept(module.world.device):
+            module.backend.announce("calls step.infer")
+            logged = self._passes.fill_caches(fn, f"infer {self._inferences_made}", whole_weights)
+        self._inferences_made += 1
+        for values, micro in zip(logged, self._batch.micro_batches, strict=True):
+            if micro.size:
+                self._inferred.add(values, micro.size)
+        prefix = _INFER
+        while prefix in self.optimizers:
+            prefix += "_logged"
+        self._services.metrics_log.note_means(prefix, self._inferred)
 
     def log(self, **values: float | torch.Tensor) -> None:
         self._services.metrics_log.log(numbers(values, "step.log"))
@@ -93,46 +123,57 @@ class TrainStep(Step):
         if not self._services.in_step:
             raise UsageError(f"step.{method} was called after its step had ended. Call it in the body of the loop.")
 
-    def _update(self, names: list[str], fn: LossFunction, count_function: CountFunction | None) -> Update:
+    def _update(
+        self, names: list[str], fn: LossFunction, count_function: CountFunction | None, batch_loss: LossFunction | None
+    ) -> Update:
         module = self._module
         module.backend.announce(f"updates {' and '.join(names)}")
-        if count_function is None and overrides(module.task, "count"):
+        if count_function is None and batch_loss is None and overrides(module.task, "count"):
             count_function = module.task.count
-        count = self._services.counting.count(count_function, self._batch)
+        count = self._services.counting.count(count_function, self._batch, self._passes.context)
+        fn = module.models.compiled_loss(fn)
         if count.is_zero():
-            log.warning("step %d: the batch's count is zero, so the update of %s is skipped.", self.index + 1, names[0])
-            update = Update(lambda: math.nan, grad_norm=0.0, stepped=False)
+            update = self._skip(names)
+        elif batch_loss is None:
+            update = self._optimize(names, count, partial(self._accumulate, names, fn, count))
         else:
-            update = self._optimize(names, module.models.compiled_loss(fn), count)
-        if count_function and self.counted_tokens is None:
+            batch_loss = module.models.compiled_loss(batch_loss)
+            replay = Replay(module, self._passes, self._services.metrics_log, fn, batch_loss)
+            update = self._optimize(names, count, partial(replay.accumulate, names, count))
+        if count_function and count.terms is None and self.counted_tokens is None:
             self.counted_tokens = count.total()
         self.updates_made += 1
         self.seed_for("between")
         return update
 
-    def _optimize(self, names: list[str], fn: LossFunction, count: Count) -> Update:
+    def _skip(self, names: list[str]) -> Update:
+        log.warning("step %d: the batch's count is zero, so the update of %s is skipped.", self.index + 1, names[0])
+        return Update(lambda: math.nan, grad_norm=0.0, stepped=False)
+
+    def _optimize(self, names: list[str], count: Count, accumulate: Callable[[float], Means]) -> Update:
+        """`accumulate` takes the loss scale, runs the forwards and backwards, and returns what they logged."""
         module = self._module
         updaters = [module.updaters[name] for name in names]
         loss_scale = shared_scale(updaters)
         module.models.check_still_frozen()
         module.buffers.start_update()
         with module.backend.updating(names):
-            logged = self._accumulate(names, fn, count, loss_scale)
-            module.buffers.end_forwards(batch_is_cut=len(logged) * module.world.mesh.data_size > 1)
+            means = accumulate(loss_scale)
             rates = {updater.name: updater.set_rates(self.index, self._state.total_steps) for updater in updaters}
             self._services.confirm_batch()
             module.wait_for_save()
             self.seed_for("optimizer")  # hooks and optimizers that draw noise must draw the same on every rank
-            excess = self._excess(count)
+            excess = self._passes.excess(count)
             with phase("optimizer"), module.backend.stepping(names):
                 norms = self._finish_gradients(names, loss_scale * excess)
+                if not norms and count.terms and count.terms.any_is_zero():
+                    return self._take_back(names)
                 stepped = finish_update(updaters, norms, excess, self.index, module.config.nonfinite_limit)
         if stepped:
             self.stepped_optimizers.update(norms)
         else:
             module.buffers.undo_update()
 
-        means = _weighted_means(logged, count)
         for updater in updaters:
             facts = {"lr": rates[updater.name], "grad_norm": norms.get(updater.name, 0.0)}
             if updater.loss_scale:
@@ -141,37 +182,31 @@ class TrainStep(Step):
         loss = GlobalLoss(means, module.world, module.backend.announce, self._services.sums_loss_at_once)
         return Update(loss.read, math.hypot(*norms.values()), stepped)
 
-    def _accumulate(self, names: list[str], fn: LossFunction, count: Count, loss_scale: float) -> list[dict[str, Any]]:
-        """Run every micro-batch's forward and backward. Returns what each logged, its loss included."""
-        module = self._module
-        micro_batches = self._batch.micro_batches
-        logged = []
-        for slot, micro in enumerate(micro_batches):
-            if slot:
-                module.buffers.next_micro_batch()
-            ctx = module.context(self._state, self._caches[slot], self.epoch)
-            micro_pass = MicroPass(
-                loss=partial(self._loss, fn, slot, ctx),
-                weight=partial(_weight, slot, count, loss_scale),
-                unit=lambda: loss_scale * self._excess(count),
-                live=count.own[slot] > 0,
-                first=slot == 0,
-                last=slot == len(micro_batches) - 1,
-            )
-            with self._services.flops.watching(tuple(names), micro.content, micro.filler), phase("micro-batch"):
-                module.backend.accumulate(names, micro_pass)
-            logged.append(ctx._logged)
-        return logged
+    def _take_back(self, names: list[str]) -> Update:
+        """Only the forwards could show that every term has a count of zero."""
+        for name in names:
+            self._module.updaters[name].engine.discard()
+        self._module.buffers.undo_update()
+        return self._skip(names)
 
-    def _loss(self, fn: LossFunction, slot: int, ctx: Context) -> torch.Tensor:
-        module = self._module
-        micro = self._batch.micro_batches[slot]
-        self.seed_for(micro.number)
-        module.world.heartbeat.beat()
-        with module.forward_of(micro), module.world.stopwatch.running(), phase("forward"):
-            loss = call_loss(fn, module.on_device(micro), ctx)
-        ctx._logged.update(self._services.metrics_log.with_loss(ctx._logged, loss.detach()))
-        return loss
+    def _accumulate(self, names: list[str], fn: LossFunction, count: Count, loss_scale: float) -> Means:
+        """Run every micro-batch's forward and backward."""
+        passes = self._passes
+        records: list[Record] = []
+        for slot in range(len(passes)):
+            loss = partial(self._loss, fn, slot, count, records)
+            weight = partial(_weight, slot, count, loss_scale)
+            passes.accumulate(names, slot, loss, weight, count, loss_scale, live=count.own[slot] > 0)
+        passes.end_forwards()
+        return weighted_means(records, count.shares(), count.terms, self._services.metrics_log)
+
+    def _loss(self, fn: LossFunction, slot: int, count: Count, records: list[Record]) -> torch.Tensor:
+        ctx = self._passes.context(slot)
+        loss = self._passes.forward(partial(call_loss, fn), slot, ctx)
+        records.append(Record.of(loss, ctx))
+        if count.terms:
+            return count.terms.combine(loss, slot, count.own[slot] / count.total())
+        return add_up(loss, self._module.world.device)
 
     def _finish_gradients(self, names: list[str], scale: float) -> dict[str, float]:
         """Show the gradients, which are `scale` times too large, to hooks and callbacks. Returns their true norms."""
@@ -187,19 +222,7 @@ class TrainStep(Step):
             self.seed_for("callbacks")
             on_gradients(list(names))
 
-    def _excess(self, count: Count) -> float:
-        """What the reduced gradient is too large by, beside the loss scale. Engines average over the ranks."""
-        return count.total() / count.divisor() / self._module.world.mesh.data_size
-
 
 def _weight(slot: int, count: Count, loss_scale: float) -> float:
     """The micro-batch's share and no more, so that a backward which clamps sees what one plain process would."""
     return count.own[slot] / count.divisor() * loss_scale
-
-
-def _weighted_means(logged: list[dict[str, Any]], count: Count) -> Means:
-    means = Means()
-    for values, own_count in zip(logged, count.own, strict=True):
-        if own_count:
-            means.add(values, own_count / count.total())
-    return means

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +71,11 @@ class MetricsLog:
         self._facts[optimizer] = dict(facts)
         self._losses.note(optimizer, means, count, stepped=math.isfinite(facts["grad_norm"]))
 
+    def note_means(self, prefix: str, means: Means) -> None:
+        """Keep the means of a pass that is no update for the next row, as "<prefix>/<name>"."""
+        self._means[prefix] = means
+        self._facts[prefix] = {}
+
     def log(self, values: Mapping[str, float | torch.Tensor]) -> None:
         """Keep rank 0's `values` for the next row, under their plain names."""
         if self._world.is_main:
@@ -82,6 +87,10 @@ class MetricsLog:
     def with_loss(self, logged: Mapping[str, Any], loss: torch.Tensor, name: str = "loss") -> dict[str, Any]:
         """What a micro-batch logged, and its `loss` under `name`. Neither replaces the other."""
         return {**self._names.rename_taken([name], logged), name: loss}
+
+    def apart_from(self, taken: Collection[str], logged: Mapping[str, Any]) -> dict[str, Any]:
+        """What was `logged`, with another name for each that is `taken`."""
+        return self._names.rename_taken(taken, logged)
 
     @property
     def unwritten(self) -> bool:

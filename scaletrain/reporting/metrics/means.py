@@ -23,6 +23,9 @@ class Means:
             self._values.setdefault(name, []).append(value)
             self._weights.setdefault(name, []).append(weight)
 
+    def names(self) -> list[str]:
+        return list(self._values)
+
     def total(self, name: str) -> float:
         terms = zip(self._values.get(name, ()), self._weights.get(name, ()), strict=True)
         return sum(float(value) * weight for value, weight in terms)

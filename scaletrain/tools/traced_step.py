@@ -1,0 +1,217 @@
+"""A stand-in for `st.Step` that measures the memory and the operations of what a task's `train_step` asks for."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from scaletrain.data.copies import to_device
+from scaletrain.distributed.device import autocast
+from scaletrain.models.building import Models
+from scaletrain.task import Context, CountFunction, LossFunction, Update
+from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet
+from scaletrain.train_module.batch_loss.outputs import (
+    Columns,
+    as_outputs,
+    call_outputs,
+    is_differentiable,
+    refuse_count,
+)
+from scaletrain.train_module.losses import Cache, call_loss
+from scaletrain.train_module.passes import keep_results
+from scaletrain.train_module.terms import add_up
+
+_CPU = torch.device("cpu")
+_TABLE_COPIES = 2  # of a batch_loss's outputs beside the one that it is given: the gathered ones, and their gradient
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The cost of one update or inference on the sample."""
+
+    peak_bytes: int
+    flops: float
+    batch_loss_bytes: int = 0  # for the whole global batch
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The micro-batch that is traced."""
+
+    content: Any
+    size: int
+    batch_size: int  # of the global batch that it stands for
+
+
+class TracedStep:
+    """Stands in for st.Step. The steps of one measurement share their `traces`."""
+
+    def __init__(
+        self,
+        index: int,
+        total_steps: int | None,
+        models: Models,
+        sample: Sample,
+        dtype: torch.dtype,
+        traces: dict[Any, Trace],
+    ) -> None:
+        self.index = index
+        self.epoch = 0
+        self.total_steps = total_steps or index + 1
+        self.models = models.modules
+        self.optimizers = [part.name for part in models.parts]
+        self.cache = Cache()
+        self.batch_cache = Cache()
+        self.flops = 0.0
+        self.updates: dict[str, int] = {}
+        self.gathers_weights = False
+        self._models = models
+        self._sample = sample
+        self._dtype = dtype
+        self._traces = traces
+        self._first_of_its_kind = not traces or len(models.parts) > 1  # with one optimizer, one trace stands for all
+
+    def constrain(self, name: str, fn: Any) -> None:
+        pass
+
+    def log(self, **values: Any) -> None:
+        pass
+
+    def update(
+        self,
+        name: str | Sequence[str],
+        fn: LossFunction,
+        count: CountFunction | None = None,
+        *,
+        batch_loss: LossFunction | None = None,
+    ) -> Update:
+        refuse_count(count, batch_loss)
+        if isinstance(name, str):
+            name = [name]
+        names = tuple(name)
+        step = 0
+        if self._first_of_its_kind:
+            step = self.index
+        key = (names, step, sum(self.updates.values()), batch_loss is None)
+        if key not in self._traces or self._first_of_its_kind:
+            with self._training_only(names):
+                if batch_loss is None:
+                    self._traces[key] = self._trace_loss(fn)
+                else:
+                    self._traces[key] = self._trace_batch_loss(fn, batch_loss)
+        self.flops += self._traces[key].flops
+        self.updates |= {optimizer: self.updates.get(optimizer, 0) + 1 for optimizer in names}
+        return Update(lambda: 1.0, grad_norm=1.0, stepped=True)  # there are no values, so these are harmless ones
+
+    def infer(self, fn: Callable[[Any, Context], Any], *, whole_weights: bool = True) -> None:
+        """It is traced every time, since the step's updates may read what it caches."""
+        ctx = self._context(self.cache)
+        with _Meter(self._weight_shapes()) as meter, torch.no_grad():
+            keep_results(fn, self._forward(fn, ctx), ctx)
+        self._traces["infer", len(self._traces)] = Trace(meter.peak, meter.flops)
+        self.flops += meter.flops
+        self.gathers_weights |= whole_weights
+
+    def _trace_loss(self, fn: LossFunction) -> Trace:
+        with _Meter(self._weight_shapes()) as meter:
+            loss = self._forward(partial(call_loss, fn), self._context(self.cache))
+            _backward([add_up(loss, _CPU)])
+        return Trace(meter.peak, meter.flops)
+
+    def _trace_batch_loss(self, fn: LossFunction, batch_loss: LossFunction) -> Trace:
+        """The loss runs on as many rows as a real batch has, since its memory may grow with their square."""
+        sample = self._sample
+        with _Meter(self._weight_shapes()) as meter:
+            columns = self._forward(partial(call_outputs, fn, sample.size, _CPU), self._context(self.cache))
+            _backward(list(columns.values()))
+
+        repeated = torch.arange(sample.batch_size) % sample.size
+        table = {name: column.detach()[repeated] for name, column in columns.items()}
+        table_bytes = sum(column.numel() * column.itemsize for column in table.values())
+        weight_shapes = {shape for shape in self._weight_shapes() if sample.batch_size not in shape}
+        with _Meter(weight_shapes) as loss_meter:
+            with autocast(_CPU, self._dtype):
+                loss = call_loss(batch_loss, as_outputs(_with_graph(table)), self._context(self.batch_cache))
+            _backward([add_up(loss, _CPU)])
+        flops = meter.flops + loss_meter.flops * sample.size / sample.batch_size
+        return Trace(meter.peak, flops, loss_meter.peak + _TABLE_COPIES * table_bytes)
+
+    def _forward(self, function: Callable[[Any, Context], Any], ctx: Context) -> Any:
+        with autocast(_CPU, self._dtype):
+            return function(to_device(self._sample.content, _CPU), ctx)
+
+    def _context(self, cache: Cache) -> Context:
+        return Context(self.models, self.index, _CPU, cache, total_steps=self.total_steps)
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        for module in self.models.values():
+            yield from module.parameters()
+
+    def _weight_shapes(self) -> set[tuple[int, ...]]:
+        return {tuple(sorted(parameter.shape)) for parameter in self._parameters()}
+
+    @contextmanager
+    def _training_only(self, names: Sequence[str]) -> Iterator[None]:
+        others = []  # trainable, but not in this update
+        for part in self._models.parts:
+            if part.name not in names:
+                others += [parameter for parameter in part.parameters().values() if parameter.requires_grad]
+        for parameter in others:
+            parameter.requires_grad = False
+        yield
+        for parameter in others:
+            parameter.requires_grad = True
+        for tensor in self._parameters():
+            tensor.grad = None
+
+
+def _with_graph(table: Columns) -> Columns:
+    return {name: column.requires_grad_(is_differentiable(column)).clone() for name, column in table.items()}
+
+
+def _backward(outputs: Sequence[torch.Tensor]) -> None:
+    roots = [output for output in outputs if output.requires_grad]
+    if roots:
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+
+
+class _Meter(TorchDispatchMode):
+    """Follows the bytes of the tensors that operations make, other than weights' gradients and copies."""
+
+    def __init__(self, weight_shapes: set[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.peak = 0
+        self.flops = 0.0
+        self._weight_shapes = weight_shapes
+        self._live: dict[int, int] = {}  # bytes, by the storage's id
+        self._now = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        packet = overload_packet(func)
+        if packet in flop_registry:
+            self.flops += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
+        if func.is_view or mutates_arguments(func):
+            return out
+        outputs = out if isinstance(out, tuple | list) else [out]
+        for tensor in outputs:
+            if isinstance(tensor, torch.Tensor) and not tensor.is_sparse:
+                self._add(tensor)
+        return out
+
+    def _add(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        key = id(storage)
+        if key not in self._live and tuple(sorted(tensor.shape)) not in self._weight_shapes:
+            self._live[key] = storage.nbytes()
+            self._now += self._live[key]
+            self.peak = max(self.peak, self._now)
+            weakref.finalize(storage, self._release, key)
+
+    def _release(self, key: int) -> None:
+        self._now -= self._live.pop(key)

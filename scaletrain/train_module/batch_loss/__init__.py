@@ -1,0 +1,1 @@
+"""A loss over the whole global batch, at the memory of one micro-batch."""
