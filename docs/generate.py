@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("config.md")
 
 def table(name: str) -> str:
     section, meanings = getattr(schema, name), {}
-    for kind in (kind for kind in reversed(section.__mro__) if kind.__module__ == schema.__name__):
+    for kind in (kind for kind in reversed(section.__mro__) if kind.__module__.startswith(schema.__package__)):
         for key, text in pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
             if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr):
                 meanings[key.target.id] = " ".join(text.value.value.split())

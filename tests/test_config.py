@@ -165,7 +165,10 @@ def test_the_manual_lists_every_key():
         ("weight_decay=0", "Did you mean 'optimizer.weight_decay'"),
         ("Warmup_Steps=5", "Did you mean 'optimizer.schedule.warmup_steps'"),
         ("schedule.type=cosine", "Did you mean 'optimizer.schedule'"),
-        ("clip_nrom=1", "Did you mean 'optimizer.clip_norm'"),
+        ("clip_nrom=1", "Did you mean 'clip_norm'"),
+        ("max_grad_norm=1", "Did you mean 'optimizer.clip_norm'"),
+        ("clip_norm_type=1", "Did you mean 'optimizer.clip_norm_type'"),
+        ("checkpoint.clip_norm=1", "Did you mean 'clip_norm' or 'optimizer.clip_norm'"),
         ("every_steps=5", "'checkpoint.every_steps' or 'eval.every_steps' or 'log.every_steps'"),
         ("checkpoint.output_dir=a", "Did you mean 'output_dir', at the top level"),
         ("optimizer.schedule.lr=1", "Did you mean 'optimizer.lr'"),
@@ -188,7 +191,7 @@ def test_a_dotted_key_in_a_file_is_shown_nested():
         load_config(BASE | {"optimizer.lr": 0.1})
 
 
-@pytest.mark.parametrize("name", ["cosin", "OneCycleLR"])
+@pytest.mark.parametrize("name", ["cosin", "xyzzy"])
 def test_an_unknown_schedule_says_how_to_name_ones_own(name):
     with pytest.raises(st.UsageError, match=r"'cosine'?.*'file\.py:function'|Choose from.*'file\.py:function'"):
         load_config(BASE, [f"optimizer.schedule={name}"])

@@ -31,9 +31,7 @@ class Monitors:
         self._state = state
         self.judged_step = -1
         self._stopping = config.early_stopping
-        self._plateaus = {
-            name: updater for name, updater in updaters.items() if updater.spec.schedule_config.type == "plateau"
-        }
+        self._plateaus = {name: updater for name, updater in updaters.items() if _watches_metric(updater)}
         watched: dict[str, BestConfig | ScheduleConfig | None] = {
             "best": config.checkpoint.best or self._stopping,
             "early stopping": self._stopping,
@@ -143,10 +141,12 @@ class Monitors:
             )
 
     def state_dict(self) -> dict[str, Any]:
+        readings = {name: updater.scheduler.readings for name, updater in self._plateaus.items() if updater.scheduler}
         return {
             "judged_step": self.judged_step,
             "records": {name: asdict(record) for name, record in self.records.items()},
             "factors": {name: updater.plateau_factor for name, updater in self._plateaus.items()},
+            "readings": readings,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -157,10 +157,22 @@ class Monitors:
             if stored and (stored["metric"], stored["mode"]) == (record.metric, record.mode):
                 self.records[name] = Record(**stored)
         for name, updater in self._plateaus.items():
-            updater.plateau_factor = state.get("factors", {}).get(name, 1.0)
+            if updater.scheduler:
+                updater.scheduler.readings = list(state.get("readings", {}).get(name, ()))
+            else:
+                updater.plateau_factor = state.get("factors", {}).get(name, 1.0)
+
+
+def _watches_metric(updater: Updater) -> bool:
+    if updater.scheduler:
+        return updater.scheduler.recipe.watches_metric
+    return updater.spec.schedule_config.type == "plateau"
 
 
 def _follow_plateau(updater: Updater, record: Record, metrics: Figures, step: int) -> None:
+    if updater.scheduler:
+        updater.scheduler.readings.append(metrics[record.metric])
+        return
     settings = updater.spec.schedule_config
     record.improves(metrics, step, settings.min_delta)
     if record.stale > settings.patience and updater.plateau_factor > settings.min_factor:

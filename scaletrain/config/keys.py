@@ -49,7 +49,7 @@ def suggest_key(key: str, known: Iterable[str], within: Sequence[str] = ()) -> s
     if within:
         in_same_section = [place for place in places if place.startswith(f"{within[0]}.")]
         places = in_same_section or places
-    if "." in places[0]:
+    if "." in places[0] or len(places) > 1:
         there = f"Did you mean {' or '.join(map(repr, places))}?"
     else:
         there = f"Did you mean {places[0]!r}, at the top level?"

@@ -17,7 +17,8 @@ from scaletrain.config.environment import launched_ranks
 from scaletrain.config.folders import read_run, relocate_code
 from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.keys import is_section, suggest_key, takes_text
-from scaletrain.config.schema import Config, spell_out_compile
+from scaletrain.config.optimizer_sections import is_own_schedule
+from scaletrain.config.schema import Config, ScheduleConfig, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
@@ -112,6 +113,8 @@ def explain(error: ValidationError, key: str = "") -> str:
         where = ".".join(parts) or "config"
         if fault["type"] == "missing":
             lines.append(f"{where}: this key is required.")
+        elif fault["type"] == "extra_forbidden" and parts[-2:-1] == ["schedule"]:
+            lines.append(f"unknown key {where!r}. {suggest_key(parts[-1], ScheduleConfig.model_fields, parts[:-1])}")
         elif fault["type"] == "value_error":
             lines.append(f"{where}: {fault['ctx']['error']}")
         else:
@@ -218,13 +221,19 @@ def _normalise_section(
         if key == "deepspeed_config" and section is Config:
             raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
         if key not in section.model_fields:
-            if section.model_config["extra"] == "forbid":
+            if not _takes_other_keys(section, value):
                 raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, section.model_fields, path)}")
             key = written
         if key in result:
             raise UsageError(f"{source}duplicate key {where!r}: it is also there in another spelling. Keep one.")
         result[key] = _normalise(item, _field_kind(section, key), source, (*path, key))
     return result
+
+
+def _takes_other_keys(section: type[Section], value: Mapping[Any, Any]) -> bool:
+    if section is ScheduleConfig:  # without a `type`, another layer may yet name a class
+        return not is_own_schedule(value.get("type"))
+    return section.model_config["extra"] == "allow"
 
 
 def _field_kind(section: type[Section], key: str) -> Any:

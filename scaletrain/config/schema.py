@@ -1,17 +1,21 @@
-"""Every config key, with its type, default and meaning. docs/generate.py makes the manual's tables from this file."""
+"""Every config key, with its type, default and meaning. Those of an optimizer are in optimizer_sections.py.
+
+docs/generate.py makes the manual's tables from the two files.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer, field_validator, model_validator
 
 from scaletrain.config.backends import BACKENDS, BackendName
+from scaletrain.config.optimizer_sections import GroupConfig as GroupConfig
+from scaletrain.config.optimizer_sections import OptimizerConfig as OptimizerConfig
+from scaletrain.config.optimizer_sections import ScheduleConfig as ScheduleConfig
 from scaletrain.config.sections import (
     Amount,
-    Fraction,
+    Direction,
     Names,
     Natural,
     PathText,
@@ -26,23 +30,10 @@ from scaletrain.config.sections import (
 
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 
-# The tuning keys that each backend and schedule understands.
+# The tuning keys that each backend understands.
 BACKEND_KEYS = {name: set(kind.keys) for name, kind in BACKENDS.items()}
-SCHEDULE_KEYS = {
-    "constant": set(),
-    "linear": {"min_factor"},
-    "cosine": {"min_factor"},
-    "step": {"step_size", "gamma"},
-    "multi-step": {"milestones", "gamma"},
-    "warmup-stable-decay": {"decay_steps", "min_factor"},
-    "plateau": {"metric", "mode", "min_delta", "patience", "gamma", "min_factor"},
-}
-
-
 CompileMode = Literal["default", "max-autotune-no-cudagraphs"]
 Tracker = Literal["wandb", "tensorboard", "csv"]
-Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
-Steps = Annotated[list[Natural], BeforeValidator(listed)]
 
 
 def _is_whole_from_one(number: float) -> bool:
@@ -110,130 +101,6 @@ class BackendConfig(Section):
     def _check(self) -> BackendConfig:
         self._only({"name", "deepspeed_config", *BACKEND_KEYS.get(self.name, ())}, f"the backend {self.name}")
         return self
-
-
-class ScheduleConfig(Section):
-    """An optimizer's `schedule`: the learning rate's warm-up and decay, as a factor on the configured rate."""
-
-    shorthand = "type"
-
-    type: str | Callable[[int, int], float] = "constant"
-    """See the table below."""
-    warmup_steps: Natural = 0
-    """With W of them, steps 1 to W use 1/W to 1 of the rate."""
-    warmup_shape: Annotated[Literal["linear", "log"], spelled("linear", "log")] = "linear"
-    """`log` rises as log(step) / log(W), as DeepSpeed's schedulers do."""
-    warmup_from: Fraction = 0.0
-    """The factor that warm-up rises from."""
-    min_factor: Fraction = 0.0
-    """The factor that the rate falls to."""
-    step_size: Positive | None = None
-    """Steps between cuts."""
-    milestones: Steps | None = None
-    """The steps after which the rate is cut."""
-    gamma: Amount = 0.1
-    """The factor of each cut."""
-    decay_steps: Positive | None = None
-    """The length of the final fall."""
-    metric: str = "val/loss"
-    """What `plateau` [watches](evaluation.md#early-stopping-and-the-best-checkpoint)."""
-    mode: Direction = "min"
-    """Whether that metric should fall (`min`) or rise (`max`)."""
-    min_delta: Annotated[float, Field(ge=0)] = 0.0
-    """A smaller change is no improvement."""
-    patience: Natural = 10
-    """Checks without improvement that are let pass."""
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _spell(cls, value: Any) -> Any:
-        if callable(value) or (isinstance(value, str) and re.search("[:.]", value)):
-            return value
-        if not isinstance(value, str):
-            raise ValueError(f"should be a schedule's name or 'file.py:function', not {value!r}.")
-        aliases = {"wsd": "warmup-stable-decay", "reduce-on-plateau": "plateau"}
-        try:
-            name = choice(value, (*SCHEDULE_KEYS, *aliases))
-        except ValueError as error:
-            advice = "For your own, name a function (step, total_steps) -> factor, as 'file.py:function'."
-            raise ValueError(f"{error} {advice}") from None
-        return aliases.get(name, name)
-
-    @field_serializer("type")
-    def _name(self, value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        name = getattr(value, "__qualname__", "callable")
-        return f"{value.__module__}:{name}"
-
-    @model_validator(mode="after")
-    def _check(self) -> ScheduleConfig:
-        keys: set[str] = set()
-        if isinstance(self.type, str):
-            keys = SCHEDULE_KEYS.get(self.type, set())
-        allowed = {"type", "warmup_steps", "warmup_shape", "warmup_from", *keys}
-        self._only(allowed, f"the schedule {self._name(self.type)}")
-        for key in keys:
-            if getattr(self, key) is None:
-                raise ValueError(f"the schedule {self.type} needs {key!r}.")
-        return self
-
-
-class OpenSection(Section):
-    """Keys that are not listed go to the optimizer's constructor."""
-
-    model_config = ConfigDict(extra="allow")
-
-    lr: Annotated[float, Field(ge=0)] | None = None
-    """This and any key not listed here go to the constructor, with the class's own defaults."""
-
-    def arguments(self) -> dict[str, Any]:
-        """What this section passes to the optimizer's constructor."""
-        arguments: dict[str, Any] = {}
-        if self.lr is not None:
-            arguments["lr"] = self.lr
-        arguments.update(self.model_extra or {})
-        return arguments
-
-
-class GroupConfig(OpenSection):
-    """A parameter group: what chooses its parameters, and the optimizer's class or arguments that it overrides."""
-
-    match: Names = ["*"]
-    """Shell patterns over the module's parameter names."""
-    ndim: Annotated[list[Natural], BeforeValidator(listed), Field(min_length=1)] | None = None
-    """Only parameters with this many dimensions, or with one of several such numbers."""
-    type: str | None = None
-    """An optimizer class for this group alone."""
-
-
-class OptimizerConfig(OpenSection):
-    """The `optimizer` section, or one of `optimizers`: class, arguments, gradient clipping, schedule and groups."""
-
-    type: str = "AdamW"
-    """A `torch.optim` name or an import path. Adam and AdamW are fused unless `fused` or `foreach` is set."""
-    clip_norm: Amount | None = None
-    """The limit on this optimizer's gradient norm. The norm before clipping is always logged."""
-    clip_norm_type: float | Literal["inf"] = 2.0
-    """Any number from 1 up, or `"inf"`."""
-    clip_value: Amount | None = None
-    """Clamp each element of the gradient to plus or minus this, after any `clip_norm`. A class that takes a
-    `clip_value` itself gets it instead."""
-    schedule: ScheduleConfig = ScheduleConfig()
-    """A type, or [an object](#schedule)."""
-    groups: list[GroupConfig] = []
-    """`[{"match": ["*.bias", "*norm*"], "weight_decay": 0}]`, where `match` holds shell patterns over the module's
-    parameter names. The first matching group wins, and a pattern that matches nothing is an error. A group's
-    `lr_scale` is a factor on the rate that it would have had, unless the class takes an `lr_scale` itself."""
-
-    @field_validator("clip_norm_type", mode="before")
-    @classmethod
-    def _norm(cls, value: Any) -> Any:
-        if str(value).lower() == "inf":
-            return "inf"
-        if isinstance(value, bool) or not isinstance(value, int | float) or value < 1:
-            raise ValueError(f'should be a number from 1 up, or "inf", not {value!r}.')
-        return value
 
 
 class WeightsConfig(Section):
@@ -465,6 +332,10 @@ class Config(Section):
     """[Settings](#optimizer) for every optimizer."""
     optimizers: dict[str, OptimizerConfig] = {}
     """Overrides by optimizer name: `{"d": {"lr": 4e-4}}`."""
+    clip_norm: Amount | None = None
+    """One limit on the gradient norm of [all the optimizers that an update steps](#clipping)."""
+    sync_batchnorm: bool = False
+    """[BatchNorm](changing-models.md#batchnorm) sees the micro-batches that all ranks run together."""
     ema: EmaConfig | None = None
     """A moving average of the weights: a decay, or [an object](#ema)."""
     early_stopping: EarlyStoppingConfig | None = None
@@ -573,6 +444,6 @@ def watched_metrics(config: Config) -> dict[str, str]:
     for name, override in config.optimizers.items():
         optimizers[f"optimizers.{name}"] = override
     for key, optimizer in optimizers.items():
-        if optimizer.schedule.type == "plateau":
+        if optimizer.schedule.type in ("plateau", "ReduceLROnPlateau"):
             watchers[f"{key}.schedule"] = optimizer.schedule
     return {key: watcher.metric for key, watcher in watchers.items() if watcher}

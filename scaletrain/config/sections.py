@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -56,6 +56,7 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
 Amount = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Direction = Annotated[Literal["min", "max"], spelled("min", "max")]
 Names = Annotated[list[str], Field(min_length=1), BeforeValidator(listed)]
 PathText = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(path_text)]
 

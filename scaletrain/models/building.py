@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from scaletrain.backends import Backend
+from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.parts import Part
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config
@@ -22,6 +23,8 @@ from scaletrain.models.huggingface import adapter_files, known_to_branch, pretra
 from scaletrain.models.instantiating import build_module, load_weights
 from scaletrain.models.meta_device import MetaModel, named_tensors
 from scaletrain.models.parts import divide, whole_part
+from scaletrain.models.teachers.following import Teacher
+from scaletrain.models.teachers.pairing import check_following, pair
 from scaletrain.pieces import Piece
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.torch_internals import parameter_table
@@ -49,6 +52,10 @@ class Models:
 
     A run creates it, calls `prepare`, lets a backend wrap and shard the models, and then calls `fill`.
 
+    Attributes:
+        trained: The models that the training changes and checkpoints hold: by an optimizer, or as teachers.
+        optimized: The names of those that have an optimizer.
+
     Args:
         dtype: What the forward computes in under mixed precision.
         resuming: A checkpoint will replace the trained models' weights.
@@ -58,6 +65,7 @@ class Models:
     def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool, fills: bool = True) -> None:
         self._config = config
         self.specs = _specs(task)
+        check_following(self.specs)
         configured_weights = by_name(config.weights, list(self.specs), "weights", "model")
         # Find a misspelt name before the long builds.
         by_name(config.optimizers, _optimizer_names(self.specs), "optimizers", "trained model or part")
@@ -67,21 +75,25 @@ class Models:
         self.parts: list[Part] = []
         self._meta_models: dict[str, MetaModel] = {}
         self._weights_to_fill: dict[str, Any] = {}  # by meta-device model, where `fill` gets its weights
+        self._starting_as_copies: set[str] = set()  # the teachers that have no weights of their own
         self._compiler: Compiler | None = None
+        self.teachers: list[Teacher] = []
         for name, spec in self.specs.items():
             weights = configured_weights.get(name, spec.weights)
             self._add_model(name, spec, weights, dtype, resuming, fills)
 
-        self.trained = {name: module for name, module in self.modules.items() if not self.specs[name].frozen}
+        self.optimized = {name for name, spec in self.specs.items() if _has_optimizer(spec)}
+        teachers = [name for name, spec in self.specs.items() if spec.follows]
+        self.trained = {name: module for name, module in self.modules.items() if name in (*self.optimized, *teachers)}
+        checks.check_no_shared_parameters(self.modules, self.optimized, teachers)
+        self._pairings = {name: pair(name, self.specs, self.modules) for name in teachers}
         self.branching = any(_branches(self.specs[name], module) for name, module in self.modules.items())
         self.sizes = {name: _count_parameters(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self.files = {name: _files(name, self.specs[name], module) for name, module in self.trained.items()}
 
         checks.check_parts(self.parts)
-        checks.check_no_shared_parameters(self.modules, self.trained)
         checks.check_blocks(config, self.modules, self.blocks)
-        checks.warn_of_batch_norm(self.trained)
         checks.warn_of_stray_parameters(task, self.modules)
 
     def _add_model(self, name: str, spec: Model, weights: Any, dtype: torch.dtype, resuming: bool, fills: bool) -> None:
@@ -99,7 +111,10 @@ class Models:
             self._meta_models[name] = MetaModel(name, module, blocks)
 
         # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
-        needs_first_weights = spec.frozen or not resuming
+        needs_first_weights = not resuming or (spec.frozen and not spec.follows)
+        if needs_first_weights and spec.follows and weights is None:
+            self._starting_as_copies.add(name)
+            needs_first_weights = spec.init is not None  # for the buffers that the source lacks
         if needs_first_weights and is_meta:
             if weights is None and spec.init is None:
                 self._meta_models[name].require_filled()  # raises, since nothing would fill it
@@ -107,7 +122,7 @@ class Models:
         elif needs_first_weights and weights is not None:
             load_weights(name, module, weights)
 
-        if not spec.frozen:
+        if _has_optimizer(spec):
             self.parts += divide(name, spec, module, blocks, is_meta)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -119,19 +134,22 @@ class Models:
         return shapes
 
     def frozen_parts(self, wanted: bool) -> list[Part]:
-        """The frozen models that are worth sharding. `wanted` says whether the backend shards at all."""
+        """The teachers and frozen models that are to be sharded. `wanted` says whether the backend shards at all."""
         if not wanted:
             return []
         parts = []
         for name, spec in self.specs.items():
-            can_shard = spec.frozen and spec.shard and self.blocks[name]
             is_meta = name in self._meta_models
             size, _ = self.sizes[name]
-            if can_shard and (is_meta or size >= _LARGE):
+            if name in self._pairings:
+                is_worth_it = self.specs[self._pairings[name].source].shard
+            else:
+                is_worth_it = spec.frozen and bool(self.blocks[name]) and (is_meta or size >= _LARGE)
+            if spec.shard and is_worth_it:
                 parts.append(whole_part(name, self.modules[name], self.blocks[name], is_meta))
         return parts
 
-    def prepare(self, world: World, frozen: Sequence[Part], cleanup: ExitStack) -> None:
+    def prepare(self, world: World, frozen: Sequence[Part], synced: SyncedLayers, cleanup: ExitStack) -> None:
         """Do everything that must precede the backend's wrapping."""
         if self._config.compile:
             self._compiler = Compiler(self._config.compile_options, self._compiles_loss())
@@ -143,6 +161,7 @@ class Models:
             self._broadcast_and_move(name, world, moved_by_engines)
 
         with temporary_forwards(self.modules.values(), cleanup):
+            synced.wrap_forwards()
             for name, module in self.modules.items():
                 self._wrap_forwards(module, self.blocks[name], world.device)
 
@@ -180,7 +199,7 @@ class Models:
             self._compiler.fence_off(module, blocks)
 
     def fill(self, backend: Backend, world: World, seed: int) -> None:
-        """Give the meta-device models their values, once the backend has sharded them."""
+        """Give the meta-device models and the teachers their values, once the backend has sharded them."""
         engines = [*backend.engines.values(), *backend.frozen.values()]
         engine_pieces: dict[str, Piece] = {}
         for engine in engines:
@@ -198,7 +217,17 @@ class Models:
         if self._weights_to_fill:
             for engine in engines:
                 engine.refresh()
+        self._start_teachers(backend, world)
         self._meta_models.clear()
+
+    def _start_teachers(self, backend: Backend, world: World) -> None:
+        for name, pairing in self._pairings.items():
+            self.teachers.append(Teacher(pairing, self.modules, backend, world))
+            if name not in self._starting_as_copies:
+                continue
+            self.teachers[-1].move(momentum=0.0)
+            if name in self._meta_models:
+                self._meta_models[name].require_filled(besides=[*pairing.parameters, *pairing.buffers])
 
     def _local_pieces(self, name: str, engine_pieces: Mapping[str, Piece], world: World) -> dict[str, Piece]:
         """What this rank holds of each of a model's tensors: an engine's piece, or else the whole."""
@@ -244,6 +273,10 @@ def _specs(task: Task) -> dict[str, Model]:
     return specs
 
 
+def _has_optimizer(spec: Model) -> bool:
+    return not spec.frozen and not spec.follows
+
+
 def _branches(spec: Model, module: nn.Module) -> bool:
     if spec.branching is None:
         return known_to_branch(module)
@@ -254,7 +287,7 @@ def _optimizer_names(specs: Mapping[str, Model]) -> list[str]:
     """A trained model has an optimizer for each of its parts, or one under its own name."""
     names: list[str] = []
     for name, spec in specs.items():
-        if not spec.frozen:
+        if _has_optimizer(spec):
             names.extend(spec.parts or [name])
     return names
 

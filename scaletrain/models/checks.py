@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.parts import Part
 from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.config.schema import Config
@@ -34,12 +35,19 @@ def check_parts(parts: Sequence[Part]) -> None:
             raise UsageError(f"Two optimizers are named {name!r}. Rename a model or a part.")
 
 
-def check_no_shared_parameters(models: Mapping[str, nn.Module], trained: Collection[str]) -> None:
+def check_no_shared_parameters(
+    models: Mapping[str, nn.Module], trained: Collection[str], teachers: Collection[str]
+) -> None:
     """Two models may share a parameter only if both are frozen."""
     first_owners: dict[int, str] = {}
     for name, model in models.items():
         for key, parameter in model.named_parameters():
             other = first_owners.setdefault(id(parameter), name)
+            if other != name and (name in teachers or other in teachers):
+                raise UsageError(
+                    f"The models {other!r} and {name!r} share the parameter {key}, but one that follows another needs "
+                    "its own. Pass a builder, or a copy.deepcopy."
+                )
             if other != name and (name in trained or other in trained):
                 raise UsageError(
                     f"The models {other!r} and {name!r} share the parameter {key}. Make them one model with parts."
@@ -58,13 +66,24 @@ def check_blocks(config: Config, models: Mapping[str, nn.Module], blocks: Mappin
         raise UsageError("activation_checkpointing found no blocks. Name them: st.Model(..., blocks=[Block]).")
 
 
-def warn_of_batch_norm(trained: Mapping[str, nn.Module]) -> None:
-    """Warn once, of the first model that has a BatchNorm in training mode."""
+def check_batch_norm(config: Config, trained: Mapping[str, nn.Module], synced: SyncedLayers, accumulates: bool) -> None:
+    """Warn once, of the first model with a BatchNorm in training mode that doesn't see the whole batch."""
+    if synced.communicates and config.compile and config.compile_options.fullgraph:
+        raise UsageError("Synchronised BatchNorm breaks the graph at each layer. Remove compile_options.fullgraph.")
     for name, model in trained.items():
-        if any(isinstance(layer, BatchNormBase) and layer.training for layer in model.modules()):
+        layers = [layer for layer in model.modules() if isinstance(layer, BatchNormBase) and layer.training]
+        if any(layer not in synced.titles for layer in layers):
             log.warning(
                 "The model %r uses BatchNorm, which sees one micro-batch at a time: its training depends on "
-                "micro_batch_size. GroupNorm and LayerNorm don't.",
+                "micro_batch_size. With sync_batchnorm it sees those of all ranks together. GroupNorm and LayerNorm "
+                "depend on neither.",
+                name,
+            )
+            return
+        if layers and accumulates:
+            log.warning(
+                "The model %r uses BatchNorm, which sees one micro-batch of each rank at a time: its training depends "
+                "on micro_batch_size times the number of ranks. Without gradient accumulation it sees the whole batch.",
                 name,
             )
             return

@@ -31,11 +31,24 @@ def build_module(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
         module = _call_builder(spec.build)
     _check_module(name, spec, module)
 
+    if spec.follows:
+        return _as_teacher(module, spec.frozen)
     if spec.frozen:
         module.requires_grad_(False).eval()
     elif not module.training:  # from_pretrained leaves it so; layers that the builder put in eval mode stay there
         module.train()
     _upcast_to_fp32(name, module, spec.frozen, dtype)
+    return module
+
+
+def _as_teacher(module: nn.Module, frozen: bool) -> nn.Module:
+    """It keeps the builder's mode. It is averaged in fp32, since 16 bits would round a small move away."""
+    module.requires_grad_(False)
+    if frozen:
+        module.eval()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.dtype in _HALF_DTYPES:
+            tensor.data = tensor.data.float()
     return module
 
 

@@ -1,7 +1,7 @@
 """Meta-device init, for models that no rank ever holds whole: built without values, sharded, and then filled."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -109,8 +109,9 @@ class MetaModel:
                 self._initialise(path, modules, init)
         self.require_filled()
 
-    def require_filled(self) -> None:
-        unfilled = self.keys - self._filled
+    def require_filled(self, besides: Collection[str] = ()) -> None:
+        """`besides` has the full names of tensors that get their values in another way."""
+        unfilled = {key for key in self.keys - self._filled if f"{self._name}/{key}" not in besides}
         if unfilled:
             raise UsageError(
                 f"The model {self._name!r} is built on the meta device, and nothing fills "

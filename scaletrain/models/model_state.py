@@ -104,7 +104,7 @@ class ModelState:
         Tied tensors have one piece, and one key under several names.
         """
         sharded: dict[str, Piece] = {}
-        for engine in self._backend.engines.values():
+        for engine in (*self._backend.engines.values(), *self._backend.frozen.values()):
             sharded |= engine.values
         pieces = []
         keys: dict[str, dict[str, str]] = {}

@@ -1,7 +1,7 @@
 """What changes on an optimizer beside its state: by the task's hand, by a torch scheduler, or by its own steps."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -47,14 +47,12 @@ class OptimizerEdits:
             self._checked_schedulers = True
             self._require_saved_scheduler()
 
-    def state_dict(self, with_rate: bool) -> dict[str, Any]:
-        """Without `with_rate`, the rate is left to the config's schedule."""
+    def state_dict(self, scheduled: Collection[str]) -> dict[str, Any]:
+        """The `scheduled` keys of the groups are left to the config's schedule."""
         settings = []
         for created, current in zip(self._created, read_settings(self._optimizer), strict=True):
             changes = _changes(created, _storable(current))
-            if not with_rate:
-                changes.pop("lr", None)
-            settings.append(changes)
+            settings.append({key: change for key, change in changes.items() if key not in scheduled})
 
         schedulers = {}
         for path, scheduler in self._schedulers.items():

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from scaletrain.config.schema import ScheduleConfig
 from scaletrain.errors import UsageError
 from scaletrain.importing import import_object
+from scaletrain.optim.schedulers.recipes import scheduler_recipe
 
 Schedule = Callable[[int, int], float]  # from the completed steps and the run's total steps to a factor
 NEEDS_TOTAL = ("linear", "cosine", "warmup-stable-decay")  # the types that depend on the run's length
 
 
 def build_schedule(config: ScheduleConfig) -> Schedule:
-    """The configured schedule, with its warm-up."""
+    """The configured schedule, with its warm-up. For a scheduler class it is the warm-up alone."""
+    if scheduler_recipe(config):
+        return _custom_schedule(config, lambda step, total: 1.0)
     if not isinstance(config.type, str):
         return _custom_schedule(config, config.type)
     if config.type not in _SHAPES:

@@ -2,14 +2,18 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from scaletrain.backends import Engine
 from scaletrain.config.schema import LossScaleConfig
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.optim.edits import OptimizerEdits
 from scaletrain.optim.optimizers import OptimizerSpec
+from scaletrain.optim.schedulers.recipes import scheduler_recipe
+from scaletrain.optim.schedulers.replay import Replay
 from scaletrain.task import Task
 
 log = logging.getLogger("scaletrain")
@@ -22,7 +26,13 @@ class Updater:
     """Steps one optimizer, with its learning-rate schedule, its gradient clipping and its fp16 loss scale."""
 
     def __init__(
-        self, name: str, engine: Engine, spec: OptimizerSpec, scaling: LossScaleConfig | None, task: Task
+        self,
+        name: str,
+        engine: Engine,
+        spec: OptimizerSpec,
+        scaling: LossScaleConfig | None,
+        task: Task,
+        joint_clip: "JointClip",
     ) -> None:
         self.name = name
         self.engine = engine
@@ -35,8 +45,14 @@ class Updater:
         self.updates_at_this_scale = 0
         self.overflows = 0  # since the scale last grew
         self.skips_in_a_row = 0
+        self.joint_clip = joint_clip
         self.plateau_factor = 1.0
+        self.scheduler: Replay | None = None
+        recipe = scheduler_recipe(spec.schedule_config)
+        if recipe:
+            self.scheduler = Replay(name, recipe, spec.traits.settings)
         self.edits = OptimizerEdits(name, engine.optimizer, task)
+        self._scheduled_settings: list[dict[str, Any]] = []  # by group: what the scheduler has set beside the rate
         self._wanted_rates = list(self.base_rates)
         self._known_rates = self._rates()  # any others were set by the task
 
@@ -44,6 +60,16 @@ class Updater:
     def is_scheduled(self) -> bool:
         """Whether the config varies the rate. If not, the task may."""
         return self.spec.schedule_config.type != "constant" or self.spec.schedule_config.warmup_steps > 0
+
+    @property
+    def scheduled_keys(self) -> set[str]:
+        """The entries of the groups that the config's schedule sets."""
+        keys = set()
+        if self.is_scheduled:
+            keys.add("lr")
+        for settings in self._scheduled_settings:
+            keys.update(settings)
+        return keys
 
     def set_rates(self, step: int, total_steps: int) -> float:
         """Returns the first group's rate."""
@@ -53,14 +79,32 @@ class Updater:
                 f"The task sets the rate of {self.name}, and so does the config's schedule. Remove that schedule, "
                 "warm-up included, or leave the rate to it."
             )
+        rates = self.base_rates
+        if self.scheduler:
+            rates = self._follow_scheduler(self.scheduler.settings_at(step, total_steps))
         factor = self.spec.schedule(step, total_steps) * self.plateau_factor
-        wanted = [base * factor for base in self.base_rates]
+        wanted = [rate * factor for rate in rates]
         if self.is_scheduled or wanted != self._wanted_rates:
             for group, rate in zip(self.engine.optimizer.param_groups, wanted, strict=True):
                 group["lr"] = rate
         self._wanted_rates = wanted
         self._known_rates = self._rates()
         return self._known_rates[0]
+
+    def _follow_scheduler(self, wanted: list[dict[str, Any]]) -> list[float]:
+        """Give the groups the `wanted` settings, such as one-cycle's momentum. The rates are returned instead."""
+        groups = self.engine.optimizer.param_groups
+        for group, settings in zip(groups, self._scheduled_settings, strict=False):
+            for key, value in settings.items():
+                if group[key] != value:
+                    raise UsageError(
+                        f"The task sets the {key} of {self.name}, and so does the config's schedule. Leave it to one."
+                    )
+        rates = [float(settings.pop("lr")) for settings in wanted]
+        for group, settings in zip(groups, wanted, strict=True):
+            group.update(settings)
+        self._scheduled_settings = wanted
+        return rates
 
     def state_dict(self) -> dict[str, Any]:
         """All but the optimizer's state for each parameter."""
@@ -71,7 +115,7 @@ class Updater:
             "updates_at_this_scale": self.updates_at_this_scale,
             "skips_in_a_row": self.skips_in_a_row,
             "overflows": self.overflows,
-            "edits": self.edits.state_dict(with_rate=not self.is_scheduled),
+            "edits": self.edits.state_dict(self.scheduled_keys),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -90,9 +134,10 @@ class Updater:
         """Each group as plain torch would have it, whatever the backend has made of the optimizer."""
         traits = self.spec.traits
         live_groups = self.engine.optimizer.param_groups
+        changing = {"lr", *traits.running_keys, *self.scheduled_keys}
         groups = []
         for (names, _), first, live in zip(self.spec.plan.groups, traits.settings, live_groups, strict=True):
-            settings = first | {key: live[key] for key in {"lr", *traits.running_keys} if key in live}
+            settings = first | {key: live[key] for key in changing if key in live}
             settings["initial_lr"] = first["lr"]
             if "fused" in first:
                 settings["fused"] = None
@@ -103,11 +148,9 @@ class Updater:
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.engine.optimizer.param_groups]
 
-    def step(self, norm: float, scale: float) -> None:
-        """The gradient is `scale` times too large, and `norm` is its true norm."""
-        clipping = 1.0
-        if self.spec.clip_norm is not None:
-            clipping = min(1.0, self.spec.clip_norm / (norm + 1e-6))
+    def step(self, norm: float, scale: float, joint_factor: float) -> None:
+        """The gradient is `scale` times too large, and `norm` is its true norm. The joint clip comes first."""
+        clipping = joint_factor * _clip_factor(joint_factor * norm, self.spec.clip_norm)
         self.engine.step(clipping / scale, self.spec.clip_value)
         self._known_rates = self._rates()  # an optimizer may set its own
         self.skips_in_a_row = 0
@@ -128,6 +171,42 @@ class Updater:
         return True
 
 
+class JointClip:
+    """The top-level `clip_norm`: one limit for the gradients of all the optimizers that an update steps.
+
+    Attributes:
+        log: Takes figures for the next row of the metrics.
+    """
+
+    def __init__(self, limit: float | None) -> None:
+        self._limit = limit
+        self.log: Callable[[Mapping[str, float]], None] = lambda figures: None
+
+    def factor(self, updaters: Sequence[Updater], norms: Mapping[str, float]) -> float:
+        """What it scales the gradients by, given the `norms` of those of `updaters` that have one."""
+        if self._limit is None:
+            return 1.0
+        norm_types = {updater.name: updater.spec.plan.norm_type for updater in updaters}
+        if len(set(norm_types.values())) > 1:
+            listed = " and ".join(f"{norm_type:g} for {name}" for name, norm_type in norm_types.items())
+            raise UsageError(
+                f"The top-level clip_norm needs one kind of norm, but clip_norm_type is {listed}. "
+                "Set it in `optimizer` alone."
+            )
+        each = torch.tensor(list(norms.values()), dtype=torch.float64, device="cpu")
+        norm = torch.linalg.vector_norm(each, updaters[0].spec.plan.norm_type).item()
+        if len(updaters) > 1:
+            self.log({f"{'+'.join(norm_types)}/grad_norm": norm})
+        return _clip_factor(norm, self._limit)
+
+
+def _clip_factor(norm: float, limit: float | None) -> float:
+    """As in `clip_grad_norm_`."""
+    if limit is None:
+        return 1.0
+    return min(1.0, limit / (norm + 1e-6))
+
+
 def shared_scale(updaters: Sequence[Updater]) -> float:
     """The loss scale of one backward that feeds all of `updaters`."""
     return min(updater.loss_scale or 1.0 for updater in updaters)
@@ -145,9 +224,10 @@ def finish_update(
     if not norms:
         raise UsageError(f"The loss doesn't depend on any parameter of {names}. Is it detached, or for another model?")
     finite = all(map(math.isfinite, norms.values()))
+    joint_factor = updaters[0].joint_clip.factor(updaters, norms)
     for updater in updaters:
         if finite and updater.name in norms:
-            updater.step(norms[updater.name], scale * excess)
+            updater.step(norms[updater.name], scale * excess, joint_factor)
         else:
             updater.engine.discard()
     if finite:

@@ -63,6 +63,7 @@ def _sweep(config: Config, task: Any, name: str | None, rates: list[float]) -> t
         (name,) = by_name({name or next(iter(updaters)): None}, list(updaters), "--optimizer", "optimizer")
         for updater in updaters.values():
             updater.spec = replace(updater.spec, schedule=lambda step, total: 1.0)
+            updater.scheduler = None
         curve = _trace_curve(built, name, rates)
     return name, curve
 
@@ -82,6 +83,7 @@ def _trace_curve(built: Assembly, name: str, rates: list[float]) -> list[dict[st
             tested.base_rates = [rate * share for share in shares]
             overflows = tested.overflows
             built.steps.train_on(next(batches))
+            built.teachers.move()
             loss = built.metrics_log.take_loss(name)
             if loss is None:
                 idle_steps += 1

@@ -1,12 +1,14 @@
 """The models and their optimizers, set up on a backend."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from scaletrain.backends import Backend, shards_frozen
+from scaletrain.backends.batch_norm.backend import SyncedBackend
+from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
@@ -18,10 +20,11 @@ from scaletrain.models.buffers import Buffers
 from scaletrain.models.building import Models
 from scaletrain.models.changes.flags import Flags
 from scaletrain.models.changes.task_attributes import KeptViews
+from scaletrain.models.checks import check_batch_norm
 from scaletrain.models.model_state import ModelState
 from scaletrain.optim.optimizer_state import OptimizerState
 from scaletrain.optim.optimizers import plan_optimizers
-from scaletrain.optim.updater import Updater
+from scaletrain.optim.updater import JointClip, Updater
 from scaletrain.task import Context, Task
 from scaletrain.train_module.state import TrainState
 
@@ -56,22 +59,30 @@ class TrainModule:
         specs = plan_optimizers(task, config, self.models, world.device)
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
         views = KeptViews(task, self.models.modules)
-        self.models.prepare(world, frozen, cleanup)
+        self._synced = SyncedLayers(self.models.modules, config.sync_batchnorm, world)
+        check_batch_norm(config, self.models.trained, self._synced, accumulates)
+        self.models.prepare(world, frozen, self._synced, cleanup)
         flags = Flags(self.models.modules, world)
 
-        self.backend = Backend(
-            config.backend,
-            self.models.modules,
-            self.models.parts,
-            frozen,
-            {name: spec.plan for name, spec in specs.items()},
-            world,
-            self.dtype,
-            accumulates,
-            config.gather_once,
-            self.models.branching,
-            cleanup,
-        )
+        kind = Backend
+        if self._synced.communicates:
+            kind = SyncedBackend
+        with self._synced.hidden_from_ddp():
+            self.backend = kind(
+                config.backend,
+                self.models.modules,
+                self.models.parts,
+                frozen,
+                {name: spec.plan for name, spec in specs.items()},
+                world,
+                self.dtype,
+                accumulates,
+                config.gather_once,
+                self.models.branching,
+                cleanup,
+            )
+        if isinstance(self.backend, SyncedBackend):
+            self.backend.synchronise(self._synced)
         self.models.fill(self.backend, world, first_seed)
         views.refuse_stale_ones(cleanup)
         self.buffers = Buffers(self.models.trained, world)
@@ -81,8 +92,10 @@ class TrainModule:
         scaling = None
         if self.precision == "fp16":
             scaling = config.loss_scale
+        self.joint_clip = JointClip(config.clip_norm)
         self.updaters = {
-            name: Updater(name, engine, specs[name], scaling, task) for name, engine in self.backend.engines.items()
+            name: Updater(name, engine, specs[name], scaling, task, self.joint_clip)
+            for name, engine in self.backend.engines.items()
         }
         self.optimizer_state = OptimizerState(self.updaters, world)
         self.wait_for_save: Callable[[], None] = lambda: None
@@ -106,7 +119,14 @@ class TrainModule:
 
     def forward_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
         """Surrounds the user's function on one micro-batch of a step."""
+        if self._synced.communicates:
+            return self._synced_forward_of(micro)
         return autocast(self.world.device, self.dtype)
+
+    @contextmanager
+    def _synced_forward_of(self, micro: MicroBatch) -> Iterator[None]:
+        with self._synced.forward_of(micro.filler), autocast(self.world.device, self.dtype):
+            yield
 
     def on_device(self, micro: MicroBatch) -> Any:
         """A copy of the micro-batch, for one forward."""

@@ -12,6 +12,7 @@ import torch
 
 from scaletrain.callbacks.ema import Ema
 from scaletrain.callbacks.monitors import Monitors
+from scaletrain.callbacks.teachers import Teachers
 from scaletrain.checkpoint.manifest import Layout
 from scaletrain.config.schema import Config, watched_metrics
 from scaletrain.data.building import build_feeds, feeds_state, load_feeds_state
@@ -43,6 +44,7 @@ class Assembly:
     module: TrainModule
     steps: Steps
     metrics_log: MetricsLog
+    teachers: Teachers
     ema: Ema
     monitors: Monitors
     first_seed: int
@@ -109,15 +111,16 @@ def assemble(config: Config, task: Task, world: World, resumed_seed: int | None,
 
     peak = _peak_flops(config, module)
     metrics_log = MetricsLog(Path(config.output_dir).expanduser(), world, peak)
+    module.joint_clip.log = metrics_log.log
     meters = Meters(task, feeds["train"].data, metrics_log.throughput, world, bool(peak), config.compile)
     steps = Steps(module, state, metrics_log, meters)
+    teachers = Teachers(module, state, steps)
     ema = Ema(config.ema, module, steps)
     monitors = Monitors(module, state, feeds)
     monitors.check_sources(evaluates, NEEDS)
-    if state.total_steps == UNKNOWN:
-        _refuse_schedules_that_need_a_length(module)
+    _check_schedules(module, state)
     _hide_from_loader_workers(module, ema, cleanup)
-    return Assembly(feeds, state, module, steps, metrics_log, ema, monitors, first_seed)
+    return Assembly(feeds, state, module, steps, metrics_log, teachers, ema, monitors, first_seed)
 
 
 def _micro_batch_size(config: Config, world: World) -> int:
@@ -161,14 +164,20 @@ def _require_lengths(config: Config, feeds: Mapping[str, Feed], evaluates: bool)
             raise UsageError(f"{problem}, or set eval.batch_size.")
 
 
-def _refuse_schedules_that_need_a_length(module: TrainModule) -> None:
+def _check_schedules(module: TrainModule, state: TrainState) -> None:
     for name, updater in module.updaters.items():
         kind = updater.spec.schedule_config.type
-        if kind in NEEDS_TOTAL:
+        needs_total = kind in NEEDS_TOTAL
+        if updater.scheduler:
+            kind = updater.scheduler.recipe.title
+            needs_total = updater.scheduler.recipe.needs_length
+        if needs_total and state.total_steps == UNKNOWN:
             raise UsageError(
                 f"The schedule {kind} of {name} needs the run's length, which a stream's epochs don't give. "
                 "Set `steps` instead of `epochs`."
             )
+        if updater.scheduler:
+            updater.scheduler.settings_at(0, state.total_steps)  # the class checks its arguments' values
 
 
 def _hide_from_loader_workers(module: TrainModule, ema: Ema, cleanup: ExitStack) -> None:

@@ -136,12 +136,12 @@ def _lasting_state(module: TrainModule) -> list[Any]:
     pieces = list(module.model_state.fixed.pieces().values())
     for engine in module.backend.engines.values():
         pieces += engine.values.values()
+    for teacher in module.models.teachers:
+        pieces += teacher.pieces()
     state: list[Any] = [checksum(piece.view) for piece in pieces]
     state.append(repr(module.model_state.flags.settings()))
     for updater in module.updaters.values():
-        ignored = {"params"}
-        if updater.is_scheduled:
-            ignored.add("lr")
+        ignored = {"params", *updater.scheduled_keys}
         for group in updater.engine.optimizer.param_groups:
             state.append({key: repr(value) for key, value in group.items() if key not in ignored})
     return state

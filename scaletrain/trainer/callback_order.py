@@ -42,6 +42,7 @@ def arrange_callbacks(
 
     everyone.members = [
         ProfileEnd(profile_start, folder.path / "profile"),
+        built.teachers,
         built.ema,
         users,
         Logger(config.log, built.metrics_log, progress, state, control, row_is_needed),

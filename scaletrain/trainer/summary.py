@@ -28,6 +28,8 @@ def opening_summary(module: TrainModule, state: TrainState, feed: Feed) -> str:
     rows.append(("data", feed.describe()))
     rows.append(("steps", _steps(config, state)))
     rows.append(("output", str(Path(config.output_dir).expanduser())))
+    if config.clip_norm:
+        rows.append(("clipping", f"at {config.clip_norm:g}, over all the optimizers of an update"))
     if config.ema and config.ema.evaluate:
         rows.append(("ema", f"decay {config.ema.decay:g}, and evaluation uses it"))
     elif config.ema:
@@ -45,6 +47,8 @@ def _backend(module: TrainModule) -> str:
         words.append(module.precision)
     if config.activation_checkpointing:
         words.append("activation checkpointing")
+    if config.sync_batchnorm:
+        words.append("synchronised BatchNorm")
     if config.compile:
         words.append("compiled")
     return ", ".join(words)
@@ -52,17 +56,21 @@ def _backend(module: TrainModule) -> str:
 
 def _model(module: TrainModule, name: str) -> str:
     size, trainable = module.models.sizes[name]
-    if name in module.models.trained:
+    if name in module.models.optimized:
         role = f"{trainable:,} trainable"
-    elif name in module.backend.frozen:
-        role = "frozen and sharded"
+    elif name in module.models.trained:
+        role = f"following {module.models.specs[name].follows}"
     else:
         role = "frozen"
+    if name in module.backend.frozen:
+        role += " and sharded"
     return f"{size:,} parameters, {role}, {len(module.models.blocks[name])} blocks"
 
 
 def _optimizer(updater: Updater, precision: str) -> str:
     settings = f"{updater.spec.plan.title}, lr {updater.base_rates[0]:g}"
+    if updater.scheduler:
+        settings = f"{updater.spec.plan.title}, lr by {updater.scheduler.recipe.title}"
     if updater.spec.clip_norm:
         settings += f", clipped at {updater.spec.clip_norm:g}"
     engine = updater.engine.title

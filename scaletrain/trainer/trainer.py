@@ -80,7 +80,7 @@ class Trainer:
 
             steps.close(step, batch)  # syncs the buffers, and moves the step and the data position on
 
-            # In the order of callback_order.py: EMA, the user's callbacks, logging, saving, evaluation,
+            # In the order of callback_order.py: teachers, EMA, the user's callbacks, logging, saving, evaluation,
             # early stopping and trackers. The profiler comes before and after them.
             start.callbacks.after_step(self)
 

@@ -128,7 +128,8 @@ class _DeepSpeedFile:
 
     def adopt_clipping(self) -> None:
         self._adopt("optimizer.clip_norm", "gradient_clipping", lambda limit: limit or None)
-        if "gradient_clipping" not in self.written and self.draft.get("optimizer.clip_norm") is UNSET:
+        unclipped = all(self.draft.get(key) is UNSET for key in ("clip_norm", "optimizer.clip_norm"))
+        if "gradient_clipping" not in self.written and unclipped:
             self.draft.notes.append(
                 f"no optimizer.clip_norm, as {self._says('gradient_clipping')}. "
                 "DeepSpeed itself would clip at 1.0; for that, set optimizer.clip_norm to 1"

@@ -41,6 +41,8 @@ class Audit:
         pieces: list[Piece] = []
         for engine in self._backend.engines.values():
             pieces += engine.values.values()
+        for teacher in self._models.teachers:
+            pieces += teacher.pieces()
         pieces += self._fixed.whole_weights()
         require_same_weights(pieces, self._world)
 

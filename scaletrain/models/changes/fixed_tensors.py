@@ -1,7 +1,7 @@
 """Tensors that checkpoints leave out because a resume builds them again, unless the task has changed them.
 
-They are a frozen model's weights and buffers, such as a momentum teacher's, buffers that are not persistent, and
-tensors that are plain attributes of a module.
+They are a frozen model's weights and buffers, buffers that are not persistent, and tensors that are plain
+attributes of a module.
 """
 
 import logging
@@ -33,8 +33,9 @@ class FixedTensors:
         self._buffers = buffers
         self._world = world
         self._sharded: dict[str, Piece] = {}
-        for engine in backend.frozen.values():
-            self._sharded.update(engine.values)
+        for name, engine in backend.frozen.items():
+            if name not in models.trained:
+                self._sharded.update(engine.values)
         self._frozen = {name: model for name, model in models.modules.items() if name not in models.trained}
         self._frozen_buffers = named_persistent_buffers(self._frozen)
 

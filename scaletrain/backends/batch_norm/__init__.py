@@ -1,0 +1,1 @@
+"""BatchNorm over the micro-batches that all ranks run together."""

@@ -1,0 +1,1 @@
+"""The `torch.optim.lr_scheduler` classes that a config names."""
