@@ -265,6 +265,27 @@ def test_buffers_follow_in_eval_mode_and_are_its_own_in_training_mode(ranks, tmp
     assert rows(tmp_path)[-1]["val/loss"] == pytest.approx(validation_loss, rel=1e-4)
 
 
+def test_its_exported_adapter_has_what_moved_in_the_base(tmp_path):
+    import peft
+
+    def adapted():
+        module = peft.get_peft_model(normalised(False), peft.LoraConfig(target_modules=["0"], r=2))
+        module.base_model.model[2].requires_grad_(True)
+        return module
+
+    task = Normalised(False)
+    task.models = lambda: {
+        "student": adapted,
+        "teacher": st.Model(adapted, follows="student", momentum=0.5, frozen=True),
+    }
+    train(task, tmp_path / "run", micro_batch_size=None)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path)]) == 0
+    saved, x = adapted().eval(), batch_at(0)["x"]
+    st.load_weights(saved, tmp_path / "run", model="teacher")
+    assert (saved(x) - adapted().eval()(x)).abs().max() > 0.01
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(normalised(False), tmp_path / "teacher")(x), saved(x))
+
+
 class Overflowing(Byol):
     def loss(self, batch, ctx):
         return super().loss(batch, ctx) * (math.nan if ctx.step else 1)

@@ -23,8 +23,9 @@ from scaletrain.models.huggingface import adapter_files, known_to_branch, pretra
 from scaletrain.models.instantiating import build_module, load_weights
 from scaletrain.models.meta_device import MetaModel, named_tensors
 from scaletrain.models.parts import divide, whole_part
+from scaletrain.models.teachers.adapters import with_moving_tensors
 from scaletrain.models.teachers.following import Teacher
-from scaletrain.models.teachers.pairing import check_following, pair
+from scaletrain.models.teachers.pairing import Pairing, check_following, pair
 from scaletrain.pieces import Piece
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.torch_internals import parameter_table
@@ -90,7 +91,10 @@ class Models:
         self.branching = any(_branches(self.specs[name], module) for name, module in self.modules.items())
         self.sizes = {name: _count_parameters(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
-        self.files = {name: _files(name, self.specs[name], module) for name, module in self.trained.items()}
+        self.files = {
+            name: _files(name, self.specs[name], module, self._pairings.get(name))
+            for name, module in self.trained.items()
+        }
 
         checks.check_parts(self.parts)
         checks.check_blocks(config, self.modules, self.blocks)
@@ -292,9 +296,12 @@ def _optimizer_names(specs: Mapping[str, Model]) -> list[str]:
     return names
 
 
-def _files(name: str, spec: Model, module: nn.Module) -> dict[str, torch.Tensor]:
+def _files(name: str, spec: Model, module: nn.Module, pairing: Pairing | None) -> dict[str, torch.Tensor]:
     """The files that checkpoints carry for a model's export, as tensors of bytes."""
-    files = adapter_files(module) | dict(spec.files or {})
+    files = adapter_files(module)
+    if pairing:
+        files = with_moving_tensors(files, pairing)
+    files |= spec.files or {}
     for file, content in files.items():
         checks.check_name(file, f"file of the model {name!r}")
         if not isinstance(content, bytes) or file.startswith(("model.", "model-", "optimizer")):

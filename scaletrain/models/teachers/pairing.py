@@ -20,6 +20,7 @@ class Pairing:
     source: str  # the model that it follows, in whole or in part
     momentum: float | Callable[[int, int], float]
     parameters: dict[str, str]  # each one's source, both as "<model>/<parameter>"
+    moving: list[str]  # the parameters whose source is trainable
     buffers: dict[str, tuple[Home, Home]]  # those that the source has too, each with the source's
 
     def momentum_at(self, step: int, total_steps: int | None) -> float:
@@ -92,7 +93,8 @@ def pair(name: str, specs: Mapping[str, Model], modules: Mapping[str, nn.Module]
     for key, parameter in own.items():
         _require_same_shape(name, spec, key, parameter, offered[key])
         parameters[f"{name}/{key}"] = full_names[id(offered[key])]
-    if not any(offered[key].requires_grad for key in own):
+    moving = [f"{name}/{key}" for key in own if offered[key].requires_grad]
+    if not moving:
         raise UsageError(
             f"The model {name!r} follows no trainable parameter of {spec.follows!r}, so it would never move. "
             "Declare it as st.Model(..., frozen=True)."
@@ -106,7 +108,7 @@ def pair(name: str, specs: Mapping[str, Model], modules: Mapping[str, nn.Module]
             seen.add(home)
             _require_same_shape(name, spec, key, getattr(*home), getattr(*offered_buffers[key]))
             buffers[f"{name}/{key}"] = home, offered_buffers[key]
-    return Pairing(name, source, spec.momentum, parameters, buffers)
+    return Pairing(name, source, spec.momentum, parameters, moving, buffers)
 
 
 def _split_source(name: str, specs: Mapping[str, Model]) -> tuple[str, str]:
