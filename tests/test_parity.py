@@ -173,7 +173,7 @@ def test_tuning_keys_change_nothing(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize(("backend", "norm"), matrix(["ddp", "fsdp", "hsdp"], [1, 3, "inf"]))
+@pytest.mark.parametrize(("backend", "norm"), matrix(BACKENDS, [1, 3, "inf"]))
 def test_other_norms(ranks, tmp_path, backend, norm):
     job = jobs.LanguageModel(clip=0.4)
     ranks(4).run(train_job, job, tmp_path, backend, optimizer=job.settings() | {"clip_norm_type": norm})

@@ -3,12 +3,14 @@
 from scaletrain.backends.access.callers import belongs_to_task, is_engine_attribute
 from scaletrain.backends.backend import Backend, MicroPass
 from scaletrain.backends.engine import Engine
+from scaletrain.backends.optimizers.combined import CombinedOptimizer
 from scaletrain.backends.optimizers.model_use import Create, ModelUse
 from scaletrain.backends.optimizers.settings import read_settings, write_settings
 from scaletrain.backends.selection import check_support, shards_frozen
 
 __all__ = [
     "Backend",
+    "CombinedOptimizer",
     "Create",
     "Engine",
     "MicroPass",

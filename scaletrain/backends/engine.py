@@ -1,7 +1,8 @@
 """An engine runs one optimizer's modules: it reduces their gradients and holds their state as pieces.
 
-Every engine steps an ordinary torch optimizer on one local tensor per parameter. That is why parameter groups,
-unused parameters and checkpoints behave the same on all of them.
+Every engine steps an ordinary torch optimizer on one local tensor per parameter: its piece or, where the optimizer
+needs that, the whole tensor on an owner rank. That is why parameter groups, unused parameters and checkpoints behave
+the same on all of them.
 """
 
 import math
@@ -14,8 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from scaletrain.backends.gradients import step_scaled
 from scaletrain.backends.hints import COPIED
 from scaletrain.backends.optimizers.shard_state import ShardState
+from scaletrain.backends.optimizers.whole_tensors import WholeTensors
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
@@ -51,6 +54,7 @@ class Engine(ABC):
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.trainable = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         self._versions: dict[str, int] = {}  # of the working copies, when they were last looked at
+        self._on_owners: WholeTensors | None = None
         self.before_gather: Callable[[], None] = _do_nothing  # brings the task's writes to the pieces
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
@@ -236,8 +240,16 @@ class Engine(ABC):
         return self.optimizer.state
 
     def stateful(self) -> Iterator[Piece]:
-        """The values whose optimizer state belongs on this rank, with that state's replicas."""
-        return (self.values[name] for name in self.trainable if self.values[name].view.numel())
+        """The ranges whose optimizer state belongs on this rank, with that state's replicas.
+
+        The key of a range's state is the view in `values`.
+        """
+        for name in self.trainable:
+            if self._on_owners and name in self._on_owners.owners:
+                if self._on_owners.owners[name] == self.world.rank:
+                    yield self._on_owners.state_piece(name)
+            elif self.values[name].view.numel():
+                yield self.values[name]
 
     def _after_gradient(self, tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
         """The collector can't see through such a hook, so it would keep the engine alive after the run."""
@@ -251,10 +263,34 @@ class Engine(ABC):
 
     def _optimizer_over_shards(self) -> torch.optim.Optimizer:
         shards = self._local_tensors()
-        optimizer = self.plan.create(self.plan.groups_over(shards))
+        optimizer = self._optimizer_with_owners(self.plan.not_elementwise())
         if shards and type(optimizer.state) is defaultdict:  # a frozen model has no optimizer
             optimizer.state = ShardState(optimizer.state, shards.values())
         return optimizer
+
+    def _optimizer_with_owners(self, groups: Sequence[int]) -> torch.optim.Optimizer:
+        """The plan's optimizer over this rank's pieces. The tensors of `groups` are stepped whole, each on one rank."""
+        if not groups:
+            return self.plan.create(self.plan.groups_over(self._local_tensors()))
+        device = self.world.device
+        if self.offloaded:
+            device = torch.device("cpu")
+        self._on_owners = WholeTensors(self.plan, groups, self.values, self.world, device)
+        if self.world.size > 1:
+            self.title += ", whole tensors on owner ranks"
+        return self._on_owners.optimizer
+
+    def _step_on_owners(self, factor: float, clip_value: float | None) -> None:
+        """The first half of a step, for the tensors that have an owner. All ranks must call it."""
+        if self._on_owners:
+            self._on_owners.step(self.gradient_piece, factor, clip_value)
+
+    def _step_pieces(self, tensors: Sequence[torch.Tensor], factor: float, clip_value: float | None) -> None:
+        """The second half, for the others among `tensors`."""
+        if self._on_owners:
+            self._on_owners.step_others(tensors, factor, clip_value)
+        else:
+            step_scaled(self.optimizer, tensors, factor, clip_value)
 
     def _wants_half_weights(self) -> bool:
         if self.setting.dtype == torch.float32:

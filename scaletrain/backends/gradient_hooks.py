@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from scaletrain.backends.access.callers import belongs_to_task
 from scaletrain.backends.engine import Engine
-from scaletrain.backends.gradients import local_norm
+from scaletrain.backends.gradients import local_norm, sharded_norm
 from scaletrain.errors import UsageError, abridge
 from scaletrain.torch_internals import gradient_hook_tables
 
@@ -131,13 +130,9 @@ class GradientHooks:
             piece = engine.gradient_piece(name)
             if piece is not None:
                 pieces.append(piece.float())
-        norm = local_norm(pieces, norm_type, engine.world.device)
-        if engine.shards_gradients and engine.world.size > 1:
-            norms = norm.new_zeros(engine.world.size)
-            norms[engine.world.rank] = norm[0]
-            dist.all_reduce(norms)
-            norm = torch.linalg.vector_norm(norms, norm_type)
-        return norm.item()
+        if engine.shards_gradients:
+            return sharded_norm(pieces, norm_type, engine.world).item()
+        return local_norm(pieces, norm_type, engine.world.device).item()
 
     def _hooks(self, name: str) -> list[_Deferred]:
         """In torch's order: those that take the gradient come first, and each kind goes by its handles' numbers."""

@@ -1,6 +1,5 @@
 """What an engine is built from: its part of the models, the plan for its optimizer, and what a run's engines share."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from scaletrain.backends.optimizers.model_use import Create, ModelUse
+from scaletrain.backends.optimizers.plan import OptimizerPlan
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import parameter_table
+
+__all__ = ["OptimizerPlan", "Part", "Setting"]
 
 
 @dataclass(frozen=True)
@@ -32,27 +33,6 @@ class Part:
     def parameters(self) -> dict[str, Any]:
         """The tensors that the modules hold at this moment, by name."""
         return {name: parameter_table(module)[key] for name, (module, key) in self.homes.items()}
-
-
-@dataclass(frozen=True)
-class OptimizerPlan:
-    """How to create an optimizer over whichever tensors an engine steps, and what is known of how it steps them."""
-
-    title: str
-    groups: list[tuple[list[str], dict[str, Any]]]  # parameter names, and the group's own settings
-    create: Create
-    elementwise: bool  # it steps a flat range of a parameter as it would step the whole
-    independent: bool  # it steps a parameter without looking at the others
-    norm_type: float
-    model_use: ModelUse | None = None  # what its trials have shown
-
-    def groups_over(self, tensors: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-        """torch's parameter groups, with these tensors in place of the names."""
-        groups = []
-        for names, settings in self.groups:
-            members = [tensors[name] for name in names]
-            groups.append({"params": members, **settings})
-        return groups
 
 
 @dataclass(frozen=True)

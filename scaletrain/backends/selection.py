@@ -13,21 +13,14 @@ def check_support(config: BackendConfig, part: Part, plan: OptimizerPlan) -> Non
     """Refuse what the backend would get wrong, on any number of ranks, so that a small trial shows it."""
     family = _family(config, part)
     if plan.model_use:
-        plan.model_use.check(part.name, config.name, steps_shards=family != "ddp")
-    if plan.independent and not plan.elementwise and family != "ddp":
-        raise UsageError(
-            f"The optimizer {plan.title} of {part.name!r} is not element-wise, so it would be wrong on the flat shards "
-            f"of {config.name}. Use the backend ddp or ddp-zero1, or an optimizer such as AdamW."
-        )
-    if not plan.independent and BACKENDS[config.name].shards_optimizer_state:
-        raise UsageError(
-            f"The optimizer {plan.title} of {part.name!r} keeps state across parameters, which {config.name} would "
-            "split between ranks. Use the backend ddp."
-        )
-    if plan.norm_type != 2 and family == "zero":
-        raise UsageError(
-            f"clip_norm_type {plan.norm_type:g}: {config.name} has only the 2-norm. Use that, or ddp or fsdp."
-        )
+        on_owners = family != "ddp" and bool(plan.not_elementwise())
+        plan.model_use.check(part.name, config.name, steps_shards=family != "ddp", on_owners=on_owners)
+    for method in plan.methods:
+        if not method.independent and BACKENDS[config.name].shards_optimizer_state:
+            raise UsageError(
+                f"The optimizer {method.title} of {part.name!r} keeps state across parameters, which {config.name} "
+                "would split between ranks. Use the backend ddp."
+            )
 
 
 def shards_frozen(config: BackendConfig, ranks: int) -> bool:
@@ -64,7 +57,7 @@ def create_frozen_engine(part: Part, setting: Setting) -> Engine:
     kind = BACKENDS[setting.config.name]
     name = backend_name("fsdp", 3, offload=kind.offload and setting.config.offload_parameters, hybrid=kind.hybrid)
     config = setting.config.model_copy(update={"name": name, "half_weights": False})
-    no_optimizer = OptimizerPlan("", [], lambda groups: None, True, True, 2.0)  # type: ignore[arg-type, return-value]
+    no_optimizer = OptimizerPlan("", [], lambda groups: None, [], 2.0)  # type: ignore[arg-type, return-value]
     return FsdpEngine(part, no_optimizer, replace(setting, config=config))
 
 

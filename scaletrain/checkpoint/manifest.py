@@ -101,6 +101,21 @@ class StoredOptimizer(Record):
     updates_at_this_scale: Count
     skips_in_a_row: Count
     overflows: Count = 0
+    group_types: list[str] = []  # each group's class, where the optimizer has several
+
+    @model_validator(mode="after")
+    def _check(self) -> StoredOptimizer:
+        if self.group_types and len(self.group_types) != len(self.groups):
+            raise ValueError("the groups and their types differ in number")
+        return self
+
+    def classes(self) -> dict[str, str]:
+        """By parameter, the name of the class that steps it."""
+        types = self.group_types or [self.type] * len(self.groups)
+        classes: dict[str, str] = {}
+        for group, kind in zip(self.groups, types, strict=True):
+            classes |= dict.fromkeys(group.parameters, kind)
+        return classes
 
 
 class StoredData(Record):

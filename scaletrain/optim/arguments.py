@@ -48,6 +48,14 @@ def merged_arguments(kind: Any, shared: OptimizerConfig, override: OptimizerConf
     return arguments
 
 
+def inherited_arguments(kind: Any, section_kind: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a section's `arguments` that a group of another class takes over: the ones that its class names."""
+    if kind is section_kind:
+        return dict(arguments)
+    named, _ = keywords(kind, skip=1)
+    return {key: value for key, value in arguments.items() if key in named}
+
+
 def checked_arguments(kind: Any, given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """`given`, in the spelling and with the types that the constructor of `kind` expects."""
     named, takes_others = keywords(kind, skip=1)

@@ -1,4 +1,4 @@
-"""Forms an optimizer's parameter groups from the config's patterns, and checks that it can step them."""
+"""Forms an optimizer's parameter groups from the config's conditions, and checks that it can step them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from scaletrain.backends import Create
-from scaletrain.backends.parts import OptimizerPlan, Part
-from scaletrain.config.schema import GroupConfig, OptimizerConfig
+from scaletrain.backends.optimizers.methods import TRIAL_SHAPE, forked_generators
+from scaletrain.backends.parts import Part
+from scaletrain.config.schema import GroupConfig
 from scaletrain.errors import UsageError, abridge
 from scaletrain.importing import keywords
 from scaletrain.optim.arguments import checked_arguments
 
 _SCALE = "lr_scale"
-_TRIAL_SIZES = (48, 96, 3, 3, 3, 3, 3, 3)  # by dimension
 
 
 @dataclass(frozen=True)
@@ -28,49 +28,77 @@ class Group:
     lr_scale: float | None  # a factor on its rate, unless it has none or the optimizer applies it
 
 
-def check_patterns(where: str, section: OptimizerConfig, parts: Sequence[Part]) -> None:
-    """Each pattern of the section's groups must match a trainable parameter in one of the parts."""
-    keys = []
+def as_read_by(kind: Any, groups: Sequence[GroupConfig]) -> list[GroupConfig]:
+    """A class with an argument named `type` or `ndim` gets that key, which then means nothing to us."""
+    named, _ = keywords(kind, skip=1)
+    read = []
+    for group in groups:
+        passed_on: dict[str, Any] = {}
+        if "type" in named and group.type is not None:
+            passed_on["type"] = group.type
+        if "ndim" in named and group.ndim is not None and len(group.ndim) == 1:
+            passed_on["ndim"] = group.ndim[0]
+        if passed_on:
+            group = group.model_copy(update=dict.fromkeys(passed_on), deep=True)
+            assert group.model_extra is not None
+            group.model_extra.update(passed_on)
+        read.append(group)
+    return read
+
+
+def check_conditions(where: str, groups: Sequence[GroupConfig], parts: Sequence[Part]) -> None:
+    """Each pattern and each `ndim` of the groups must match a trainable parameter in one of the parts."""
+    parameters: list[tuple[str, int]] = []
     for part in parts:
-        keys += [_without_model(name) for name in _trainable(part)]
-    for group in section.groups:
+        parameters += [(_without_model(name), ndim) for name, ndim in _trainable(part).items()]
+    keys = [key for key, _ in parameters]
+    for index, group in enumerate(groups):
         for pattern in group.match:
             if not any(fnmatchcase(key, pattern) for key in keys):
                 raise UsageError(
                     f"{where}.groups: {pattern!r} matches no trainable parameter. Patterns match whole names, "
                     f"with * for any text. The names are {abridge(keys)}."
                 )
+        matched = [(key, ndim) for key, ndim in parameters if _fits(group, key, ndim)]
+        if not matched:
+            ndims = sorted({ndim for key, ndim in parameters if _has_name(group, key)})
+            raise UsageError(
+                f"{where}.groups[{index}] matches no trainable parameter: it asks for ndim {group.ndim}, and those "
+                f"that match {group.match} have ndim {ndims}. Change one of the two, or remove the group."
+            )
+        # A group of patterns alone may be overshadowed, as released configs could rely on that.
+        only_patterns = group.ndim is None and group.type is None and "match" in group.model_fields_set
+        if not only_patterns and all(_first_match(groups, key, ndim) != index for key, ndim in matched):
+            raise UsageError(
+                f"{where}.groups[{index}] gets no parameter: the first matching group wins, and earlier ones take "
+                f"{abridge([key for key, _ in matched])}. Move it before them, or remove it."
+            )
 
 
-def form_groups(
-    part: Part, section: OptimizerConfig, kind: Any, create: Create, device: torch.device, where: str
-) -> list[Group]:
-    """The groups that aren't empty: first that of the unmatched parameters, and then the section's in their order."""
+def members_by_group(part: Part, groups: Sequence[GroupConfig]) -> list[list[str]]:
+    """The names of the parameters that no group matches, and then those of each group."""
     unmatched = []
-    matched: list[list[str]] = [[] for _ in section.groups]
-    for name in _trainable(part):
-        index = _first_match(name, section.groups)
+    matched: list[list[str]] = [[] for _ in groups]
+    for name, ndim in _trainable(part).items():
+        index = _first_match(groups, _without_model(name), ndim)
         if index is None:
             unmatched.append(name)
         else:
             matched[index].append(name)
-
-    declared: list[tuple[list[str], dict[str, Any]]] = [(unmatched, {})]
-    for names, group_config in zip(matched, section.groups, strict=True):
-        declared.append((names, group_config.arguments()))
-
-    groups = []
-    for names, given in declared:
-        # An empty group's keys are checked too.
-        lr_scale, others = _split_scale(given, kind, create, device, where)
-        settings = checked_arguments(kind, others, where)
-        if names:
-            groups.append(Group(names, settings, lr_scale))
-    return groups
+    return [unmatched, *matched]
 
 
-def _trainable(part: Part) -> list[str]:
-    return [name for name, parameter in part.parameters().items() if parameter.requires_grad]
+def form_group(
+    names: list[str], given: Mapping[str, Any], kind: Any, create: Create, device: torch.device, where: str
+) -> Group:
+    """The group with the `given` keys, which are checked against the class `kind`."""
+    lr_scale, others = _split_scale(given, kind, create, device, where)
+    return Group(names, checked_arguments(kind, others, where), lr_scale)
+
+
+def _trainable(part: Part) -> dict[str, int]:
+    """Each trainable parameter's ndim."""
+    return {name: parameter.ndim for name, parameter in part.parameters().items() if parameter.requires_grad}
 
 
 def _without_model(name: str) -> str:
@@ -79,12 +107,19 @@ def _without_model(name: str) -> str:
     return key
 
 
-def _first_match(name: str, groups: Sequence[GroupConfig]) -> int | None:
-    key = _without_model(name)
+def _first_match(groups: Sequence[GroupConfig], key: str, ndim: int) -> int | None:
     for index, group in enumerate(groups):
-        if any(fnmatchcase(key, pattern) for pattern in group.match):
+        if _fits(group, key, ndim):
             return index
     return None
+
+
+def _fits(group: GroupConfig, key: str, ndim: int) -> bool:
+    return _has_name(group, key) and (group.ndim is None or ndim in group.ndim)
+
+
+def _has_name(group: GroupConfig, key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in group.match)
 
 
 def _split_scale(
@@ -118,37 +153,29 @@ def _applies_scale(kind: Any, create: Create, settings: dict[str, Any], device: 
     return not torch.equal(halved, unscaled)
 
 
-def check_shapes(part: Part, plan: OptimizerPlan, device: torch.device) -> None:
-    """Name the parameters that the optimizer would refuse, as Muon does all but matrices."""
-    if plan.elementwise:
-        return
-    parameters = part.parameters()
-    for names, settings in plan.groups:
-        ndims = {parameters[name].ndim for name in names}
-        ndims.discard(2)  # the probe has stepped a matrix
-        for ndim in sorted(ndims):
-            try:
-                _trial_step(plan.create, settings, ndim, device)
-            except Exception as error:
-                refused = [_without_model(name) for name in names if parameters[name].ndim == ndim]
-                raise UsageError(
-                    f"The optimizer {plan.title} of {part.name!r} can't step the {ndim}-D parameters "
-                    f"{abridge(refused)}. Give them an optimizer of their own: name them in "
-                    'st.Model(..., parts={...}), and set optimizers.<part>.type to one such as "AdamW". '
-                    f"(A trial said {type(error).__name__}: {error})"
-                ) from error
+def check_shapes(part: Part, group: Group, title: str, create: Create, device: torch.device) -> None:
+    """Name the parameters that the class `title` would refuse, as Muon does all but matrices."""
+    ndims = _trainable(part)
+    for ndim in sorted({ndims[name] for name in group.names} - {2}):  # the probe has stepped a matrix
+        try:
+            _trial_step(create, group.settings, ndim, device)
+        except Exception as error:
+            refused = [_without_model(name) for name in group.names if ndims[name] == ndim]
+            raise UsageError(
+                f"The optimizer {title} of {part.name!r} can't step the {ndim}-D parameters {abridge(refused)}. "
+                f'Add "ndim": 2 to its group, as in "groups": [{{"ndim": 2, "type": "{title}"}}], and let the '
+                'optimizer\'s own `type`, such as "AdamW", take the rest. Or give them an optimizer of their own, with '
+                f"st.Model(..., parts={{...}}). (A trial said {type(error).__name__}: {error})"
+            ) from error
 
 
 def _trial_step(create: Create, settings: dict[str, Any], ndim: int, device: torch.device) -> torch.Tensor:
     """A small parameter after one step."""
     generator = torch.Generator().manual_seed(0)
-    weight, gradient = torch.randn(2, *_TRIAL_SIZES[:ndim], generator=generator).to(device)
+    weight, gradient = torch.randn(2, *TRIAL_SHAPE[:ndim], generator=generator).to(device)
     parameter = weight.clone().requires_grad_()
     optimizer = create([{"params": [parameter], **settings}])
     parameter.grad = gradient.clone()
-    gpus = []
-    if device.type == "cuda":
-        gpus.append(device)
-    with torch.random.fork_rng(gpus):  # the same noise in every trial
+    with forked_generators(device):  # the same noise in every trial
         optimizer.step()
     return parameter.detach()

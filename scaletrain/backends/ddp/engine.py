@@ -32,22 +32,25 @@ class ReplicatedEngine(Engine):
         Shell(part).to(world.device)
         self.values = {name: self._whole_piece(name) for name in self.parameters}
         self._tensors = list(self._local_tensors().values())
-        groups = plan.groups_over(self.parameters)
         self._reducer: Reducer | None = None
         self._reducing = False  # in this micro-batch
         self._in_loss = False
         self._views: dict[torch.Tensor, torch.Tensor] = {}  # each tensor's place in DDP's buckets
-        self._shards_state = spread_state and world.size > 1
-        if self._shards_state:
+        spread_state = spread_state and world.size > 1
+        if spread_state:
             self.title = "DDP, optimizer state sharded"
         elif world.size > 1:
             self.title = "DDP"
         else:
             self.title = "one process"
-        if self._shards_state:
-            self.optimizer = self._optimizer_with_sharded_state(groups)
+        spread_groups = []
+        if world.size > 1:
+            spread_groups = plan.worth_spreading(spread_state)
+        self._uses_wrapper = spread_state and not spread_groups
+        if self._uses_wrapper:
+            self.optimizer = self._optimizer_with_sharded_state(plan.groups_over(self.parameters))
         else:
-            self.optimizer = plan.create(groups)
+            self.optimizer = self._optimizer_with_owners(spread_groups)
         if world.size > 1:
             self._start_ddp(index)
 
@@ -143,15 +146,16 @@ class ReplicatedEngine(Engine):
         return self.parameters[name].grad
 
     def step(self, factor: float, clip_value: float | None) -> None:
-        if self._shards_state:
+        if self._uses_wrapper:
             self._catch_up_with_task()
             step_scaled(self._wrapper, self._tensors, factor, clip_value)
         else:
-            step_scaled(self.optimizer, self._tensors, factor, clip_value)
+            self._step_on_owners(factor, clip_value)
+            self._step_pieces(self._tensors, factor, clip_value)
         self.discard()
 
     def optimizer_tensors(self) -> Sequence[torch.Tensor]:
-        if self._shards_state:
+        if self._uses_wrapper:
             return self._tensors
         return ()
 
@@ -178,7 +182,7 @@ class ReplicatedEngine(Engine):
 
     def stateful(self) -> Iterator[Piece]:
         pieces = super().stateful()
-        if not self._shards_state:
+        if not self._uses_wrapper:
             return pieces
         stepped_here: set[int] = set()
         for group in self.optimizer.param_groups:

@@ -16,7 +16,7 @@ from scaletrain.backends.fsdp.exchange import exchange
 from scaletrain.backends.fsdp.sharding import mesh_for, shard_piece, sharder
 from scaletrain.backends.fsdp.units import untied, untied_layers
 from scaletrain.backends.fsdp.vocabulary import VocabularyGroups
-from scaletrain.backends.gradients import local_norm, step_scaled
+from scaletrain.backends.gradients import local_norm
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.backends.shell import Shell, keep_recurrent_weights_in_place, match_norm_inputs
@@ -245,10 +245,11 @@ class FsdpEngine(Engine):
         return self._tensors[name].grad
 
     def step(self, factor: float, clip_value: float | None) -> None:
+        self._step_on_owners(factor, clip_value)
         for tensor in self._tensors.values():
             if not tensor.numel():
                 tensor.grad = None
-        step_scaled(self.optimizer, list(self._tensors.values()), factor, clip_value)
+        self._step_pieces(list(self._tensors.values()), factor, clip_value)
         self.discard()
 
     def discard(self) -> None:

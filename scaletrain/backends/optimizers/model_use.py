@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from scaletrain.backends.optimizers.step_hooks import PATCHED_MARK, is_patched
 from scaletrain.config.backends import BACKENDS
 from scaletrain.errors import UsageError
 from scaletrain.torch_internals import step_hook_table, tree_map
@@ -26,9 +27,8 @@ class ModelUse(TorchFunctionMode):
         self._ids: set[int] = set()
         for model in models:
             self._ids.update(id(parameter) for parameter in model.parameters())
-        self._in_pre_hook = False
-        self._before_step = False  # whether a pre-hook has used a parameter
-        self._from_step_on = False  # whether the step or a post-hook has
+        self._phase = "step"  # or "pre" or "post", inside such a hook
+        self._used_in: set[str] = set()  # the phases that have used a parameter
         self._by_identity = False  # whether the optimizer keeps a list of them
 
     def watching(self, create: Create) -> Create:
@@ -37,8 +37,9 @@ class ModelUse(TorchFunctionMode):
         def watched(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
             optimizer = create(groups)
             self._by_identity |= self._lists_parameters(optimizer)
-            hooks = step_hook_table(optimizer, "pre")
-            hooks.update({number: partial(self._call_pre_hook, hook) for number, hook in hooks.items()})
+            for phase in ("pre", "post"):
+                hooks = step_hook_table(optimizer, phase)
+                hooks.update({number: partial(self._call_hook, phase, hook) for number, hook in hooks.items()})
             step = optimizer.step
 
             @wraps(step)  # a scheduler looks for its mark on the step
@@ -46,19 +47,25 @@ class ModelUse(TorchFunctionMode):
                 with torch.compiler.set_stance("force_eager"), self:  # the compiler would trace us too
                     return step(*args, **kwargs)
 
+            setattr(guarded_step, PATCHED_MARK, is_patched(optimizer))
             optimizer.step = guarded_step  # type: ignore[method-assign]
             return optimizer
 
         return watched
 
-    def check(self, name: str, backend: str, steps_shards: bool) -> None:
-        """Refuse what the trials have shown, if it would go wrong on `backend`."""
+    @property
+    def in_hooks(self) -> bool:
+        """Whether a step hook has used a parameter."""
+        return bool(self._used_in - {"step"})
+
+    def check(self, name: str, backend: str, steps_shards: bool, on_owners: bool) -> None:
+        """Refuse what the trials have shown, if it would go wrong on `backend`. `on_owners` step whole copies."""
         if self._by_identity and steps_shards:
             raise UsageError(
                 f"The optimizer of {name!r} keeps a list of the model's own parameters, but on {backend} it steps "
                 "shards, and would find none of them there. Tell them apart with the config's `groups`, or use ddp."
             )
-        if self._sees_stale_parameters(backend):
+        if self._sees_stale_parameters(backend) or (on_owners and "step" in self._used_in):
             raise UsageError(
                 f"The step of the optimizer of {name!r}, or a hook on it, uses a model's own parameters. On {backend} "
                 "they don't follow the step until it is over. Do that in train_step, after step.update. For "
@@ -70,9 +77,9 @@ class ModelUse(TorchFunctionMode):
         if kind is None:  # "auto"
             return False
         if kind.engine == "zero":
-            return self._before_step or self._from_step_on
+            return bool(self._used_in)
         if kind.engine == "ddp" and kind.shards_optimizer_state:
-            return self._from_step_on
+            return bool(self._used_in - {"pre"})
         return False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,18 +88,15 @@ class ModelUse(TorchFunctionMode):
     def _harmless(self, value: Any) -> Any:
         if id(value) not in self._ids:
             return value
-        if self._in_pre_hook:
-            self._before_step = True
-        else:
-            self._from_step_on = True
+        self._used_in.add(self._phase)
         return value.detach().clone()
 
-    def _call_pre_hook(self, hook: Callable[..., Any], *args: Any) -> Any:
-        self._in_pre_hook = True
+    def _call_hook(self, phase: str, hook: Callable[..., Any], *args: Any) -> Any:
+        self._phase = phase
         try:
             return hook(*args)
         finally:
-            self._in_pre_hook = False
+            self._phase = "step"
 
     def _lists_parameters(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether an attribute, a group's entry or a variable of its `step` holds parameters, or their ids."""

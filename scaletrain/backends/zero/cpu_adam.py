@@ -14,6 +14,7 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder
 from filelock import FileLock
 
+from scaletrain.backends.optimizers.combined import CombinedOptimizer
 from scaletrain.backends.optimizers.step_hooks import has_step_hooks
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import extension_build_folder
@@ -44,6 +45,8 @@ class CpuAdam(DeepSpeedCPUAdam):
 
 def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim.Optimizer:
     """DeepSpeed's Adam over the same groups and state, or `optimizer` itself if that can't stand in for it."""
+    if isinstance(optimizer, CombinedOptimizer):
+        optimizer.members = [with_cpu_adam(member, world) for member in optimizer.members]
     if not _is_plain_adam(optimizer):
         return optimizer
     # Shards stepped by two kernels would round differently, so one rank's failure decides for all.
@@ -56,6 +59,12 @@ def with_cpu_adam(optimizer: torch.optim.Optimizer, world: World) -> torch.optim
     fast = CpuAdam(groups, adamw_mode=bool(groups[0].get("decoupled_weight_decay")))
     fast.state = optimizer.state
     return fast
+
+
+def uses_cpu_adam(optimizer: torch.optim.Optimizer) -> bool:
+    if isinstance(optimizer, CombinedOptimizer):
+        return any(map(uses_cpu_adam, optimizer.members))
+    return isinstance(optimizer, DeepSpeedCPUAdam)
 
 
 def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:

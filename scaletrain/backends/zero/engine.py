@@ -14,7 +14,7 @@ from accelerate.utils import patch_environment
 
 from scaletrain.backends.engine import Engine, smallest
 from scaletrain.backends.footprint import MIN_BUCKET
-from scaletrain.backends.gradients import step_scaled
+from scaletrain.backends.gradients import sharded_norm
 from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.hints import repeated_backward
 from scaletrain.backends.optimizers.settings import Settings, read_settings, write_settings
@@ -72,7 +72,7 @@ class ZeroEngine(Engine):
         self.values = self._pieces.values
         self._watch_modules()
         self.written_copies()  # notes the versions
-        self._create_optimizer(deepspeed)
+        self._create_optimizer()
 
     def _start_deepspeed(self, deepspeed: Any) -> None:
         world = self.world
@@ -107,10 +107,10 @@ class ZeroEngine(Engine):
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
         return [self.parameters[name] for name in smallest(sizes, min(MIN_BUCKET, bucket))]
 
-    def _create_optimizer(self, deepspeed: Any) -> None:
+    def _create_optimizer(self) -> None:
         self.optimizer = self._optimizer_over_shards()
         partitions = len(self._pieces.ranges)
-        self._hooked_in_parts = partitions > 1 and has_step_hooks(self.optimizer)
+        self._hooked_in_parts = partitions > 1 and has_step_hooks(self.optimizer) and not self._on_owners
         if self._hooked_in_parts:
             log.warning(
                 "ZeRO-3 steps %s in %d parts, and calls its step hooks for each, with that part's tensors. If a hook "
@@ -119,10 +119,10 @@ class ZeroEngine(Engine):
                 partitions,
             )
         if self.offloaded and self.setting.config.cpu_adam:
-            from scaletrain.backends.zero.cpu_adam import with_cpu_adam
+            from scaletrain.backends.zero.cpu_adam import uses_cpu_adam, with_cpu_adam
 
             self.optimizer = with_cpu_adam(self.optimizer, self.world)
-            if isinstance(self.optimizer, deepspeed.ops.adam.DeepSpeedCPUAdam):
+            if uses_cpu_adam(self.optimizer):
                 self.title += ", CPU Adam"
 
     def _install_hooks(self) -> None:
@@ -230,11 +230,24 @@ class ZeroEngine(Engine):
             self._finish_writing()
 
     def measure_gradient(self) -> torch.Tensor:
-        self._norms = self._partitions.norms()
+        """The ranks must agree on `_used` by now."""
+        if self.plan.norm_type == 2 and len(self._used) == len(self.trainable):
+            self._norms = self._partitions.norms()
+        else:
+            self._norms = self._norm_of_used()
         norms = self._norms
         if not isinstance(norms, list):
             norms = [norms]
         return torch.stack([norm.reshape(()) for norm in norms])
+
+    def _norm_of_used(self) -> Any:
+        """In the form of DeepSpeed's own, which is always the 2-norm and counts what unused parameters still hold."""
+        pieces = [self.gradient_piece(name) for name in self.trainable]
+        norm = sharded_norm([piece for piece in pieces if piece is not None], self.plan.norm_type, self.world)
+        norm = norm.reshape(()).nan_to_num(nan=-1, posinf=-1)
+        if self._stage == 3:
+            return [norm]
+        return norm
 
     def grad_norm(self, measured: list[float]) -> float | None:
         if not self._used:
@@ -253,6 +266,7 @@ class ZeroEngine(Engine):
         self._norms = tree_map_only(torch.Tensor, torch.zeros_like, self._norms)
 
     def step(self, factor: float, clip_value: float | None) -> None:
+        self._step_on_owners(factor, clip_value)  # DeepSpeed's step then publishes these master weights too
         self._factor = factor
         self._clip_value = clip_value
         self.discard()
@@ -297,7 +311,7 @@ class ZeroEngine(Engine):
         if self._hooked_in_parts:
             narrowed = groups_narrowed_to(self.optimizer, [self.values[name].view for name, _ in ranges])
         with narrowed:
-            step_scaled(self.optimizer, [view for view, _ in stepped], self._factor, self._clip_value)
+            self._step_pieces([view for view, _ in stepped], self._factor, self._clip_value)
         for view, _ in stepped:
             view.grad = None
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from scaletrain.checkpoint.manifest import StoredOptimizer
+from scaletrain.checkpoint.nested_state import nest_state
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DTYPES, Entry, write_tensors
 from scaletrain.checkpoint.values import decode_value
@@ -108,11 +109,12 @@ def optimizer_state_dict(checkpoint: Checkpoint, optimizer: StoredOptimizer, spo
         settings = decode_value(group.settings, checkpoint.read)
         groups.append(settings | {"params": indices, "param_names": names})
         for index, key in zip(indices, group.parameters, strict=True):
-            parameter_state = {}
+            parameter_state: dict[str, Any] = dict(counters.get(key, {}))
             for slot in slots.get(key, []):
                 parameter_state[slot] = spool(stored_entry(checkpoint, slot, tensor_key(key, slot), None))
-            for slot, value in counters.get(key, {}).items():
-                parameter_state[slot] = torch.tensor(float(value))
+            parameter_state = nest_state(parameter_state)
+            for slot in parameter_state.keys() & counters.get(key, {}).keys():
+                parameter_state[slot] = torch.tensor(float(parameter_state[slot]))
             if parameter_state:
                 state[index] = parameter_state
     return {"state": state, "param_groups": groups}
