@@ -325,6 +325,21 @@ def test_what_cannot_be_exact_is_refused(ranks, tmp_path):
         train(ranks(2), Normalised(), tmp_path / "graph", "ddp", compile={"fullgraph": True})
 
 
+class Centring(nn.BatchNorm1d):
+    def forward(self, x):
+        return x - x.mean(0) + self.bias
+
+
+class Centred(Normalised):
+    def modules(self):
+        return {"net": Net(flat_norm=Centring)}
+
+
+def test_a_subclass_with_statistics_of_its_own_is_warned_of(ranks, tmp_path):
+    train(ranks(2), Centred(), tmp_path, "ddp", steps=2)
+    assert ranks(2).output.count("net/flat doesn't call F.batch_norm") == 1
+
+
 class Offset(Normalised):
     """Inputs whose mean is a thousand times their spread."""
 

@@ -64,12 +64,11 @@ class Updater:
     @property
     def scheduled_keys(self) -> set[str]:
         """The entries of the groups that the config's schedule sets."""
-        keys = set()
+        if self.scheduler:
+            return set().union(*self.scheduler.changed_keys)
         if self.is_scheduled:
-            keys.add("lr")
-        for settings in self._scheduled_settings:
-            keys.update(settings)
-        return keys
+            return {"lr"}
+        return set()
 
     def set_rates(self, step: int, total_steps: int) -> float:
         """Returns the first group's rate."""

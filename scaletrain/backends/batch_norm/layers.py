@@ -1,5 +1,6 @@
 """Sends the calls of BatchNorm layers to the synchronised function. Their classes and names stay."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -16,6 +17,8 @@ from scaletrain.backends.batch_norm.function import Peers, batch_norm
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import BatchNormBase, wrap_module_call
+
+log = logging.getLogger("scaletrain")
 
 _ADVICE = (
     "Synchronised BatchNorm needs every micro-batch to run the same BatchNorm layers in the same order, and its loss "
@@ -45,6 +48,7 @@ class SyncedLayers:
         self.filler = False
         self._in_forward = False  # of a micro-batch
         self._in_backward = False
+        self._warned = False
         self._last_synced: dict[nn.Module, bool] = {}  # whether each layer's latest forward was
 
     def wrap_forwards(self) -> None:
@@ -106,14 +110,25 @@ class SyncedLayers:
                 self._last_synced[layer] = self._in_forward
             if not self._last_synced.get(layer):
                 return own_forward(*args, **kwargs)
-            with _Redirect(Peers(title, self._group, self.announce, self.filler)):
-                return own_forward(*args, **kwargs)
+            redirect = _Redirect(Peers(title, self._group, self.announce, self.filler))
+            self._world.stopwatch.pause()  # waiting for a slower rank is not this one's work
+            with redirect:
+                output = own_forward(*args, **kwargs)
+            self._world.stopwatch.resume()
+            if layer.training and not redirect.was_used:
+                self._warn_of_own_statistics(title)
+            return output
 
         # Compiling a layer by itself would strip the decorator off a function that had it directly.
         def forward(*args: Any, **kwargs: Any) -> Any:
             return synced(*args, **kwargs)
 
         return forward
+
+    def _warn_of_own_statistics(self, title: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("%s doesn't call F.batch_norm, so any statistics that it takes are not synchronised.", title)
 
 
 def _as_plain_batch_norm(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -128,8 +143,10 @@ class _Redirect(TorchFunctionMode):
     def __init__(self, peers: Peers) -> None:
         super().__init__()
         self._peers = peers
+        self.was_used = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.batch_norm:
+            self.was_used = True
             return batch_norm(self._peers, *args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))

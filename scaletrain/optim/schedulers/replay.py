@@ -21,6 +21,7 @@ class Replay:
         groups: Each group's hyperparameters, as they are configured.
 
     Attributes:
+        changed_keys: By group, the entries that the scheduler has set so far.
         readings: The watched metric at each check so far, for a scheduler that steps on those.
     """
 
@@ -29,7 +30,7 @@ class Replay:
         self.readings: list[float] = []
         self._name = name
         self._groups = groups
-        self._changed_keys: list[set[str]] = [{"lr"} for _ in groups]
+        self.changed_keys: list[set[str]] = [{"lr"} for _ in groups]
         self._length: int | None = None  # that the scheduler was created for
         self._steps_made = 0
 
@@ -65,7 +66,7 @@ class Replay:
         present = self._optimizer.settings(number)
         if not 0 <= float(present["lr"]) < math.inf:
             raise ValueError(f"the rate {present['lr']} should be a number from 0 up")
-        changed = self._changed_keys[number]
+        changed = self.changed_keys[number]
         for key, first in self._groups[number].items():
             if isinstance(first, int | float | tuple | list) and present[key] != first:
                 changed.add(key)
