@@ -3,10 +3,11 @@
 import json
 import math
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from thinning import matrix, thinned
+from thinning import thinned
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
@@ -238,6 +239,30 @@ def test_one_cycle_moves_the_momentum_of_groups_of_different_classes():
     assert_same_course(replay, optimizers, partial(lr.OneCycleLR, max_lr=0.1, total_steps=20), 20)
 
 
+@pytest.mark.parametrize("backend", thinned([*ENGINES, "ddp-zero1", "zero3-offload"], ["fsdp"]))
+def test_one_cycle_over_two_classes_is_one_for_each(ranks, tmp_path, backend):
+    job = jobs.Regression()
+    models, examples = job.build(), job.examples()
+    matrices = [parameter for parameter in models["net"].parameters() if parameter.ndim == 2]
+    vectors = [parameter for parameter in models["net"].parameters() if parameter.ndim != 2]
+    optimizers = [torch.optim.AdamW(vectors, eps=1e-3), torch.optim.RMSprop(matrices, eps=1e-2, momentum=0.9)]
+    schedulers = [lr.OneCycleLR(optimizer, 0.01, total_steps=4, pct_start=0.5) for optimizer in optimizers]
+    for start in range(0, len(examples), BATCH):
+        models["net"].zero_grad()
+        job.loss(models, job.collate(examples[start : start + BATCH]), {}).backward()
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            scheduler.step()
+
+    settings = {
+        "eps": 1e-3,
+        "groups": [{"ndim": 2, "type": "RMSprop", "eps": 1e-2, "momentum": 0.9}],
+        "schedule": {"type": "OneCycleLR", "max_lr": 0.01, "pct_start": 0.5},
+    }
+    ranks(2).run(train_job, job, tmp_path, backend, optimizer=settings, steps=4)
+    assert distance(weights(tmp_path), named_weights(job, models)) < 1e-5
+
+
 def test_warm_up_multiplies_it_and_epochs_give_its_length(tmp_path):
     settings = SGD | {"schedule": {"type": "CosineAnnealingLR", "warmup_steps": 2}}
     train_job(jobs.Regression(), tmp_path, optimizer=settings, steps=None, epochs=2)
@@ -342,7 +367,9 @@ def test_one_clip_over_two_optimizers(ranks, tmp_path, backend, size):
     assert_plain(Unclipped(), tmp_path, clip=LIMITS[2])
 
 
-@pytest.mark.parametrize(("norm_type", "backend"), matrix([1.0, math.inf], ENGINES[:2]))
+@pytest.mark.parametrize(
+    ("norm_type", "backend"), thinned(product([1.0, math.inf], ENGINES), [(1.0, "ddp"), (math.inf, "zero2")])
+)
 def test_one_clip_by_any_norm(ranks, tmp_path, backend, norm_type):
     settings = SGD | {"clip_norm_type": "inf" if norm_type == math.inf else norm_type}
     ranks(2).run(train_job, Unclipped(), tmp_path, backend, clip_norm=LIMITS[norm_type], optimizer=settings)
