@@ -280,7 +280,9 @@ def fsdp_remove_forward_hooks(module: Any) -> None:
 
 def fsdp_reduce_gradients(module: Any) -> None:
     """Start the reduce-scatter of this module's own group of parameters."""
-    module._get_fsdp_state()._fsdp_param_group.post_backward()
+    group = module._get_fsdp_state()._fsdp_param_group
+    if group is not None:
+        group.post_backward()
 
 
 def fsdp_finish_backward(root: Any) -> None:

@@ -42,7 +42,13 @@ class JobTask(st.Task):
     def models(self):
         job = self.job
         return {
-            name: st.Model(module, frozen=name in job.frozen, shard=name not in job.unsharded, parts=job.parts)
+            name: st.Model(
+                module,
+                frozen=name in job.frozen,
+                shard=name not in job.unsharded,
+                parts=job.parts,
+                branching=job.branching,
+            )
             for name, module in job.build().items()
         }
 

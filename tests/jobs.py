@@ -17,6 +17,7 @@ class Job:
     """`updates(step)` lists (optimizer names, loss), and a loss takes (models, batch, cache)."""
 
     frozen = unsharded = ()
+    branching = None
     parts = None  # of the model "net"
     clip = bound = None  # of the gradient's norm, and of each weight
     optimizer = SGD

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from scaletrain.backends.access.rules import Access
+from scaletrain.backends.branching.paths import Paths
 from scaletrain.backends.engine import Engine, gradient_norms
 from scaletrain.backends.gradient_hooks import GradientHooks
 from scaletrain.backends.graph import leaves_of
@@ -35,6 +36,10 @@ _SHARDED_EVALUATION = (
 _SAME_STEP = "train_step must make the same updates on every rank, and use sharded parameters on all or on none."
 _SAME_CALLS = (
     "Callbacks and a loop of your own must use sharded parameters, gradients and norms on all ranks or on none."
+)
+_SAME_COLLECTIVES = (
+    "With branching=True the ranks may run different blocks, but what needs all ranks must be on every path: "
+    "sync_batchnorm's layers, and reading or changing a sharded parameter outside its block without a gradient."
 )
 
 
@@ -68,10 +73,11 @@ class Backend:
         cleanup: ExitStack,
     ) -> None:
         advice = (
-            f"{config.name} needs every micro-batch to run the same modules in the same order. Run them all and "
-            "weight the unwanted outputs by zero, or use the backend ddp or ddp-zero1. If the loss calls `generate`, "
-            "give that synced_gpus=True."
+            f"{config.name} expects every micro-batch to run the same modules in the same order. If they needn't, "
+            "declare the model as st.Model(..., branching=True)."
         )
+        if branching:
+            advice = _SAME_COLLECTIVES
         size = sum(map(_size, (*parts, *frozen)))
         if size >= _LARGE and BACKENDS[config.name].engine != "ddp":
             return_freed_memory()
@@ -86,7 +92,11 @@ class Backend:
         self._stuck_in_backward = False  # an exception has left an engine in the middle of its collectives
         self._lockstep = Lockstep(world, advice)
         cleanup.callback(self._lockstep.close)
-        setting = Setting(config, world, dtype, accumulates, gather_once, branching, self._lockstep, cleanup)
+        self._paths: Paths | None = None
+        if branching and world.size > 1 and BACKENDS[config.name].engine != "ddp":  # DDP takes any path as it is
+            self._paths = Paths(world, cleanup)
+            self._lockstep.before_event = self._paths.wait_for_all
+        setting = Setting(config, world, dtype, accumulates, gather_once, self._paths, self._lockstep, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:
             built |= {name: gradient_hook_tables(parameter) for name, parameter in part.parameters().items()}
@@ -97,6 +107,8 @@ class Backend:
         self._all = [*self.engines.values(), *self.frozen.values()]
         self.hooks = {name: GradientHooks(engine, built) for name, engine in self.engines.items()}
         self._access = Access(self._all, models, world, cleanup)
+        if self._paths:
+            self._paths.before_gather = self._all[0].before_gather  # all engines have the same
 
     def train_step(self) -> AbstractContextManager[None]:
         """Surrounds the user's code between updates, which may use the parameters as it would in plain torch."""
@@ -136,6 +148,8 @@ class Backend:
     def _drop_stray_gradients(self) -> None:
         for engine in self.engines.values():
             engine.drop_stray_gradients()
+        if self._paths:
+            self._paths.release_all()
 
     @contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -293,8 +307,7 @@ class Backend:
         active = [self.engines[name] for name in names]
         self._lockstep.start_pass(f"micro-batch {names}")
         keep = self._gather_once and not micro.last
-        for engine in self._all:
-            engine.before_pass(keep)
+        self._begin_pass(keep)
         with with_hints(), ExitStack() as stack:
             for engine in active:
                 stack.enter_context(engine.accumulating(micro.last))
@@ -310,17 +323,23 @@ class Backend:
                 leaves = leaves_of(loss)
             if not micro.live:
                 _zero_gradients_of(leaves, stack)
-            reached = set(map(id, leaves))
-            for engine in active:
-                engine.before_backward(reached)
-            self._stuck_in_backward = any(engine.communicates_in_backward for engine in self._all)
-            with self._access.backward():
-                loss.backward()
-            self._stuck_in_backward = False
+            self._backward(loss, set(map(id, leaves)), active, micro.last)
         self._finish_pass(names, keep)
         if micro.last:
             for engine in self._all:
                 engine.check_unwritten()
+
+    def _backward(self, loss: torch.Tensor, leaves: set[int], active: Sequence[Engine], last: bool) -> None:
+        for engine in active:
+            engine.before_backward(leaves)
+        self._stuck_in_backward = any(engine.communicates_in_backward for engine in self._all)
+        if self._paths:
+            self._paths.start_backward(leaves)
+        with self._access.backward():
+            loss.backward()
+        if self._paths:
+            self._paths.finish_backward(last)
+        self._stuck_in_backward = False
 
     def _weighted_loss(self, micro: MicroPass) -> torch.Tensor:
         with self._access.loss(self._lockstep.reach, micro.first, micro.last):
@@ -348,6 +367,9 @@ class Backend:
                 self._lockstep.paused = False
 
         self.start_pass()
+        if self._paths:
+            self._paths.wait_for_all()
+            self._paths.start_pass(keep=False)
         usual = self._lockstep.advice
         self._lockstep.advice = _SHARDED_EVALUATION
         run = watched
@@ -382,7 +404,15 @@ class Backend:
             call = partial(engine.forward, call, engine in active)
         return call
 
+    def _begin_pass(self, keep: bool) -> None:
+        for engine in self._all:
+            engine.before_pass(keep)
+        if self._paths:
+            self._paths.start_pass(keep)
+
     def _finish_pass(self, names: Sequence[str], keep: bool) -> None:
+        if self._paths:
+            self._paths.end_pass(keep)
         active = [self.engines[name] for name in names]
         for engine in self._all:
             engine.after_pass(engine in active, keep)

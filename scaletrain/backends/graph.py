@@ -1,4 +1,4 @@
-"""Looks at an autograd graph before its backward runs."""
+"""Looks at an autograd graph, and readies it for hooks, before its backward runs."""
 
 import zlib
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from scaletrain.errors import abridge
+from scaletrain.torch_internals import is_view, tree_leaves, tree_map_only
 
 _MOST_NAMES = 4  # in an event
 
@@ -26,6 +27,23 @@ def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
                 seen.add(child)
                 pending.append(child)
     return leaves
+
+
+def without_views(output: Any) -> Any:
+    """A block's output, fit for hooks. An in-place op on a view, such as ReLU(inplace=True), would drop them."""
+    tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if not any(map(is_view, tensors)):
+        return output
+    copy = tree_map_only(torch.Tensor, _clone_if_view, output)
+    if type(copy) is not type(output):
+        return output
+    return copy
+
+
+def _clone_if_view(tensor: torch.Tensor) -> torch.Tensor:
+    if is_view(tensor):
+        return tensor.clone()
+    return tensor
 
 
 def gradient_event(optimizer: str, unreached: Sequence[str]) -> str:

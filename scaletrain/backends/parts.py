@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from scaletrain.backends.branching.paths import Paths
 from scaletrain.backends.optimizers.plan import OptimizerPlan
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.lockstep import Lockstep
@@ -44,6 +45,6 @@ class Setting:
     dtype: torch.dtype
     accumulates: bool  # gradient accumulation: an update has several micro-batches on a rank
     gather_once: bool  # sharded weights stay gathered between them
-    branching: bool  # the ranks may take different paths through the models
+    paths: Paths | None  # orders the engines' collectives, if the ranks may take different paths
     lockstep: Lockstep
     cleanup: ExitStack  # unwinds when the run ends

@@ -34,31 +34,46 @@ def create_engine(part: Part, plan: OptimizerPlan, setting: Setting, index: int)
     kind = BACKENDS[setting.config.name]
     family = _family(setting.config, part)
     if family == "zero":
-        from scaletrain.backends.zero.engine import ZeroEngine
-
-        stage = kind.stage
-        if not part.shard:
-            stage = min(stage, 2)
-        return ZeroEngine(part, plan, setting, stage, offload=kind.offload)
+        return _zero_engine(part, plan, setting)
     if family == "fsdp":
-        from scaletrain.backends.fsdp.engine import FsdpEngine
-
-        return FsdpEngine(part, plan, setting)
+        return _fsdp_engine(part, plan, setting)
     from scaletrain.backends.ddp.engine import ReplicatedEngine
 
+    if setting.paths:  # only the first engine may use the default process group, which FSDP's rounds now have
+        index += 1
     spread_state = kind.engine == "ddp" and kind.shards_optimizer_state
     return ReplicatedEngine(part, plan, setting, index, spread_state=spread_state)
 
 
 def create_frozen_engine(part: Part, setting: Setting) -> Engine:
     """FSDP, beside ZeRO-3 too: without an optimizer there is nothing that DeepSpeed would add."""
-    from scaletrain.backends.fsdp.engine import FsdpEngine
-
     kind = BACKENDS[setting.config.name]
     name = backend_name("fsdp", 3, offload=kind.offload and setting.config.offload_parameters, hybrid=kind.hybrid)
     config = setting.config.model_copy(update={"name": name, "half_weights": False})
     no_optimizer = OptimizerPlan("", [], lambda groups: None, [], 2.0)  # type: ignore[arg-type, return-value]
-    return FsdpEngine(part, no_optimizer, replace(setting, config=config))
+    return _fsdp_engine(part, no_optimizer, replace(setting, config=config))
+
+
+def _zero_engine(part: Part, plan: OptimizerPlan, setting: Setting) -> Engine:
+    from scaletrain.backends.zero.branching import BranchingZeroEngine
+    from scaletrain.backends.zero.engine import ZeroEngine
+
+    kind = BACKENDS[setting.config.name]
+    stage = kind.stage
+    if not part.shard:
+        stage = min(stage, 2)
+    if setting.paths:
+        return BranchingZeroEngine(part, plan, setting, stage, kind.offload, setting.paths)
+    return ZeroEngine(part, plan, setting, stage, kind.offload)
+
+
+def _fsdp_engine(part: Part, plan: OptimizerPlan, setting: Setting) -> Engine:
+    from scaletrain.backends.fsdp.branching import BranchingFsdpEngine
+    from scaletrain.backends.fsdp.one_path import OnePathFsdpEngine
+
+    if setting.paths:
+        return BranchingFsdpEngine(part, plan, setting, setting.paths)
+    return OnePathFsdpEngine(part, plan, setting)
 
 
 def _family(config: BackendConfig, part: Part) -> str:

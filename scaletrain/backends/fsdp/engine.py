@@ -1,8 +1,9 @@
-"""fsdp, hsdp and fsdp-offload, on torch's `fully_shard`."""
+"""fsdp, hsdp and fsdp-offload, on torch's `fully_shard`: the shards, their gradients and their step."""
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,17 +18,18 @@ from scaletrain.backends.fsdp.sharding import mesh_for, shard_piece, sharder
 from scaletrain.backends.fsdp.units import untied, untied_layers
 from scaletrain.backends.fsdp.vocabulary import VocabularyGroups
 from scaletrain.backends.gradients import local_norm
-from scaletrain.backends.graph import gradient_event
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.backends.shell import Shell, keep_recurrent_weights_in_place, match_norm_inputs
 from scaletrain.config.backends import BACKENDS
-from scaletrain.errors import UsageError
 from scaletrain.pieces import Piece
-from scaletrain.torch_internals import is_view, local_shard, parameter_table, tree_leaves, tree_map_only, version_of
+from scaletrain.torch_internals import local_shard, parameter_table, version_of
 
 
 class FsdpEngine(Engine):
-    """Each block is gathered while it runs. The other parameters, the root's, are gathered for a whole loss."""
+    """Each block is gathered while it runs. The other parameters, the root's, are gathered for a whole loss.
+
+    A subclass decides when the all-gathers and reductions happen.
+    """
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
         super().__init__(part, plan, setting)
@@ -44,16 +46,8 @@ class FsdpEngine(Engine):
         self._reshards_after_forward = setting.config.reshard_after_forward and not setting.gather_once
 
         self._gathered: dict[str, torch.Tensor] = {}  # the full parameters, which are the leaves of the graph
-        self._optional: list[str] = []  # the root's trainable parameters, which a rank may leave unused
+        self._optional: list[str] = []  # the trainable parameters that a rank may leave unused
         self._used: set[str] = set()  # those of them that have had a gradient in this update
-        self._first_event: str | None = None  # which gradients this update's first micro-batch had
-        self._in_loss = False
-        self._last = False  # whether this micro-batch is its update's last
-        self._keep = False  # whether what is gathered stays so for the next micro-batch
-        self._pinned = False  # whether every block stays gathered for this pass
-        self._held: list[Any] = []  # blocks that stay gathered for this pass, since it uses them from outside
-        self._recomputed = False  # whether the task's own checkpointing has called a block in this backward
-        self._leaves_before_head: set[int] | None = None  # of a backward that has yet to reduce the head
 
         self._choose_units()
         # The task may have kept the parameters that FSDP is about to replace.
@@ -62,16 +56,14 @@ class FsdpEngine(Engine):
         self._shard()
         # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
         with torch.no_grad():
-            self.forward(partial(self._note_gathered, self._in_root), updating=False)
-        self.after_pass(updating=False, keep=False)
+            self._shell(self._note_root)
+        for unit in self._units:
+            unit.reshard()
 
         self.parameters = part.parameters()
         self.values = {name: self._piece(name) for name in self.parameters}
         self._tensors = self._local_tensors()
-        self._optional = [name for name in self.trainable if name in self._in_root]
-        self._required = [name for name in self.trainable if name not in self._in_root]
-        for name in self._optional:
-            self._after_gradient(self._gathered[name], partial(self._note_used, name))
+        self._trainable_in_root = [name for name in self.trainable if name in self._in_root]
         self.optimizer = self._optimizer_over_shards()
 
     def _choose_units(self) -> None:
@@ -102,107 +94,47 @@ class FsdpEngine(Engine):
         names = {id(parameter): name for name, parameter in self._to_shard().items()}
         self._in_root = set(self.parameters)
         self._block_of: dict[str, Any] = {}
+        self._in_block: dict[nn.Module, set[str]] = {}
         for block in self._blocks:
             in_block = {names[id(parameter)] for parameter in block.parameters() if id(parameter) in names}
             self._in_root -= in_block
             self._block_of |= dict.fromkeys(in_block, block)
-            block.register_forward_hook(self._watch_outputs)
-            shard(block, reshard_after_forward=self._reshards_after_forward)
-            block.register_forward_pre_hook(partial(self._announce, f"runs {self.part.titles[block]}"), prepend=True)
-            block.register_forward_pre_hook(partial(self._note_gathered, in_block))
+            self._in_block[block] = in_block
+            self._shard_block(block, partial(shard, reshard_after_forward=self._reshards_after_forward))
         self._vocabulary.shard(shard)
         shard(self._shell, reshard_after_forward=False)
+
+    def _shard_block(self, block: nn.Module, fully_shard: Callable[[nn.Module], Any]) -> None:
+        fully_shard(block)
+
+    def _note_root(self) -> None:
+        self._vocabulary.gather()
+        self._note_gathered(self._in_root)
 
     def _piece(self, name: str) -> Piece:
         if name in self._whole:
             return self._whole_piece(name)
         return shard_piece(name, self.parameters[name], self.shapes[name], self._mesh)
 
-    def forward(self, call: Callable[[], Any], updating: bool) -> Any:
-        def with_vocabulary() -> Any:
-            self._vocabulary.gather()
-            flags = [self._gathered[name].requires_grad for name in self._optional]
-            result = call()
-            # The root's flags are set on gathered copies, which FSDP resets from the shards.
-            for name, before in zip(self._optional, flags, strict=True):
-                if self._gathered[name].requires_grad != before:
-                    self.parameters[name].requires_grad = not before
-            return result
+    def _passing_flags_on(self, call: Callable[[], Any]) -> Any:
+        """A loss sets the root's `requires_grad` on gathered copies, which FSDP resets from the shards."""
+        flags = [self._gathered[name].requires_grad for name in self._trainable_in_root]
+        result = call()
+        for name, before in zip(self._trainable_in_root, flags, strict=True):
+            if self._gathered[name].requires_grad != before:
+                self.parameters[name].requires_grad = not before
+        return result
 
-        self._in_loss = True
-        try:
-            return self._shell(with_vocabulary)
-        finally:
-            self._in_loss = False
-
-    def before_pass(self, keep: bool) -> None:
-        if self.setting.gather_once:
-            self._keep = keep
-            self._shell.set_reshard_after_backward(not keep)
-
-    @contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        # Shards are reduced every time, as waiting would hold whole gradients. Only replicas can wait for free.
-        self._last = last
-        if self._has_replicas:
-            self._shell.set_requires_all_reduce(last)
-        yield
-
-    def before_backward(self, leaves: set[int]) -> None:
-        if self._pinned:
-            self._shell.set_requires_gradient_sync(False)
-        for block in self._held:
-            block.set_requires_gradient_sync(False)
-        if self.world.size == 1:
-            return
-        if self._vocabulary.head is not None and not self._pinned:
-            self._leaves_before_head = leaves
-        # Zeros keep the root's collective the same on every rank, so a head outside the blocks may go unused.
-        for name in self._optional:
+    def _zeros_for_unused(self, names: Iterable[str], leaves: Collection[int] = ()) -> None:
+        """They keep a collective the same on every rank. `leaves` are the ids of those whose gradient is to come."""
+        for name in names:
             gathered = self._gathered[name]
             if gathered.grad is None and id(gathered) not in leaves:
                 gathered.grad = torch.zeros(gathered.shape, dtype=gathered.dtype, device=gathered.device)
-        unreached = [name for name in self._required if id(self._gathered.get(name)) not in leaves]
-        event = gradient_event(self.part.name, unreached)
-        self.setting.lockstep.reach(event)
-        if self._first_event is None:
-            self._first_event = event
-        if self._has_replicas and event != self._first_event:
-            raise UsageError(
-                f"hsdp needs the same blocks in every micro-batch of an update, but one {self._first_event} and "
-                f"another {event}. Use the backend fsdp or ddp."
-            )
-
-    def after_pass(self, updating: bool, keep: bool) -> None:
-        self._leaves_before_head = None
-        if self._pinned or self._held or self._recomputed:
-            self._held = []
-            self._recomputed = False
-            self._pin(False)
-            if updating:
-                # Second-order terms, uses from outside and reentrant recomputation come after FSDP's own hook.
-                self._shell.set_requires_gradient_sync(True)
-                self._shell.set_requires_all_reduce(self._last)
-                torch_internals.fsdp_finish_backward(self._shell)
-        if keep:
-            return
-        self._keep = False
-        still_gathered = self._units
-        if updating:  # after a backward, FSDP has released the rest by itself
-            still_gathered = self._vocabulary.modules
-        for unit in still_gathered:
-            unit.reshard()
-
-    def gathered_bytes(self) -> int:
-        in_blocks = sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self._in_root)
-        return in_blocks * self._bytes_per_working_element()
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        self._pin(True)
-        for block in self._blocks:
-            block.unshard()
-        # transformers' `generate` looks for this mark, and would then wait for every rank at every token.
+    def _unmarked(self) -> Iterator[None]:
+        """transformers' `generate` looks for FSDP's mark, and would then wait for every rank at every token."""
         marked = []
         for module in self._shell.modules():
             if vars(module).pop(torch_internals.FSDP_MODULE_MARK, False):
@@ -210,6 +142,10 @@ class FsdpEngine(Engine):
         yield
         for module in marked:
             setattr(module, torch_internals.FSDP_MODULE_MARK, True)
+
+    def gathered_bytes(self) -> int:
+        in_blocks = sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self._in_root)
+        return in_blocks * self._bytes_per_working_element()
 
     def measure_gradient(self) -> torch.Tensor:
         """Whether each optional parameter was used anywhere, and then the norm."""
@@ -257,7 +193,6 @@ class FsdpEngine(Engine):
             tensor.grad = None
             self.parameters[name].grad = None
         self._used.clear()
-        self._first_event = None
 
     def working_copies(self) -> dict[str, torch.Tensor]:
         return {name: tensor for name, tensor in self._gathered.items() if name not in self._whole}
@@ -282,7 +217,7 @@ class FsdpEngine(Engine):
 
     def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
         block = self._block_of.get(name)
-        if needs_gradient and block is not None and block not in self._held:
+        if needs_gradient and block is not None:
             self._hold(block)
         module, key = self.part.homes[name]
         if key not in parameter_table(module):
@@ -295,72 +230,13 @@ class FsdpEngine(Engine):
     def takes_write_in_loss(self, name: str) -> bool:
         return self.live_parameter(name, needs_gradient=False) is None
 
+    @abstractmethod
     def _hold(self, block: Any) -> None:
-        """Gather a block whose parameters are used outside its call. Its gradient is reduced after the backward."""
-        self.before_gather()
-        self.setting.lockstep.reach(f"uses {self.part.titles[block]} outside its call")
-        self._held.append(block)
-        block.set_reshard_after_forward(False)
-        block.set_reshard_after_backward(False)
-        block.unshard()
-        self._note_gathered({name for name, owner in self._block_of.items() if owner is block})
+        """Gather a block whose parameters are used outside its call, for the rest of the pass."""
 
-    def _announce(self, event: str, *_: Any) -> None:
-        self.before_gather()
-        if not self._in_loss:
-            self._recomputed = True
-        self.world.stopwatch.pause()
-        self.setting.lockstep.reach(event)
-
-    def _note_gathered(self, names: set[str], *_: Any) -> None:
-        self.world.stopwatch.resume()
+    def _note_gathered(self, names: set[str]) -> None:
         if names and next(iter(names)) not in self._gathered:  # they are noted all together, and once
             for name in names:
                 module, key = self.part.homes[name]
                 self._gathered[name] = getattr(module, key)
                 self._versions[name] = version_of(self._gathered[name])
-
-    def _note_used(self, name: str, _: torch.Tensor) -> None:
-        self._used.add(name)
-
-    def _watch_outputs(self, block: nn.Module, args: Any, output: Any) -> Any:
-        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-        if any(is_view(tensor) for tensor in tensors):
-            # An in-place op on a view, such as ReLU(inplace=True), would drop FSDP's backward hook.
-            copy = tree_map_only(torch.Tensor, _clone_if_view, output)
-            if type(copy) is not type(output):
-                return output
-            return self._watch_outputs(block, args, copy)
-        for tensor in tensors:
-            tensor.register_hook(self._on_gradient)
-        return output
-
-    def _on_gradient(self, _: torch.Tensor) -> None:
-        # A backward inside the loss is a gradient penalty. Its graph uses the weights outside FSDP's hooks.
-        if self._in_loss and not self._pinned:
-            self.setting.lockstep.reach(f"calls autograd.grad through {self.part.name}")
-            self._pin(True)
-        if self._leaves_before_head is not None:
-            self._reduce_head(self._leaves_before_head)
-
-    def _reduce_head(self, leaves: set[int]) -> None:
-        """As the backward reaches the blocks. Otherwise FSDP reduces the head when the backward ends."""
-        self._leaves_before_head = None
-        head = self.part.titles[self._vocabulary.head]
-        if self._vocabulary.head_is_done(leaves):
-            self.setting.lockstep.reach(f"uses {head} after the blocks only")
-            self._vocabulary.reduce_head()
-        else:
-            self.setting.lockstep.reach(f"uses {head} before the blocks")
-
-    def _pin(self, pinned: bool) -> None:
-        self._pinned = pinned
-        self._shell.set_reshard_after_backward(not pinned and not self._keep)
-        for block in self._blocks:
-            block.set_reshard_after_forward(not pinned and self._reshards_after_forward)
-
-
-def _clone_if_view(tensor: torch.Tensor) -> torch.Tensor:
-    if is_view(tensor):
-        return tensor.clone()
-    return tensor

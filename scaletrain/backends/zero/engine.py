@@ -57,6 +57,7 @@ class ZeroEngine(Engine):
         self._settings: Settings | None = None  # the optimizer's, from before this step's first partition
         self._norms: Any = None
         self._in_loss = False
+        self._pinned = False  # whether all parameters stay gathered for this pass
         self._updates = 0
         self._first_update = True
 
@@ -134,9 +135,11 @@ class ZeroEngine(Engine):
     def _watch_modules(self) -> None:
         if self.half_weights:
             match_norm_inputs(self._shell, self.world.device)
-        if self._stage < 3:
-            return
-        self._partitions.on_backward(self._refuse_inner_backward)
+        if self._stage == 3:
+            self._watch_gathers()
+
+    def _watch_gathers(self) -> None:
+        self._partitions.around_backward(self._hooks_run_in_backward)
         for module, title in self.part.titles.items():
             module.register_forward_pre_hook(partial(self._announce, f"runs {title}"), prepend=True)
             module.register_forward_pre_hook(self._carry_on)
@@ -172,8 +175,9 @@ class ZeroEngine(Engine):
 
     def after_pass(self, updating: bool, keep: bool) -> None:
         self._arrived = None
-        if self._stage == 3 and not updating and not keep:
+        if self._stage == 3 and not keep and (self._pinned or not updating):
             self._partitions.release()
+        self._pinned = False
 
     def gathered_bytes(self) -> int:
         if self._stage < 3:
@@ -328,6 +332,9 @@ class ZeroEngine(Engine):
         self._arrived.add(name)
         if parameter.grad is not None:
             self._used.add(name)
+        self._on_gradient(name, event)
+
+    def _on_gradient(self, name: str, event: str) -> None:
         # Buckets fill in the order in which gradients arrive, so that order must be the same everywhere.
         self.setting.lockstep.reach(event)
 
@@ -341,9 +348,16 @@ class ZeroEngine(Engine):
     def _carry_on(self, *_: Any) -> None:
         self.world.stopwatch.resume()
 
-    def _refuse_inner_backward(self) -> None:
+    def _hooks_run_in_backward(self) -> bool:
+        # A backward inside the loss is a gradient penalty. Its graph uses the weights outside DeepSpeed's hooks.
         if self._in_loss:
-            raise UsageError(
-                f"The loss calls autograd.grad through {self.part.name}, as a gradient penalty does, and ZeRO-3 can't "
-                "do that with sharded parameters. Declare that model as st.Model(..., shard=False)."
-            )
+            self._pin(f"calls autograd.grad through {self.part.name}")
+        return not self._pinned
+
+    def _pin(self, event: str) -> None:
+        """Keep all parameters gathered for the rest of the pass."""
+        if not self._pinned:
+            self.before_gather()
+            self.setting.lockstep.reach(event)
+            self._pinned = True
+            self._partitions.hold(list(self.parameters.values()))

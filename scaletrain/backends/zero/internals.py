@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -167,17 +168,49 @@ class Partitions:
         finally:
             delattr(self._zero, method)
 
-    def on_backward(self, callback: Callable[[], None]) -> None:
-        """Stage 3: call `callback` whenever a backward is about to gather a module."""
+    def around_backward(self, allowed: Callable[[], bool]) -> None:
+        """Stage 3: whenever a backward is about to gather or release a module, it does so only if `allowed()`."""
         offload = self._zero.parameter_offload
-        self._require(offload, "pre_sub_module_backward_function")
-        gather = offload.pre_sub_module_backward_function
+        for name in ("pre_sub_module_backward_function", "post_sub_module_backward_function"):
+            self._require(offload, name)
+            setattr(offload, name, partial(_call_if, allowed, getattr(offload, name)))
 
-        def announced(module: Any) -> None:
-            callback()
-            gather(module)
+    def start_gather(self, parameters: list[Any]) -> Any:
+        """Stage 3: all-gather released `parameters`. They are there after `wait()` on the result."""
+        return parameters[0].all_gather_coalesced(parameters)
 
-        offload.pre_sub_module_backward_function = announced
+    def free(self, parameter: Any) -> None:
+        """Stage 3: release one gathered parameter."""
+        parameter.partition()
+
+    def remove_hooks(self) -> None:
+        """From now on DeepSpeed gathers and reduces only what it is told to."""
+        zero = self._zero
+        self._require(zero, "_grad_acc_hooks")
+        for hook in zero._grad_acc_hooks:
+            hook.remove()
+        if self._stage3:
+            self._require(zero, "persistent_parameters")
+            self._require(zero.parameter_offload, "_remove_module_hooks")
+            zero.parameter_offload._remove_module_hooks()
+            zero.persistent_parameters = []  # which each step would gather
+
+    def start_backward(self, engine: Any) -> None:
+        """Without hooks: precedes the calls of `reduce` for one micro-batch."""
+        self._require(engine, "_backward_prologue", "_backward_epilogue")
+        self._zero.clear_backward_seen_flag()
+        engine._backward_prologue()
+
+    def reduce(self, parameter: Any) -> None:
+        """Without hooks: put a gradient into its bucket, which is reduced when it is full."""
+        if self._stage3:
+            self._zero.reduce_ready_partitions_and_remove_grads(parameter)
+        else:
+            self._zero.process_gradients(parameter, 0)
+
+    def finish_backward(self, engine: Any) -> None:
+        """Without hooks: reduce the last bucket."""
+        engine._backward_epilogue()
 
     def _range(self, parameter: Any) -> tuple[int, int]:
         """Stage 3: the start and the length of this rank's range of `parameter`, without the padding."""
@@ -193,3 +226,8 @@ class Partitions:
                     f"DeepSpeed {self._version} has no {attribute!r}, which scaletrain needs to find its partitions. "
                     "Install a supported release: pip install 'deepspeed>=0.20.3,<0.21'"
                 )
+
+
+def _call_if(allowed: Callable[[], bool], function: Callable[[Any], None], module: Any) -> None:
+    if allowed():
+        function(module)

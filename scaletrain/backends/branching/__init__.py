@@ -1,0 +1,1 @@
+"""Lets the ranks take different paths through sharded models, as `st.Model(branching=True)` asks."""
