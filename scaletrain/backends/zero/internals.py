@@ -56,7 +56,6 @@ class Partitions:
         self._zero = zero
         self._rank = rank
         self._version = version
-        self._stage = stage
         self._stage3 = stage == 3
         self._require(zero, *_NEEDED[max(stage, 2)])  # stages 1 and 2 share a class
         if not self._stage3:  # DeepSpeed is given one group of parameters
@@ -121,8 +120,8 @@ class Partitions:
             self._zero.update_lp_params()
 
     def expect_backward(self) -> None:
-        """Stage 2 makes its buckets at the first gradient, and then fails after a backward that has none."""
-        if self._stage == 2:
+        """Stages 1 and 2 make their buckets at the first gradient, and then fail after a backward that has none."""
+        if not self._stage3:
             self._zero.setup_buckets()
 
     def hold(self, parameters: list[Any]) -> None:
@@ -190,7 +189,9 @@ class Partitions:
         for hook in zero._grad_acc_hooks:
             hook.remove()
         if self._stage3:
-            self._require(zero, "persistent_parameters")
+            self._require(zero, "persistent_parameters", "_leaf_module_hooks")
+            for hook in zero._leaf_module_hooks:  # on the mixtures of experts that DeepSpeed knows
+                hook.remove()
             self._require(zero.parameter_offload, "_remove_module_hooks")
             zero.parameter_offload._remove_module_hooks()
             zero.persistent_parameters = []  # which each step would gather
