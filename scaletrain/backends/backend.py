@@ -74,7 +74,8 @@ class Backend:
     ) -> None:
         advice = (
             f"{config.name} expects every micro-batch to run the same modules in the same order. If they needn't, "
-            "declare the model as st.Model(..., branching=True)."
+            "declare the model as st.Model(..., branching=True). If the loss calls `generate`, do that in step.infer, "
+            "or give it synced_gpus=True."
         )
         if branching:
             advice = _SAME_COLLECTIVES
@@ -94,8 +95,7 @@ class Backend:
         cleanup.callback(self._lockstep.close)
         self._paths: Paths | None = None
         if branching and world.size > 1 and BACKENDS[config.name].engine != "ddp":  # DDP takes any path as it is
-            self._paths = Paths(world, cleanup)
-            self._lockstep.before_event = self._paths.wait_for_all
+            self._paths = Paths(world, self._lockstep, cleanup)
         setting = Setting(config, world, dtype, accumulates, gather_once, self._paths, self._lockstep, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:
@@ -368,7 +368,7 @@ class Backend:
 
         self.start_pass()
         if self._paths:
-            self._paths.wait_for_all()
+            self._lockstep.reach("starts a pass without gradients")
             self._paths.start_pass(keep=False)
         usual = self._lockstep.advice
         self._lockstep.advice = _SHARDED_EVALUATION

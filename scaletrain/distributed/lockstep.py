@@ -34,7 +34,8 @@ class Lockstep:
         self._group = world.side_group("lockstep")
         self._next: dict[int, str] = {}  # from a point in a pass to the event that followed it
         self.paused = False
-        self.before_event: Callable[[], None] | None = None  # brings ranks together that may be on different paths
+        # Where ranks may take different paths, this waits for all, and says whether they came with the same event.
+        self.meet: Callable[[str], bool] | None = None
         self._point = 0  # a hash of the events so far in this pass
         self._passed = 0  # events in all passes
         self._closed = threading.Event()
@@ -53,8 +54,10 @@ class Lockstep:
         """Return once it is safe to assume that every rank does `event` next."""
         if self._world.size == 1 or self.paused:
             return
-        if self.before_event:
-            self.before_event()
+        if self.meet:
+            if not self.meet(event):
+                self._compare(event, advice or self.advice, others_may_not_ask=False)
+            return
         usual = self._next.get(self._point)
         if usual != event:
             self._compare(event, advice or self.advice, others_may_not_ask=bool(usual))

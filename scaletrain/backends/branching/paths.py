@@ -14,6 +14,7 @@ from scaletrain.backends.branching.schedule import EVERY_UNIT, Schedule
 from scaletrain.backends.branching.status import union
 from scaletrain.backends.branching.unit import Unit
 from scaletrain.backends.graph import without_views
+from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import tree_leaves
 
@@ -34,11 +35,13 @@ class Paths:
     A pass is a micro-batch or an evaluation, between `start_pass` and `end_pass`.
     """
 
-    def __init__(self, world: World, cleanup: ExitStack) -> None:
+    def __init__(self, world: World, lockstep: Lockstep, cleanup: ExitStack) -> None:
         self.in_backward = False  # of the pass's loss, and not of the task's own making
         self.before_gather: Callable[[], None] = lambda: None  # brings the task's writes to the pieces
         self._cleanup = cleanup
         self._schedule = Schedule(world, self)
+        self._lockstep = lockstep
+        lockstep.meet = self._schedule.meet  # a rank on a longer path may need this one for its blocks first
         self._bits: dict[Unit, int] = {}
         self._sharded = 0
         self._outside_blocks = 0  # gathered for the whole of each pass
@@ -90,10 +93,6 @@ class Paths:
         for call in self._reached:
             unfinished |= call.bit
         return unfinished
-
-    def wait_for_all(self) -> None:
-        """Precedes any other collective, since a rank on a longer path may need this one for its blocks first."""
-        self._schedule.wait_for_all()
 
     def anywhere(self, flags: Sequence[bool]) -> list[bool]:
         """Which of `flags` any rank has set. The ranks must all be here, and not in a round."""
@@ -166,7 +165,7 @@ class Paths:
         schedule.release_unused()
         if last:  # hsdp and ZeRO-1 put part of the reduction off until now
             schedule.with_gradient |= self._reduced_in_update & ~schedule.reduced
-        schedule.wait_for_all()
+        self._lockstep.reach("ends its backward")
         self._reduced_in_update |= schedule.reduced
         if last:
             self._reduced_in_update = 0

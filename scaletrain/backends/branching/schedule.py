@@ -5,6 +5,7 @@ collectives, and makes them even where it has no use for the result. A rank that
 rounds until no other does.
 """
 
+import zlib
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from scaletrain.backends.branching.unit import Unit
 from scaletrain.distributed.world import World
 
 EVERY_UNIT = -1  # as a set of bits
+_CODE = 0xFFFFFFFF  # the bits of an event's checksum
 
 
 class Needs(Protocol):
@@ -70,11 +72,14 @@ class Schedule:
         if self.with_gradient & ~self._needs.unfinished():
             self._round(busy=True)
 
-    def wait_for_all(self) -> None:
-        """Make the other ranks' collectives with them, until every rank has called this."""
-        while self._round(busy=False).busy:
-            pass
+    def meet(self, event: str) -> bool:
+        """Make the other ranks' collectives with them, until all have called this. Returns whether for one `event`."""
+        code = zlib.crc32(event.encode())
+        status = self._round(event=code)
+        while status.busy:
+            status = self._round(event=code)
         self._drop_prefetched()
+        return not status.event_ones & status.event_zeros
 
     def release_unused(self) -> None:
         unused = self.gathered & ~self._needs.in_use()
@@ -87,11 +92,11 @@ class Schedule:
         self._last_two = (0, 0)
         self.with_gradient = 0
 
-    def _round(self, busy: bool, wanted: int = 0, upcoming: int = 0) -> Status:
+    def _round(self, busy: bool = False, wanted: int = 0, upcoming: int = 0, event: int = 0) -> Status:
         unfinished = self._needs.unfinished() & ((1 << len(self._units)) - 1)
-        own = Status(int(busy), wanted, upcoming, self.gathered, self.with_gradient, unfinished)
+        own = Status(int(busy), wanted, upcoming, self.gathered, self.with_gradient, unfinished, event, event ^ _CODE)
         self._world.stopwatch.pause()
-        status = Status(*union(own, len(self._units), self.group))
+        status = Status(*union(own, max(len(self._units), _CODE.bit_length()), self.group))
         self._reduce(status.with_gradient & ~status.unfinished)
         if status.wanted:
             chosen = _choose(status)

@@ -10,7 +10,7 @@ STACK_ACTIVITY = "waiting"  # for hang reports
 
 
 class Status(NamedTuple):
-    """What one rank needs, or what any rank does. Each field is a set of units, with a bit for each."""
+    """What one rank needs, or what any rank does. A set of units has a bit for each."""
 
     busy: int  # 1 unless the rank is only waiting for the others
     wanted: int  # it can't go on until this is gathered
@@ -18,6 +18,8 @@ class Status(NamedTuple):
     gathered: int
     with_gradient: int  # it has gradients that aren't reduced yet
     unfinished: int  # more gradients may come
+    event_ones: int  # the checksum of what it waits at
+    event_zeros: int  # its complement, so that a bit in both shows that the ranks differ
 
 
 def union(sets: Sequence[int], members: int, group: Any) -> list[int]:

@@ -55,6 +55,7 @@ class BranchingFsdpEngine(FsdpEngine):
             fsdp_remove_forward_hooks(module)
         for name in self._trainable_whole:
             self._after_gradient(self._gathered[name], partial(self._note_gradient, name, None))
+        setting.cleanup.enter_context(self._unmarked())
         self._add_root()
         self._unit_of = {block: self._add_block(block) for block in self._blocks}
 
@@ -100,8 +101,7 @@ class BranchingFsdpEngine(FsdpEngine):
     def whole(self) -> Iterator[None]:
         for block in self._blocks:
             self._hold(block)
-        with self._unmarked():
-            yield
+        yield
 
     def refresh(self) -> None:
         self._paths.release_all()

@@ -219,6 +219,8 @@ class ZeroEngine(Engine):
 
     def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
         parameter = self.parameters[name]
+        if needs_gradient and not self._partitions.is_gathered(parameter):  # as in a penalty over parameters()
+            self._pin(f"uses {name} outside its module's call")
         if self._partitions.is_gathered(parameter):
             return parameter
         return None
