@@ -49,7 +49,8 @@ class Routed(nn.Module):
         for turn in routes.T:
             for number, block in enumerate(self.blocks):
                 x = for_rows(turn == number, lambda rows, block=block: call(block, rows), x)
-                extra = extra + vars(block).pop("confidence", 0)
+                if isinstance(block, Experts) and (turn == number).any():
+                    extra = extra + vars(block).pop("confidence")
         return for_rows(routes[:, 0] == 0, self.rare_head, self.last(x)), extra / len(x)
 
 

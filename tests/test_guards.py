@@ -91,10 +91,11 @@ def test_weights_that_zero3_keeps_gathered_get_their_whole_gradient(ranks, tmp_p
     assert distance(weights(tmp_path), jobs.plain_loop(job)[0]) < 1e-5
 
 
-def test_weights_that_zero3_releases_are_refused_late_too(ranks, tmp_path):
+def test_weights_that_zero3_releases_are_gathered_for_a_penalty(ranks, tmp_path):
     zero = {"stage": 3, "reduce_bucket_size": 64, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
     job, backend = LateWeightPenalty(), {"name": "zero3", "deepspeed_config": {"zero_optimization": zero}}
-    assert "used outside its own module's call" in refusal(ranks(2), train_job, job, tmp_path, backend)
+    ranks(2).run(train_job, job, tmp_path, backend)
+    assert distance(weights(tmp_path), jobs.plain_loop(job)[0]) < 1e-5
 
 
 class Balancing(jobs.Block):
@@ -123,7 +124,6 @@ class Reentrant(jobs.Regression):
         *((Clamping(), backend, "changes net/0.weight in place") for backend in ("fsdp", "zero1", "zero2", "zero3")),
         (Clamping(through_data=True), "zero2", "changes net/0.weight in place"),
         (Codebook(), "ddp", "changes net/0.bias in each micro-batch"),
-        (WeightPenalty(), "zero3", "used outside its own module's call"),
         (SideLoss(), "fsdp", "by another way than the block's return value"),
         (Reentrant(), "ddp", "use_reentrant=True"),
     ],
