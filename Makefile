@@ -64,6 +64,7 @@ benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/control_traffic.py
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/manifest_scale.py
+	$(BIN)/python benchmarks/muon.py
 
 .venv/.recipes .venv/.benchmarks .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

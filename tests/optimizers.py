@@ -60,11 +60,12 @@ class ExactMuon(torch.optim.Optimizer):
 class Factored(torch.optim.Optimizer):
     """State from its constructor on, in the containers that Shampoo, SOAP and their kin use."""
 
-    def __init__(self, params, lr=0.1, weight_decay=0.0):
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, params, lr=0.1, window=2):
+        super().__init__(params, {"lr": lr})
         for p in (p for group in self.param_groups for p in group["params"]):
             factors = [torch.zeros(size, size, device=p.device) for size in p.shape]
-            self.state[p] = {"factors": [*factors, []], "norms": deque(maxlen=2), "notes": {"even": True, 3: None}}
+            norms = deque(maxlen=window) if window else []
+            self.state[p] = {"factors": [*factors, []], "norms": norms, "notes": {"even": True, 3: None}}
 
     @torch.no_grad()
     def step(self):
@@ -125,20 +126,34 @@ class Pooling(torch.optim.Optimizer):
                 p.sub_(p.grad, alpha=group["lr"])
 
 
-class Wide(jobs.LanguageModel):
-    """Its blocks' matrices are large enough for bitsandbytes to quantize their state, and its other tensors are not."""
+class SoftLion(torch.optim.Optimizer):
+    """Element-wise, with a counter of each kind. The released run in fixtures/own_optimizer was made with it."""
 
-    width = 47
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                if not state:
+                    state.update(mean=torch.zeros_like(p), calls=0, decay=torch.tensor(1.0))
+                state["calls"] += 1
+                state["decay"] *= 0.9
+                direction = torch.tanh(20 * state["mean"].lerp(p.grad, 0.5))
+                p.sub_(direction * state["decay"], alpha=group["lr"] * (1 + 1 / state["calls"]))
+                state["mean"].lerp_(p.grad, 0.1)
 
 
 @cache
-def plain_loop(job, build, steps=jobs.STEPS):
+def plain_loop(job, build, steps=jobs.STEPS, batch_size=jobs.BATCH):
     """`build` takes the named trainable parameters, and returns optimizers. Returns the weights and those."""
     models, examples = job.build(), job.examples()
     named = {name: p for name, p in models["net"].named_parameters() if p.requires_grad}
     optimizers = build(named)
     groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    batches = [examples[start : start + jobs.BATCH] for start in range(0, len(examples), jobs.BATCH)]
+    batches = [examples[start : start + batch_size] for start in range(0, len(examples), batch_size)]
     for step in range(steps):
         models["net"].zero_grad()
         job.loss(models, job.collate(batches[step % len(batches)]), {}).backward()

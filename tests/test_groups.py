@@ -1,4 +1,4 @@
-"""An optimizer's parameter groups: `lr_scale`, and shapes that a class can't take."""
+"""An optimizer's parameter groups: what chooses them, their own classes, `lr_scale`, and shapes that are refused."""
 
 import copy
 
@@ -7,7 +7,7 @@ import torch
 
 import jobs
 import scaletrain as st
-from harness import distance, train_job, weights
+from harness import distance, newest, stored, train_job, weights
 from toy import Toy, config, examples, network, train, variant
 
 
@@ -99,6 +99,14 @@ def test_lr_scale_moves_between_engines(ranks, tmp_path):
     [
         ({"groups": [{"match": "*", "lr_scale": -1}]}, "lr_scale: should be a number from 0 up"),
         ({"groups": [{"match": "*", "lr_scale": "half"}]}, "lr_scale: should be a number from 0 up"),
+        ({"groups": [{"ndim": 3}]}, r"groups\[0\] matches no trainable parameter: .* ndim \[3\].* have ndim \[1, 2\]"),
+        ({"groups": [{"match": "*bias", "ndim": 2}]}, r"matches no trainable .*'\*bias'\] have ndim \[1\]"),
+        ({"groups": [{"match": "*weight"}, {"ndim": 2}]}, r"groups\[1\] gets no parameter: .* take 0.weight, 2.weight"),
+        ({"groups": [{"ndim": [1, 2]}, {"match": "0.*", "type": "SGD"}]}, r"groups\[1\] gets no parameter"),
+        ({"groups": [{"type": "Muon"}]}, 'Muon of .net. can.t step the 1-D parameters 0.bias, 2.bias. Add "ndim": 2'),
+        ({"groups": [{"ndim": 2, "type": "Moun"}]}, r"groups\[\].type: torch.optim has no 'Moun'. Did you mean 'Muon'"),
+        ({"groups": [{"ndim": 2, "type": "Muon", "betas": [0, 0]}]}, "'optimizer.groups.betas' for Muon"),
+        ({"groups": [{"ndim": 2, "type": "Muon", "adjust_lr_fn": "rms"}]}, "function rms is not supported"),
         ({"lr_scale": 0.5}, r"optimizer\.groups\[\]\.lr_scale"),
         ({"min_factor": 0.5}, "optimizer.schedule.min_factor"),
     ],
@@ -166,3 +174,56 @@ def test_a_class_with_a_clip_value_of_its_own_gets_it(tmp_path):
     job.loss(models, job.collate(job.examples()[: jobs.BATCH]), {}).backward()
     ClipsItsStep(models["net"].parameters(), lr=0.1, clip_value=0.002).step()
     assert distance(weights(tmp_path), jobs.named_weights(job, models)) < 1e-6
+
+
+def test_patterns_alone_may_be_overshadowed(tmp_path):
+    assert train(tmp_path, optimizer={"groups": [{"match": "*"}, {"match": "0.*"}]}).step == 6
+
+
+def test_a_groups_type_is_refused_beside_the_tasks_optimizer(tmp_path):
+    with pytest.raises(st.UsageError, match=r"names the type 'Muon', but the task's optimizer\(\) builds"):
+        train(tmp_path, Own, optimizer={"groups": [{"ndim": 2, "type": "Muon"}]})
+
+
+class Typed(torch.optim.SGD):
+    def __init__(self, params, lr=0.1, type="plain", ndim=0):
+        super().__init__(params, lr)
+
+
+def test_a_class_with_a_type_and_an_ndim_of_its_own_gets_them(tmp_path):
+    train(tmp_path, optimizer={"type": "test_groups:Typed", "groups": [{"match": "0.*", "type": "odd", "ndim": 7}]})
+    group = stored(newest(tmp_path))[0]["optimizers"]["net"]["groups"][1]
+    assert group["parameters"] == ["net/0.weight", "net/0.bias"]
+    assert "'type', 'odd'" in str(group["settings"]) and "'ndim', 7" in str(group["settings"])
+
+
+def test_groups_of_two_classes_share_one_clip_and_one_scheduler(tmp_path):
+    """In whole batches, since Muon rounds the gradient to bf16. It inherits the decay, and not the betas."""
+    net = Fixed().models()["net"]
+    shared = {"lr": 0.02, "weight_decay": 0.3}
+    groups = [{"match": "2.*", "ndim": 2, "type": "Muon", "lr_scale": 2}, {"ndim": 2, "type": "Muon", "lr": 0.05}]
+    schedule = {"type": "CyclicLR", "base_lr": [0.02, 0.04, 0.05], "max_lr": 0.1, "step_size_up": 2}
+    optimizer = shared | {"betas": [0.8, 0.95], "clip_norm": 0.3, "groups": groups, "schedule": schedule}
+    in_order = variant(models=Fixed.models, data=lambda self: {"train": st.Data(examples(8), shuffle=False)})
+    for stop in (3, 6):
+        train(tmp_path, in_order, micro_batch_size=8, optimizer=optimizer, stop_at_step=stop)
+
+    plain = [torch.optim.AdamW([net[0].bias, net[2].bias], betas=(0.8, 0.95), fused=True, **shared)]
+    plain += [torch.optim.Muon([layer.weight], **shared) for layer in (net[2], net[0])]
+    cyclic = torch.optim.lr_scheduler.CyclicLR
+    schedulers = [cyclic(own, rate, 0.1, 2) for own, rate in zip(plain, schedule["base_lr"], strict=True)]
+    batch = torch.utils.data.default_collate(examples(8))
+    for _ in range(6):
+        net.zero_grad()
+        torch.nn.functional.cross_entropy(net(batch["x"]), batch["y"]).backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 0.3)
+        for stepped in (*plain, *schedulers):
+            stepped.step()
+    assert distance(weights(tmp_path), {f"net/{name}": value for name, value in net.state_dict().items()}) < 1e-5
+    assert stored(newest(tmp_path))[0]["optimizers"]["net"]["group_types"] == ["AdamW", "Muon", "Muon"]
+
+
+def test_a_resume_refuses_a_parameter_whose_class_has_changed(tmp_path):
+    train(tmp_path, optimizer={"groups": [{"ndim": 2, "type": "Muon"}]}, stop_at_step=2)
+    with pytest.raises(st.UsageError, match=r"changed: Muon -> AdamW for net/2\.weight"):
+        train(tmp_path, optimizer={"groups": [{"match": "0.weight", "type": "Muon"}]})

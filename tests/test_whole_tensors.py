@@ -1,18 +1,28 @@
 """Any optimizer, on any backend, ends where a plain single-process PyTorch loop does."""
 
+import math
+import shutil
 from dataclasses import dataclass
+from itertools import chain, product
+from typing import ClassVar
 from unittest.mock import patch
 
+import habits
 import optimizers
 import pytest
+import test_habits
 import torch
 from optimizers import plain_loop
 from thinning import diagonal, thinned
+from torch import nn
 
 import jobs
-from harness import distance, initial, train_job, weights
-from ranks import BACKENDS
+import scaletrain as st
+from harness import ROOT, JobTask, config_for, distance, initial, newest, stored, train_job, weights
+from ranks import BACKENDS, ENGINES
 from scaletrain.backends.optimizers import owners
+from scaletrain.cli import main
+from standin import stand_in
 
 JOB = jobs.LanguageModel()
 ADAMW = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-4}
@@ -85,9 +95,343 @@ def test_same_weights(ranks, tmp_path, size, backend, name):
     assert_plain(CHOICES[name], tmp_path)
 
 
-@pytest.mark.parametrize("name", thinned(CHOICES, ["muon", "factored"]))
+@pytest.mark.parametrize("name", thinned(CHOICES, ["factored"]))
 def test_the_state_moves_between_backends_and_world_sizes(ranks, tmp_path, name):
     layouts = [(2, "zero3", 1), (4, "hsdp", 2), (1, "ddp", 3), (3, "zero2", 5), (2, "ddp-zero1", 7), (3, "fsdp", 8)]
     for size, backend, stop in layouts:
         ranks(size).run(train, CHOICES[name], tmp_path, backend, stop_at_step=stop)
     assert_plain(CHOICES[name], tmp_path)
+
+
+def test_a_released_run_of_a_users_elementwise_optimizer_resumes(ranks, tmp_path):
+    """Release 41d4f0f made its first three steps on the shards of fsdp, on two ranks."""
+    chosen = choice(optimizers.SoftLion)
+    run = shutil.copytree(ROOT / "tests/fixtures/own_optimizer", tmp_path / "run")
+    assert ranks(3).run(train, chosen, run, "zero2", jobs.Regression())[0].steps_trained == STEPS - 3
+    assert_plain(chosen, run, jobs.Regression())
+
+
+class Exact(jobs.Job):
+    """Its gradients are small whole numbers, so every backend sums them to the same bits.
+
+    Muon rounds to bf16 and 8-bit Adam to a table, where a last bit can change a weight by far more than 1e-5.
+    """
+
+    shapes = ((67, 71), (71, 67), (5, 3), (4099,), (7,))
+
+    def modules(self):
+        return {"net": Weights(self.shapes)}
+
+    def examples(self):
+        generator = torch.Generator().manual_seed(2)
+        size = sum(map(math.prod, self.shapes))
+        return [{"x": torch.randint(-8, 9, (size,), generator=generator).float()} for _ in range(16)]
+
+    def loss(self, models, batch, cache):
+        return models["net"](batch["x"]).mean()
+
+
+class Weights(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        for number, shape in enumerate(shapes):
+            self.register_parameter(f"tensor{number}", nn.Parameter(0.1 * torch.randn(shape)))
+
+    def forward(self, x):
+        return x @ torch.cat([tensor.flatten() for tensor in self.parameters()])
+
+
+def rounding_choice(name):
+    if name == "muon":
+        return choice(torch.optim.SGD, (torch.optim.Muon, 0.05), lr=0.01)
+    import bitsandbytes
+
+    return choice(bitsandbytes.optim.AdamW8bit, lr=0.01)
+
+
+def train_exactly(name, folder, backend, **changes):
+    train(rounding_choice(name), folder, backend, Exact(), bucket=5000, batch_size=8, **changes)
+
+
+def assert_exactly_plain(name, folder):
+    expected, (first, *_) = plain_loop(Exact(), rounding_choice(name), STEPS, batch_size=8)
+    assert distance(expected, initial(Exact())) > 0.01
+    assert distance(weights(folder), expected) < 1e-6
+    return first
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    thinned(product(["muon", "8bit"], BACKENDS), [("muon", "ddp"), ("muon", "zero3"), ("8bit", "fsdp-offload")]),
+)
+def test_torchs_muon_and_8_bit_adam(ranks, tmp_path, name, backend):
+    ranks(2).run(train_exactly, name, tmp_path, backend)
+    assert_exactly_plain(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", thinned(["8bit", "muon"], ["8bit"]))
+def test_they_move_between_backends_and_world_sizes(ranks, tmp_path, name):
+    for size, backend, stop in [(2, "zero2", 2), (1, "ddp", 3), (4, "hsdp", 5), (2, "ddp-zero1", 6), (2, "zero3", 8)]:
+        ranks(size).run(train_exactly, name, tmp_path, backend, stop_at_step=stop)
+    plain = assert_exactly_plain(name, tmp_path)
+    if name == "8bit":
+        manifest, tensors = stored(newest(tmp_path))
+        for number, parameter in enumerate(plain.param_groups[0]["params"]):
+            state = dict(plain.state[parameter])
+            assert manifest["counters"][f"net/tensor{number}"] == {"step": state.pop("step")}
+            for slot, expected in state.items():
+                torch.testing.assert_close(tensors[f"net/tensor{number}@{slot}"], expected)
+        assert tensors["net/tensor0@state1"].dtype == torch.uint8
+        assert tensors["net/tensor2@state1"].dtype == torch.float32
+
+
+class WithStableEmbedding(jobs.Regression):
+    def modules(self):
+        import bitsandbytes
+
+        return {"net": nn.Sequential(bitsandbytes.nn.StableEmbedding(2, 2100), nn.Linear(2100, 5))}
+
+    def loss(self, models, batch, cache):
+        return (models["net"]((batch["z"][:, 0] > 0).long()) - batch["x"]).square().mean()
+
+
+def train_with_a_stable_embedding(folder, backend):
+    train(rounding_choice("8bit"), folder, backend, WithStableEmbedding(), steps=1)
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp"]))
+def test_a_layer_that_asks_bitsandbytes_for_32_bits_gets_them(ranks, tmp_path, backend):
+    ranks(2).run(train_with_a_stable_embedding, tmp_path, backend)
+    _, tensors = stored(newest(tmp_path))
+    assert (tensors["net/0.weight@state1"].dtype, tensors["net/1.weight@state1"].dtype) == (torch.float32, torch.uint8)
+
+
+class Recording(optimizers.ExactMuon):
+    calls: ClassVar = []
+
+    def step(self):
+        self.calls.append([tuple(p.shape) for group in self.param_groups for p in group["params"]])
+        super().step()
+
+
+class Lopsided(jobs.Regression):
+    """One square matrix costs as much as its six flat ones together, with half their elements."""
+
+    def modules(self):
+        flat = [nn.Linear(*sizes, bias=False) for _ in range(3) for sizes in ((48, 8), (8, 48))]
+        first, last = nn.Linear(5, 26).requires_grad_(False), nn.Linear(48, 5).requires_grad_(False)
+        middle = nn.Linear(26, 48).requires_grad_(False)
+        return {"net": nn.Sequential(first, nn.Linear(26, 26, bias=False), middle, *flat, last)}
+
+
+def calls_in_a_step(folder, backend, job, bucket):
+    class Task(JobTask):
+        def train_step(self, step):
+            Recording.calls.clear()
+            super().train_step(step)
+
+    train(choice(Recording), folder, backend, job, bucket, task=Task, steps=1)
+    scrap = (48, 96)
+    return [[shape for shape in call if shape != scrap] for call in Recording.calls]
+
+
+@pytest.mark.parametrize("backend", thinned(["fsdp", "zero2", "ddp-zero1"], ["zero2"]))
+def test_the_work_is_spread_by_cost_and_arrives_in_buckets(ranks, tmp_path, backend):
+    first, second = ranks(2).run(calls_in_a_step, tmp_path, backend, Lopsided(), 800)
+    assert list(chain(*first)) == [(26, 26)]
+    assert sorted(chain(*second)) == [(8, 48)] * 3 + [(48, 8)] * 3
+    if backend != "ddp-zero1":  # where the tensors are whole in any case
+        assert [len(call) for call in second] == [2, 2, 2]
+
+
+def test_hsdp_spreads_the_work_over_its_replicas_too(ranks, tmp_path):
+    calls_by_rank = ranks(4).run(calls_in_a_step, tmp_path, "hsdp", Lopsided(), 10**6)
+    assert [len(call) for (call,) in calls_by_rank] == [1, 2, 2, 2]
+
+
+def on_owners(kind):
+    """The habit with a subclass of SGD, which is not known to be element-wise."""
+
+    def run(self, groups):
+        with patch.object(torch.optim, "SGD", UsersSgd):
+            return kind.optimizer(self, groups)
+
+    return type(kind.__name__, (kind,), {"optimizer": run})
+
+
+class UsersSgd(torch.optim.SGD):
+    pass
+
+
+class ResetThroughTheGroups(habits.EditGroupsOnce):
+    def before(self, step):
+        for tensor in self.own.param_groups[0]["params"]:
+            if step % 2 and tensor in self.own.state:
+                self.own.state[tensor]["momentum_buffer"].zero_()
+
+
+class NormalisingHook(habits.Habit):
+    """It makes torch's own SGD need whole tensors."""
+
+    def optimizer(self, groups):
+        optimizer = super().optimizer(groups)
+        optimizer.register_step_pre_hook(self.hook)
+        return optimizer
+
+    def hook(self, optimizer, *_):
+        for tensor in optimizer.param_groups[0]["params"]:
+            tensor.grad.div_(1 + 10 * tensor.grad.norm())
+
+
+class LateHook(habits.EditGroupsOnce):
+    """It is added during the run, and must be called once a step."""
+
+    handle = None
+
+    def before(self, step):
+        self.handle = self.handle or self.own.register_step_post_hook(self.hook)
+
+    def hook(self, optimizer, *_):
+        optimizer.param_groups[0]["lr"] *= 0.7
+
+
+def train_habit(kind, folder, backend):
+    if kind is not NormalisingHook:
+        kind = on_owners(kind)
+    with patch.object(owners, "BUCKET", 50):
+        test_habits.train_with_a_resume(kind, folder, backend, backend)
+
+
+HABITS = [habits.OneCycle, habits.DecayThroughTheGroups, habits.DecayInStepHooks, habits.ResetMomentum]
+HABITS += [ResetThroughTheGroups, NormalisingHook, LateHook]
+HABIT_BACKENDS = ["fsdp", "zero2", "zero3", "ddp-zero1"]
+ON_THE_MODEL = [(habits.ClampInAStepHook, "fsdp"), (habits.ClipInAStepHook, "fsdp")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    thinned(
+        [*product(HABITS, HABIT_BACKENDS), *ON_THE_MODEL, (habits.ClipInAStepHook, "ddp-zero1")],
+        [*diagonal(HABITS[1:], HABIT_BACKENDS[:2]), *ON_THE_MODEL],
+    ),
+    ids=test_habits.named,
+)
+def test_what_a_task_does_with_its_optimizer_has_its_plain_effect(ranks, tmp_path, kind, backend):
+    ranks(2).run(train_habit, kind, tmp_path, backend)
+    assert "on owner ranks" in ranks(2).output
+    test_habits.assert_plain(kind, tmp_path)
+
+
+def test_a_step_that_uses_the_models_own_parameters_is_refused(ranks, tmp_path):
+    error = ranks(1).attempt(train_habit, habits.ClampInAPatchedStep, tmp_path, "fsdp")[0].error
+    assert "uses a model's own parameters" in str(error)
+
+
+def test_state_across_parameters_is_refused_before_it_shows_in_the_weights(tmp_path):
+    with pytest.raises(st.UsageError, match="Pooling of 'net' keeps state across parameters"):
+        train(choice(optimizers.Pooling), tmp_path, "fsdp", jobs.Regression())
+    assert train(choice(optimizers.Pooling), tmp_path, "ddp", jobs.Regression()).step == STEPS
+
+
+def test_owners_draw_different_noise(ranks, tmp_path):
+    job = Exact(shapes=((40, 50), (40, 50)))
+    ranks(2).run(train, choice(optimizers.Langevin, lr=2.0), tmp_path, "fsdp", job, steps=1)
+    noise = torch.stack([(weights(tmp_path)[name] - start).flatten() for name, start in initial(job).items()])
+    assert noise.std(dim=1).tolist() == pytest.approx([1, 1], abs=0.1)
+    assert torch.corrcoef(noise)[0, 1].abs() < 0.1
+
+
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["zero2-offload"]))
+def test_a_parameter_that_a_step_leaves_unused_is_left_alone(ranks, tmp_path, backend):
+    """Offloaded ZeRO still holds the gradient that it had in the step before."""
+    job = jobs.TwoHeads(rare=(*range(7), *range(14, 21)), clip=0.5)
+    ranks(2).run(train, CHOICES["muon"], tmp_path, backend, job)
+    assert_plain(CHOICES["muon"], tmp_path, job)
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    thinned(product(["fsdp", "zero1", "zero2", "zero3"], ["bf16", "fp16"]), [("zero1", "bf16")]),
+)
+def test_16_bit_working_weights_follow(ranks, tmp_path, backend, precision):
+    chosen = CHOICES["late"]
+    halved = {"name": backend, "half_weights": True}
+    changes = {"precision": precision, "loss_scale": {"initial": 128}} if precision == "fp16" else {"precision": "bf16"}
+    ranks(2).run(train, chosen, tmp_path, halved, **changes)
+    expected, _ = plain_loop(JOB, chosen, STEPS)
+    assert 0 < distance(weights(tmp_path), expected) < distance(initial(JOB), expected) / 20
+
+
+class OnMeta(JobTask):
+    def models(self):
+        return {"net": st.Model(lambda: jobs.stack(5, 5), meta=True, weights=self.file)}
+
+
+def train_with_everything(folder, backend):
+    job = jobs.Regression()
+    OnMeta.file = folder / "start.pt"
+    changes = {"task": OnMeta, "ema": {"decay": 0.5}, "activation_checkpointing": True}
+    train(CHOICES["counting"], folder / "run", backend, job, **changes)
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["zero3"]))
+def test_with_a_meta_model_recomputation_and_an_average(ranks, tmp_path, backend):
+    job = jobs.Regression()
+    torch.save(job.build()["net"].state_dict(), tmp_path / "start.pt")
+    ranks(2).run(train_with_everything, tmp_path, backend)
+    assert_plain(CHOICES["counting"], tmp_path / "run", job)
+
+
+def test_an_export_has_nested_state_as_the_class_keeps_it(tmp_path):
+    chosen = choice(optimizers.Factored, window=0)  # torch loads no deque with weights_only
+    train(chosen, tmp_path / "run", "ddp", jobs.Regression())
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--optimizer"]) == 0
+    state = torch.load(tmp_path / "out/net/optimizer.pt", weights_only=True)["state"][0]
+    (plain,) = plain_loop(jobs.Regression(), chosen, STEPS)[1]
+    expected = plain.state_dict()["state"][0]
+    torch.testing.assert_close(state["factors"], expected["factors"])
+    assert state["notes"] == expected["notes"]
+
+
+@pytest.mark.parametrize("name", ["muon", "8bit"])
+def test_the_plan_counts_the_fullest_owners_state(ranks, tmp_path, name):
+    job = Exact(shapes=((267, 271), (171, 167), (171, 167), (9000,)))
+    section = rounding_choice(name).section(job)
+    report = st.plan(config_for(job, tmp_path, optimizer=section), JobTask(job), ranks=3, memory="1GB")
+    assert not any("refused" in report[backend] for backend in BACKENDS)
+
+    (*_, plain) = plain_loop(job, rounding_choice(name), 1)[1]
+    largest = plain.state[plain.param_groups[0]["params"][0]]
+    expected = sum(slot.nbytes for slot in largest.values() if torch.is_tensor(slot))
+    for backend in ("fsdp", "hsdp", "ddp-zero1"):
+        assert report[backend]["optimizer_bytes"] == pytest.approx(expected, rel=0.02)
+    assert report["fsdp-offload"]["optimizer_bytes"] == 0
+
+    on_shards = st.plan(config_for(job, tmp_path, optimizer={"type": "SGD"}), JobTask(job), ranks=3)
+    assert report["fsdp"]["buffers_bytes"] - on_shards["fsdp"]["buffers_bytes"] >= 8 * 267 * 271
+    assert report["fsdp-offload"]["host_bytes"] - on_shards["fsdp-offload"]["host_bytes"] >= 8 * 267 * 271
+
+
+@pytest.mark.full
+def test_verify_passes(tmp_path):
+    config = config_for(JOB, tmp_path, optimizer=CHOICES["muon"].section(JOB))
+    assert st.verify(config, JobTask(JOB))["passed"]
+
+
+def train_on_the_stand_in(folder, backend, stop):
+    small = {"task_args": {"layers": 1, "heads": 2, "width": 8, "context": 8}, "batch_size": 4, "precision": "fp32"}
+    changes = {"output_dir": folder, "backend": backend, "steps": 3, "stop_at_step": stop, "eval": {"max_examples": 3}}
+    with stand_in():
+        st.train([ROOT / "configs/gpt-muon.json", small, changes, {"loader": {"workers": 0}}])
+
+
+@pytest.mark.parametrize(
+    "backends", thinned(["zero3-offload fsdp ddp", "zero2 fsdp-offload zero3"], ["zero2 fsdp-offload zero3"])
+)
+def test_the_shipped_config_keeps_tensors_on_their_devices(ranks, tmp_path, backends):
+    for stop, backend in enumerate(backends.split(), 1):
+        ranks(2).run(train_on_the_stand_in, tmp_path, backend, stop)
+    manifest, tensors = stored(newest(tmp_path))
+    assert manifest["step"] == 3
+    with_muon = {key.partition("@")[0] for key in tensors if key.endswith("@momentum_buffer")}
+    assert with_muon == {f"gpt/blocks.0.{layer}.weight" for layer in ("qkv", "attention_out", "mlp_in", "mlp_out")}

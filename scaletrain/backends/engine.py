@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from scaletrain.backends.gradients import step_scaled
 from scaletrain.backends.hints import COPIED
+from scaletrain.backends.optimizers.layer_settings import carry_over_layer_settings
 from scaletrain.backends.optimizers.shard_state import ShardState
 from scaletrain.backends.optimizers.whole_tensors import WholeTensors
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
@@ -263,6 +264,7 @@ class Engine(ABC):
 
     def _optimizer_over_shards(self) -> torch.optim.Optimizer:
         shards = self._local_tensors()
+        carry_over_layer_settings(self.part.homes, shards, self.setting.cleanup)
         optimizer = self._optimizer_with_owners(self.plan.not_elementwise())
         if shards and type(optimizer.state) is defaultdict:  # a frozen model has no optimizer
             optimizer.state = ShardState(optimizer.state, shards.values())

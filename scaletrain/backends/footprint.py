@@ -1,9 +1,11 @@
 """What each backend keeps in memory and sends, by arithmetic on a model's sizes."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from scaletrain.backends.engine import HALF_WEIGHTS_FROM
+from scaletrain.backends.optimizers.owners_load import owners_load
+from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.adoption.deepspeed_keys import ZERO, tuning
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
@@ -69,6 +71,36 @@ def footprint(
     if kind.hybrid:
         shards = group
     return _fsdp(config, sizes, ranks, shards, mixed, rounds, gather_once)
+
+
+def with_owners(
+    config: BackendConfig, sizes: Sizes, part: Part, plan: OptimizerPlan, ranks: int
+) -> tuple[Sizes, Footprint]:
+    """`sizes` without the state of the tensors that are stepped whole, and what those add on the fullest rank."""
+    kind = BACKENDS[config.name]
+    replicated = kind.engine == "ddp" or (kind.engine == "fsdp" and not sizes.shard)
+    spread_state = kind.engine == "ddp" and kind.shards_optimizer_state
+    groups = plan.not_elementwise()
+    if replicated:
+        groups = plan.worth_spreading(spread_state)
+    if not groups:
+        return sizes, Footprint()
+    shapes = {name: tuple(parameter.shape) for name, parameter in part.parameters().items()}
+    load = owners_load(plan, groups, shapes, ranks)
+    others = replace(sizes, slot_bytes=load.other_slot_bytes)
+    if spread_state:  # which sends the stepped weights in any case
+        return others, Footprint(optimizer=load.state)
+    if replicated:
+        return others, Footprint(optimizer=load.state, sent=load.total * _share_sent(ranks))
+
+    held = 2 * load.call  # with the gradients
+    messages = 0
+    if ranks > 1:
+        messages = 2 * load.bucket  # on their way out, and in
+    sent = 3 * load.total / ranks * _share_sent(ranks)  # weights and gradients there, and weights back
+    if kind.offload:
+        return others, Footprint(host=load.state + held, buffers=messages, sent=sent, moved=2 * sent)
+    return others, Footprint(optimizer=load.state, buffers=held + messages, sent=sent)
 
 
 def deepspeed_tuning(config: BackendConfig) -> dict[str, Any]:

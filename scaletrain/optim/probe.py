@@ -127,7 +127,7 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
             slots=tuple((tuple(tensor.shape), tensor.itemsize) for tensor in tensors),
         )
         needed_slots = set()
-        if same_when_cut:  # other classes choose their slots by a parameter's shape
+        if method.elementwise or (same_when_cut and not familiar):  # others choose slots by a parameter's shape
             needed_slots = {slot for slot, value in state.items() if type(value) in (torch.Tensor, int, float)}
         traits.append(GroupTraits(method, settings, _counters(state, device), needed_slots, running_keys))
     return traits

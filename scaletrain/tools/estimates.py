@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from scaletrain.backends import shards_frozen
-from scaletrain.backends.footprint import Footprint, footprint
+from scaletrain.backends.footprint import Footprint, Sizes, footprint, with_owners
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.mesh import Mesh
 from scaletrain.tools.tracing import Survey
@@ -137,12 +138,21 @@ class Estimate:
         group = self._group_size()
         rounds = self._rounds(micro)
         footprints = {}
-        for name, sizes in self.survey.sizes.items():
+        for name, (sizes, on_owners) in self._sizes_and_owners.items():
             backend = self.backend
             if not sizes.trainable and not shards_frozen(backend, self.ranks):
                 backend = BackendConfig()
-            footprints[name] = footprint(backend, sizes, self.ranks, group, self.mixed, rounds, self.gather_once)
+            usual = footprint(backend, sizes, self.ranks, group, self.mixed, rounds, self.gather_once)
+            footprints[name] = usual + on_owners
         return footprints
+
+    @cached_property
+    def _sizes_and_owners(self) -> dict[str, tuple[Sizes, Footprint]]:
+        """Whole tensors don't divide evenly, so their optimizer state is counted apart."""
+        found = {name: (sizes, Footprint()) for name, sizes in self.survey.sizes.items()}
+        for part, plan in self.survey.optimizers:
+            found[part.name] = with_owners(self.backend, self.survey.sizes[part.name], part, plan, self.ranks)
+        return found
 
     def _rounds(self, micro: int) -> int:
         """The micro-batches in a step."""

@@ -9,10 +9,7 @@ from scaletrain.backends.optimizers.model_use import Create
 
 
 class CombinedOptimizer(torch.optim.Optimizer):
-    """Shares its `groups` with its `members`. Each of `recipes` creates one, from the groups at the given places.
-
-    Where only some classes have `betas`, it offers schedulers a `momentum`, which those get as their first beta.
-    """
+    """Shares its `groups` with its `members`. Each of `recipes` creates one, from the groups at the given places."""
 
     def __init__(self, recipes: Sequence[tuple[Create, Sequence[int]]], groups: list[dict[str, Any]]) -> None:
         self.members: list[torch.optim.Optimizer] = []
@@ -29,10 +26,6 @@ class CombinedOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for member in self.members:
-            if "betas" in member.defaults and "momentum" not in member.defaults:
-                for group in member.param_groups:
-                    first, *others = group["betas"]
-                    group["betas"] = (group.pop("momentum", first), *others)
             if any(group["params"] for group in member.param_groups):
                 member.step()
 
@@ -85,12 +78,4 @@ class _CombinedState(MutableMapping[Any, Any]):
 def _shared_defaults(members: Sequence[torch.optim.Optimizer]) -> dict[str, Any]:
     """torch's schedulers look here for the keys that they may read and write in every group."""
     first = members[0].defaults
-    shared = {key: value for key, value in first.items() if all(key in member.defaults for member in members)}
-    if "betas" in shared:
-        return shared
-    for member in members:
-        if "momentum" in member.defaults:
-            shared.setdefault("momentum", member.defaults["momentum"])
-        elif "betas" in member.defaults:
-            shared.setdefault("momentum", member.defaults["betas"][0])
-    return shared
+    return {key: value for key, value in first.items() if all(key in member.defaults for member in members)}
