@@ -83,7 +83,6 @@ class OwnCheckpoint(PartlyLabelled):
 
 class Penalised(jobs.PenaltyGan):
     optimizer = jobs.SGD | {"lr": 0.01}
-    unsharded = ("d",)
 
     def modules(self):
         return {"g": Net(), "d": nn.Sequential(Net(3), nn.Tanh(), nn.Linear(3, 1))}
@@ -276,6 +275,34 @@ def test_beside_a_batch_loss_and_inference(ranks, tmp_path, backend, micro):
     changes = {"batch_size": 9, "micro_batch_size": micro, "steps": 3, "activation_checkpointing": True}
     train(ranks(3), job, tmp_path, backend, task=Contrastive, **changes)
     assert distance(weights(tmp_path), named_weights(job, models)) < 1e-5
+
+
+class Routed(PartlyLabelled):
+    """Only the labelled examples go through a block that lies between BatchNorm layers."""
+
+    def modules(self):
+        net = Net()
+        net.extra = jobs.Block(18)
+        return {"net": net}
+
+    def loss(self, models, batch, cache):
+        net, chosen = models["net"], batch["label"].bool()
+        features = net.features(batch["z"])
+        if chosen.any():
+            features = features.index_put((chosen,), net.extra(features[chosen]))
+        errors = (net.head(net.flat(net.neck(features))) - batch["x"]).square().mean(1)
+        return (errors * batch["label"]).sum() / batch["label"].sum()
+
+
+class Branching(JobTask):
+    def models(self):
+        return {"net": st.Model(self.job.build()["net"], blocks=[Residual, jobs.Block], branching=True)}
+
+
+@pytest.mark.parametrize(("backend", "recomputes"), thinned(product(ENGINES, [False, True]), [("fsdp", False)]))
+def test_ranks_may_branch_between_the_layers(ranks, tmp_path, backend, recomputes):
+    train(ranks(3), Routed(), tmp_path, backend, task=Branching, activation_checkpointing=recomputes)
+    assert_plain(Routed(), tmp_path)
 
 
 class Straying(Normalised):

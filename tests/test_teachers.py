@@ -169,6 +169,13 @@ def test_its_own_weights_and_the_meta_device(ranks, tmp_path, backend, meta):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("backend", ["fsdp", "zero2", "zero3"])
+def test_beside_branching(ranks, tmp_path, backend):
+    ranks(2).run(train, Byol(branching=True), tmp_path, backend)
+    assert_plain(tmp_path)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["ddp", "fsdp"])
 def test_compiled(ranks, tmp_path, backend):
     ranks(2).run(train, Byol(), tmp_path, backend, compile=True)

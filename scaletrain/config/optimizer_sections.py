@@ -181,7 +181,7 @@ class GroupConfig(OpenSection):
     ndim: Annotated[list[Natural], BeforeValidator(listed), Field(min_length=1)] | None = None
     """Only parameters with this many dimensions, or with one of several such numbers."""
     type: str | None = None
-    """An optimizer class for this group alone."""
+    """An optimizer class for this group alone, as for [Muon beside AdamW](optimizers.md)."""
 
 
 class OptimizerConfig(OpenSection):
