@@ -7,6 +7,7 @@ from itertools import chain, product
 from typing import ClassVar
 from unittest.mock import patch
 
+import branching_jobs
 import habits
 import optimizers
 import pytest
@@ -87,6 +88,7 @@ def assert_plain(chosen, folder, job=JOB):
 
 LAYOUTS = [(size, backend, name) for size in (1, 2, 3) for backend in BACKENDS for name in CHOICES]
 USUAL_LAYOUTS = [*diagonal([2, 3, 2, 1], BACKENDS, list(CHOICES)), (2, "fsdp", "late"), (2, "zero2", "late")]
+USUAL_LAYOUTS += [(1, "fsdp", "factored")]  # it replaces `.data`, and one rank's shard of a vector looks whole
 
 
 @pytest.mark.parametrize(("size", "backend", "name"), thinned(LAYOUTS, USUAL_LAYOUTS))
@@ -347,6 +349,13 @@ def test_a_parameter_that_a_step_leaves_unused_is_left_alone(ranks, tmp_path, ba
     job = jobs.TwoHeads(rare=(*range(7), *range(14, 21)), clip=0.5)
     ranks(2).run(train, CHOICES["muon"], tmp_path, backend, job)
     assert_plain(CHOICES["muon"], tmp_path, job)
+
+
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["zero3"]))
+def test_with_ranks_that_take_different_paths(ranks, tmp_path, backend):
+    job = branching_jobs.Routes(seed=2)
+    ranks(2).run(train, CHOICES["late"], tmp_path, backend, job)
+    assert_plain(CHOICES["late"], tmp_path, job)
 
 
 @pytest.mark.parametrize(

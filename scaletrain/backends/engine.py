@@ -277,7 +277,8 @@ class Engine(ABC):
         device = self.world.device
         if self.offloaded:
             device = torch.device("cpu")
-        self._on_owners = WholeTensors(self.plan, groups, self.values, self.world, device)
+        replicated = [name for name in self.trainable if self.values[name].view is self.parameters[name]]
+        self._on_owners = WholeTensors(self.plan, groups, self.values, replicated, self.world, device)
         if self.world.size > 1:
             self.title += ", whole tensors on owner ranks"
         return self._on_owners.optimizer

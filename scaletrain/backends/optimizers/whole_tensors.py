@@ -5,7 +5,7 @@ a call of its `step` they hold the tensors that this rank owns: the same objects
 So `optimizer.state` has one key for a tensor at all times, and its entry is whole and on the owner alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -28,13 +28,17 @@ from scaletrain.pieces import Piece
 
 
 class WholeTensors:
-    """Creates the plan's optimizer, and steps its `groups` on owner ranks. Their state is kept on `device`."""
+    """Creates the plan's optimizer, and steps its `groups` on owner ranks. Their state is kept on `device`.
+
+    The pieces of the `replicated` parameters are the models' own tensors, so their owners step them in place.
+    """
 
     def __init__(
         self,
         plan: OptimizerPlan,
         groups: Sequence[int],
         values: Mapping[str, Piece],
+        replicated: Collection[str],
         world: World,
         device: torch.device,
     ) -> None:
@@ -50,7 +54,7 @@ class WholeTensors:
             self.owners |= assignment.owners
         self._tensors = {name: values[name].view for name in self.owners}
         self._ids = set(map(id, self._tensors.values()))
-        self._replicated = {name for name in self.owners if _is_whole_everywhere(values[name], world)}
+        self._replicated = set(replicated)
         self._transfers = Transfers(values, self.owners, world)
 
         # A user's class may fail on an empty group, or not count that step. So it gets a scrap tensor instead.
@@ -102,7 +106,8 @@ class WholeTensors:
         for name, tensor in self._tensors.items():
             gradient = gradient_piece(name)
             if gradient is not None:
-                tensor.grad = gradient.to(tensor)  # it may be in 16 bits
+                gradient = gradient.to(tensor)  # it may be in 16 bits
+            tensor.grad = gradient
         scale_gradients(list(self._tensors.values()), factor, clip_value)
         with hooks_called_around(self.optimizer, self._inner_hooks):
             for assignment in self._assignments:
@@ -186,10 +191,6 @@ class WholeTensors:
 
     def _sharded(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name not in self._replicated]
-
-
-def _is_whole_everywhere(value: Piece, world: World) -> bool:
-    return value.replicas == world.size and tuple(value.view.shape) == value.shape
 
 
 def _among(tensors: Mapping[str, torch.Tensor | None], names: Sequence[str]) -> dict[str, torch.Tensor]:
