@@ -45,6 +45,7 @@ def photos(tmp_path):
     [
         ("classifier", "data", STEADY | {"task_args": {"size": 8, "width": 4}}, "net/accuracy"),
         ("pipeline", "data", {"task_args": {"size": 8}, "optimizers": {"denoiser": {"eps": 1e-3}}}, "classifier/lr"),
+        ("contrastive", "data", STEADY | {"task_args": {"size": 8, "width": 4}, "validation_split": 2}, "val/loss"),
         (
             "super-resolution",
             "images",

@@ -10,7 +10,7 @@ from loss_tasks import Terms, assert_near, assert_parity, train
 from thinning import diagonal, thinned
 
 import scaletrain as st
-from harness import config_for, distance, initial, rows, weights
+from harness import config_for, distance, examples_in, initial, rows, weights
 from ranks import BACKENDS, ENGINES
 
 JOB = Detector()
@@ -190,3 +190,11 @@ def count_by_hand(folder):
 
 def test_a_loss_knows_a_filler(ranks, tmp_path):
     assert ranks(3).run(count_by_hand, tmp_path) == [{0: 7, 1: 7, 2: 7, 3: 2, "evaluation": 23}] * 3
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples_in("docs/losses.md", "python"), {})
+    logged = {"detect": "val/boxes", "clip": "val/loss", "reinforce": "infer/reward"}
+    for run, name in logged.items():
+        assert rows(tmp_path / "runs" / run)[-1][name] > 0

@@ -1,0 +1,99 @@
+"""verify, the planner and the finders on tasks with a batch_loss, with terms, and with rollouts."""
+
+import pytest
+import torch
+from loss_jobs import Contrastive, Detector, Rollouts
+from loss_tasks import Generating, Terms, WholeBatch
+from thinning import thinned
+
+import scaletrain as st
+from harness import config_for
+from scaletrain.config.loading import load_config
+from scaletrain.launch.subprocesses import run_in_subprocesses
+from scaletrain.tools.tracing import survey
+
+pytestmark = pytest.mark.slow
+
+TASKS = {"batch_loss": WholeBatch(Contrastive()), "terms": Terms(Detector()), "rollouts": Generating(Rollouts())}
+
+
+@pytest.mark.parametrize("kind", thinned(TASKS, ["batch_loss"]))
+def test_verify_passes(tmp_path, kind):
+    task = TASKS[kind]
+    report = st.verify(config_for(task.job, tmp_path), task, backends=["fsdp"], steps=4)
+    assert report["passed"], report
+    assert report["runs"][-1]["name"].startswith("micro-batches of 1")
+
+
+@pytest.mark.full
+def test_verify_points_a_loss_that_compares_examples_to_batch_loss(tmp_path):
+    class InEachMicroBatch(WholeBatch):
+        def train_step(self, step):
+            step.update("net", lambda batch, ctx: self.job.terms(ctx.models, batch))
+
+    report = st.verify(config_for(Contrastive(), tmp_path), InEachMicroBatch(Contrastive()), backends=[], steps=2)
+    assert not report["passed"] and "batch_loss" in report["causes"][0]
+
+
+def surveyed(task, folder, **changes):
+    config = load_config(config_for(task.job, folder, **changes))
+
+    def figures(_):
+        return vars(survey(task, config, torch.float32)) | {"optimizers": None}
+
+    return run_in_subprocesses(figures, 1).result()
+
+
+def test_the_trace_of_a_batch_loss_covers_the_whole_batch(tmp_path):
+    small, large = (surveyed(TASKS["batch_loss"], tmp_path, batch_size=size) for size in (1000, 4000))
+    logits = 4 * 1000**2
+    assert 2 * logits < small["batch_loss_bytes"] < 8 * logits and not small["allocated"]
+    assert large["batch_loss_bytes"] == pytest.approx(16 * small["batch_loss_bytes"], rel=0.05)
+    assert large["activations"] == small["activations"]
+
+
+def test_the_trace_of_rollouts_has_their_cache_and_whole_weights(tmp_path):
+    found = surveyed(TASKS["rollouts"], tmp_path)
+    assert found["gathers_weights"] and found["kept"] == 8 * 8 + 6  # 8 tokens, and whether each new one is trained
+
+
+@pytest.mark.parametrize("kind", thinned(TASKS, ["terms"]))
+def test_the_plan_and_the_range_test_run(tmp_path, kind):
+    task = TASKS[kind]
+    config = config_for(task.job, tmp_path)
+    assert st.plan(config, task, ranks=2)["fsdp"]["without_checkpointing"]["activation_bytes"] > 0
+    assert len(st.find_lr(config, task, max_lr=0.01, steps=5)["curve"]) == 5
+
+
+class NeedsAllRows(WholeBatch):
+    """It runs out of memory with more than 5 examples in a micro-batch."""
+
+    def outputs(self, batch, ctx):
+        if len(batch["x"]) > 5:
+            raise MemoryError
+        return super().outputs(batch, ctx)
+
+    def batch_loss(self, outputs, ctx):
+        assert len(outputs["label"]) >= 24
+        return super().batch_loss(outputs, ctx)
+
+
+class NeedsAllCaches(Generating):
+    def train_step(self, step):
+        self.examples = 0
+        super().train_step(step)
+        assert self.examples >= 12
+
+    def generate(self, batch, ctx):
+        if len(batch["prompt"]) > 5:
+            raise MemoryError
+        self.examples += len(batch["prompt"])
+        return super().generate(batch, ctx)
+
+
+@pytest.mark.parametrize(
+    "task", [NeedsAllRows(Contrastive()), pytest.param(NeedsAllCaches(Rollouts()), marks=pytest.mark.full)]
+)
+def test_the_search_for_a_micro_batch_size_tries_whole_batches(tmp_path, task):
+    found = st.find_batch_size(config_for(task.job, tmp_path, "fsdp", batch_size=24), task, nproc=2)
+    assert found["largest_fitting"] == 5
