@@ -109,6 +109,26 @@ class Detector(Job):
         return terms
 
 
+class NormalisedDetector(Detector):
+    """BatchNorm in the box head, so a micro-batch without boxes has a part in the others' term."""
+
+    def modules(self):
+        models = super().modules()
+        models["net"]["boxes"].insert(2, nn.BatchNorm1d(7, eps=0.1))
+        return models
+
+
+class SeparateBoxes(Detector):
+    """The box head has an optimizer of its own, which some steps give no gradient at all."""
+
+    def modules(self):
+        net = super().modules()["net"]
+        return {"net": net, "boxes": net.pop("boxes")}
+
+    def loss(self, models, batch):
+        return super().loss({"net": {**models["net"], "boxes": models["boxes"]}}, batch)
+
+
 class Rollouts(Job):
     """Each prompt is continued greedily for 1 to 6 tokens, so micro-batches make different numbers of forwards."""
 

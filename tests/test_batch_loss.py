@@ -33,9 +33,9 @@ def test_a_head_with_blocks_and_buffers_sees_the_whole_batch_once(ranks, tmp_pat
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("job", [JOB, SeparateHead()], ids=["root", "blocks"])
-def test_replicas_of_shards(ranks, tmp_path, job):
-    ranks(4).run(train, WholeBatch(job), tmp_path, "hsdp", micro_batch_size=1)
+@pytest.mark.parametrize(("job", "branching"), [(JOB, False), (SeparateHead(), True)], ids=["root", "blocks"])
+def test_replicas_of_shards(ranks, tmp_path, job, branching):
+    ranks(4).run(train, WholeBatch(job, model={"branching": branching}), tmp_path, "hsdp", micro_batch_size=1)
     assert_parity(job, tmp_path)
 
 
@@ -58,6 +58,7 @@ SETTINGS = {
     thinned([(setting, backend) for setting in SETTINGS for backend in ENGINES], [("checkpointing", "zero3")]),
 )
 def test_with_other_settings(ranks, tmp_path, setting, backend):
+    ranks(2).run(torch.compiler.reset)
     ranks(2).run(train, WholeBatch(JOB), tmp_path, backend, **SETTINGS[setting])
     assert_parity(JOB, tmp_path)
 

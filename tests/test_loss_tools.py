@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss_jobs import Contrastive, Detector, Rollouts
+from loss_jobs import Contrastive, Detector, NormalisedDetector, Rollouts
 from loss_tasks import Generating, Terms, WholeBatch
 from thinning import thinned
 
@@ -33,6 +33,20 @@ def test_verify_points_a_loss_that_compares_examples_to_batch_loss(tmp_path):
 
     report = st.verify(config_for(Contrastive(), tmp_path), InEachMicroBatch(Contrastive()), backends=[], steps=2)
     assert not report["passed"] and "batch_loss" in report["causes"][0]
+
+
+class OwnLayers(NormalisedDetector):
+    def modules(self):
+        return {"net": torch.nn.SyncBatchNorm.convert_sync_batchnorm(super().modules()["net"])}
+
+
+@pytest.mark.parametrize("own_layers", thinned([False, True], [False]))
+def test_verify_passes_synchronised_batch_norm(tmp_path, own_layers):
+    job = OwnLayers() if own_layers else NormalisedDetector()
+    config = config_for(job, tmp_path, batch_size=8, sync_batchnorm=not own_layers)
+    report = st.verify(config, Terms(job), backends=["fsdp"], steps=2)
+    assert report["passed"], report
+    assert report["runs"][-1]["name"].startswith("micro-batches of 4 in one process")
 
 
 def surveyed(task, folder, **changes):

@@ -36,6 +36,7 @@ SETTINGS = {
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_with_other_settings(ranks, tmp_path, setting, backend):
+    ranks(2).run(torch.compiler.reset)
     ranks(2).run(train, Generating(JOB), tmp_path, backend, **SETTINGS[setting])
     assert_parity(JOB, tmp_path)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from loss_jobs import Detector, plain_loop
+from loss_jobs import Detector, NormalisedDetector, SeparateBoxes, plain_loop
 from loss_tasks import Terms, assert_near, assert_parity, train
 from thinning import diagonal, thinned
 
@@ -30,6 +30,19 @@ def test_a_term_may_be_missing_where_its_count_is_zero(ranks, tmp_path, backend)
     assert_parity(job, tmp_path)
 
 
+@pytest.mark.parametrize("backend", thinned(BACKENDS, ["fsdp"]))
+def test_an_optimizer_whose_only_term_counts_nothing_is_left_alone(ranks, tmp_path, backend):
+    ranks(2).run(train, Terms(SeparateBoxes()), tmp_path, backend)
+    assert_parity(SeparateBoxes(), tmp_path)
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp"]))
+def test_with_synchronised_batch_norm(ranks, tmp_path, backend):
+    job = NormalisedDetector()
+    ranks(2).run(train, Terms(job), tmp_path, backend, micro_batch_size=4, sync_batchnorm=True)
+    assert_parity(job, tmp_path)
+
+
 def test_it_resumes_on_other_backends(ranks, tmp_path):
     for size, backend, stop in [(2, "zero2", 1), (3, "fsdp", 4), (1, "ddp", 6)]:
         ranks(size).run(train, Terms(JOB), tmp_path, backend, stop_at_step=stop)
@@ -43,6 +56,7 @@ SETTINGS = {"checkpointing": {"activation_checkpointing": True}, "compile": {"co
     ("setting", "backend"), thinned([(s, b) for s in SETTINGS for b in ENGINES], [("checkpointing", "fsdp")])
 )
 def test_with_other_settings(ranks, tmp_path, setting, backend):
+    ranks(2).run(torch.compiler.reset)
     ranks(2).run(train, Terms(JOB), tmp_path, backend, **SETTINGS[setting])
     assert_parity(JOB, tmp_path)
 

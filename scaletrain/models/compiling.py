@@ -19,6 +19,8 @@ from scaletrain.torch_internals import (
     wrap_module_call,
 )
 
+_TORCHS_RECOMPILE_LIMIT = 8
+
 
 class Compiler:
     """Applies `torch.compile` to a task's models and its loss, a region at a time.
@@ -75,6 +77,12 @@ class Compiler:
 
         compiled.__qualname__ = getattr(function, "__qualname__", "The function")  # for error messages
         return compiled
+
+
+def allow_passes_without_gradients() -> None:
+    """Each graph is then compiled twice. Past torch's limit a rank would run eagerly, and out of step with the rest."""
+    if torch.compiler.config.recompile_limit == _TORCHS_RECOMPILE_LIMIT:
+        torch.compiler.config.recompile_limit = 2 * _TORCHS_RECOMPILE_LIMIT
 
 
 def _call(function: LossFunction, batch: Any, ctx: Context) -> Loss:

@@ -24,6 +24,7 @@ from scaletrain.tools.automatic import train
 from scaletrain.torch_internals import BatchNormBase
 from scaletrain.trainer.tasks import build_task
 
+_SYNCED = "synchronised BatchNorm"  # a note
 _CHUNK = 2**22  # values that are compared at a time
 
 
@@ -34,6 +35,8 @@ class Trials:
         self._task = task
         self._folder = folder
         self._steps = steps
+        self._nproc = nproc
+        self._synced = config.sync_batchnorm  # its statistics are those of all ranks' micro-batches
         self._batch = config.batch_size
         self._micro = math.ceil(config.batch_size / nproc)
         if isinstance(config.micro_batch_size, int):
@@ -56,6 +59,23 @@ class Trials:
         """A run that stops before its first step. `compare` measures from it how far the weights moved."""
         self.run("start", max_minutes=1e-9)
 
+    def run_reference(self) -> tuple[str, list[str]]:
+        """Make the run that others are compared with, twice. Returns its name, and its notes.
+
+        It is one process's, unless synchronised BatchNorm makes the training depend on the number of ranks.
+        """
+        name = "one process"
+        nproc = 1
+        if self._synced:
+            name = f"ddp on {self._nproc}"
+            nproc = self._nproc
+        notes = self.run(name, nproc)
+        if _SYNCED in notes and not self._synced:  # by the model's own layers
+            self._synced = True
+            return self.run_reference()
+        self.run(f"{name}, again", nproc)
+        return name, notes
+
     def run(
         self, name: str, nproc: int = 1, resumed: bool = False, no_dropout: bool = False, **changes: Any
     ) -> list[str]:
@@ -66,7 +86,7 @@ class Trials:
         def train_until(stop: int, note: Note) -> None:
             loaded = load_config(config | {"stop_at_step": stop})
             seed_all(loaded.seed)
-            train(loaded, _observed(build_task(loaded, self._task), note, no_dropout))
+            train(loaded, _observed(build_task(loaded, self._task), note, no_dropout, loaded.sync_batchnorm))
 
         if resumed:  # in fresh processes, as a real resume is
             run_in_subprocesses(partial(train_until, self._steps // 2), nproc).result()
@@ -76,6 +96,8 @@ class Trials:
 
     def split_differently(self) -> dict[str, Any] | None:
         """Compare two micro-batch sizes, with dropout off. None if the loss still draws noise."""
+        if self._synced:
+            return self._join_ranks()
         other = min(self._micro, self._batch) // 2 or 2
         if self._base.get("micro_batch_tokens"):
             other = 1
@@ -83,6 +105,17 @@ class Trials:
         if "noise" in self.run("no dropout", no_dropout=True):
             return None
         self.run(name, no_dropout=True, micro_batch_size=other)
+        return self.compare(name, "no dropout")
+
+    def _join_ranks(self) -> dict[str, Any] | None:
+        """The one other split that gives synchronised BatchNorm the same examples: a round as one micro-batch."""
+        if "noise" in self.run("no dropout", self._nproc, no_dropout=True):
+            return None
+        joined: dict[str, Any] = {"micro_batch_size": self._micro * self._nproc}
+        if self._base.get("micro_batch_tokens"):
+            joined["micro_batch_tokens"] = self._base["micro_batch_tokens"] * self._nproc
+        name = f"micro-batches of {joined['micro_batch_size']} in one process, no dropout"
+        self.run(name, no_dropout=True, **joined)
         return self.compare(name, "no dropout")
 
     def compare(self, name: str, reference: str) -> dict[str, Any]:
@@ -155,8 +188,8 @@ def _relative_gap(actual: float | None, expected: float | None) -> float:
     return abs(actual - expected) / max(actual, expected)
 
 
-def _observed(task: Task, note: Note, no_dropout: bool) -> Task:
-    """Has each loss report what bears on a difference: "BatchNorm", "noise" and "count"."""
+def _observed(task: Task, note: Note, no_dropout: bool, sync_batchnorm: bool) -> Task:
+    """Has each loss report what bears on a difference: BatchNorm of either kind, "noise" and "count"."""
     train_step = task.train_step
     noted = set()
 
@@ -169,7 +202,8 @@ def _observed(task: Task, note: Note, no_dropout: bool) -> Task:
         for model in ctx.models.values():
             for module in model.modules():
                 if isinstance(module, BatchNormBase) and module.training:
-                    note_once("BatchNorm")
+                    is_synced = sync_batchnorm or isinstance(module, torch.nn.SyncBatchNorm)
+                    note_once(_SYNCED if is_synced else "BatchNorm")
                 # cuDNN's RNNs have no backward in eval mode.
                 if no_dropout and not isinstance(module, BatchNormBase | torch.nn.RNNBase):
                     module.training = False

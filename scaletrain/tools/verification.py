@@ -24,7 +24,7 @@ _ONE_GPU = (
 _CAUSES = {
     "randomness": "unseeded randomness: two identical runs differ. Draw from torch, NumPy or `random`, not from a "
     "generator of your own, the clock or the order of a set. On a GPU, a kernel may also be nondeterministic.",
-    "BatchNorm": "BatchNorm, which sees one micro-batch at a time. Use GroupNorm or LayerNorm.",
+    "BatchNorm": "BatchNorm, which sees one micro-batch at a time. Use GroupNorm or LayerNorm, or set sync_batchnorm.",
     "count": "a missing `count`: if the loss is a mean over tokens, or anything but examples, return their number from "
     "count(batch). Otherwise the loss is a sum, or compares examples with each other, which takes a batch_loss.",
     "coupling": "a loss that is not a mean over what `count` counts, or that compares examples with each other. "
@@ -43,6 +43,8 @@ def verify(
     tolerance: float | None = None,
 ) -> dict[str, Any]:
     """`passed`, the `runs` with their differences from one process, and the likely `causes`.
+
+    With synchronised BatchNorm, the differences are from ddp on `nproc` ranks.
 
     Args:
         nproc: The ranks that each backend runs on. Default: 2, or 1 on a machine with one GPU.
@@ -64,14 +66,12 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="scaletrain-verify-") as scratch:
         trials = Trials(config, task, Path(scratch), steps, nproc)
         trials.save_first_weights()
-        notes = trials.run("one process")
+        reference, notes = trials.run_reference()
         if tolerance is None:
-            tolerance = _TOLERANCES.get(trials.precision("one process"), _LOOSE)
-        runs = [trials.compare("one process", "one process")]
-        trials.run("one process, again")
-        runs.append(trials.compare("one process, again", "one process"))
+            tolerance = _TOLERANCES.get(trials.precision(reference), _LOOSE)
+        runs = [trials.compare(reference, reference), trials.compare(f"{reference}, again", reference)]
         for layout in layouts:
-            runs.append(_try_backend(trials, layout, nproc))
+            runs.append(_try_backend(trials, layout, nproc, reference))
         split = trials.split_differently()
         if split:
             runs.append(split)
@@ -96,11 +96,11 @@ def default_ranks() -> int:
     return 2
 
 
-def _try_backend(trials: Trials, backend: BackendConfig, nproc: int) -> dict[str, Any]:
+def _try_backend(trials: Trials, backend: BackendConfig, nproc: int, reference: str) -> dict[str, Any]:
     name = f"{backend.name} on {nproc}, resumed"
     try:
         trials.run(name, nproc, resumed=True, backend=given_values(backend))
-        return trials.compare(name, "one process")
+        return trials.compare(name, reference)
     except ScaletrainError as error:
         return {"name": name, "error": str(error)}
 

@@ -10,6 +10,7 @@ import torch
 from scaletrain.backends import MicroPass
 from scaletrain.data.batches import LocalBatch
 from scaletrain.errors import UsageError
+from scaletrain.models.compiling import allow_passes_without_gradients
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.profiling import phase
 from scaletrain.task import Context, describe
@@ -102,6 +103,8 @@ class Passes:
         """Call `visit` with each slot. Every rank must call this."""
         module = self._module
         errors: list[Exception] = []
+        if module.config.compile:
+            allow_passes_without_gradients()
 
         def visit_all() -> None:
             try:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from scaletrain.backends.batch_norm.graph import ancestors, fed_by_other_ranks
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics.log import MetricsLog
@@ -148,21 +149,11 @@ def _summed(counts: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def _silence(terms: Sequence[torch.Tensor], but: Sequence[torch.Tensor]) -> None:
     """Make the operations that only `terms` depend on pass exact zeros back. A weight of zero would let NaN through."""
-    for node in _graph_of(terms, without=_graph_of(but, without=set())):
+    nodes = ancestors(term.grad_fn for term in terms) - ancestors(term.grad_fn for term in but)
+    # Synchronised BatchNorm passes on the gradients of the ranks on which such a term does count.
+    for node in nodes - fed_by_other_ranks(nodes):
         if node.next_functions:  # the others are leaves, which outlive this graph
             node.register_hook(_zeros)
-
-
-def _graph_of(tensors: Sequence[torch.Tensor], without: set[Any]) -> set[Any]:
-    """The autograd nodes behind `tensors`."""
-    found = set()
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in found and node not in without:
-            found.add(node)
-            pending += [child for child, _ in node.next_functions]
-    return found
 
 
 def _zeros(gradients: tuple[torch.Tensor | None, ...], _: Any) -> tuple[torch.Tensor | None, ...]:
