@@ -68,6 +68,21 @@ class SeparateHead(Contrastive):
         return models["head"]
 
 
+class Unpaired(SeparateHead):
+    """Only the examples of one class have a right side, so some micro-batches skip that encoder."""
+
+    def outputs(self, models, batch):
+        net = models["net"]
+        paired = batch["label"] == 1
+        right = batch["z"][:, :3].clone()
+        if paired.any():
+            right[paired] = net.right(batch["z"][paired])
+        return {"left": net.left(batch["x"]), "right": right, "label": batch["label"], "even": batch["even"]}
+
+    def examples(self):
+        return [example | {"label": int(i in (1, 12, 14))} for i, example in enumerate(super().examples())]
+
+
 class Detector(Job):
     """Examples 0 to 3 and 6 have no box, and nor has any of the second and the last batch of an epoch.
 

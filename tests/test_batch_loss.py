@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss_jobs import Contrastive, SeparateHead, Towers, plain_loop
+from loss_jobs import Contrastive, SeparateHead, Towers, Unpaired, plain_loop
 from loss_tasks import WholeBatch, assert_near, assert_parity, train
 from thinning import diagonal, matrix, thinned
 from torch import nn
@@ -63,10 +63,10 @@ def test_with_other_settings(ranks, tmp_path, setting, backend):
     assert_parity(JOB, tmp_path)
 
 
-@pytest.mark.parametrize(("backend", "micro"), thinned([(b, m) for b in ENGINES for m in (2, 4)], [("ddp", 4)]))
-def test_in_a_branching_model(ranks, tmp_path, backend, micro):
-    ranks(2).run(train, WholeBatch(JOB, model={"branching": True}), tmp_path, backend, micro_batch_size=micro)
-    assert_parity(JOB, tmp_path)
+@pytest.mark.parametrize(("backend", "micro"), thinned([(b, m) for b in BACKENDS for m in (2, 4)], [("fsdp", 4)]))
+def test_micro_batches_may_skip_an_encoder(ranks, tmp_path, backend, micro):
+    ranks(2).run(train, WholeBatch(Unpaired(), model={"branching": True}), tmp_path, backend, micro_batch_size=micro)
+    assert_parity(Unpaired(), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,13 @@ def test_with_other_settings(ranks, tmp_path, setting, backend):
     assert_parity(JOB, tmp_path)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ENGINES)
+def test_in_a_branching_model(ranks, tmp_path, backend):
+    ranks(2).run(train, Generating(JOB, model={"branching": True}), tmp_path, backend)
+    assert_parity(JOB, tmp_path)
+
+
 def own_loop(folder, backend, stop):
     task = Generating(JOB)
     with st.Trainer(config_for(JOB, folder, backend, stop_at_step=stop), task) as trainer:

@@ -45,9 +45,7 @@ class Replay:
         self._metrics_log = metrics_log
         self._fn = fn
         self._batch_loss = batch_loss
-        # A rank's only micro-batch needs no first pass. But where paths may differ, a rank that is gathering outputs
-        # inside its forward would miss the collectives of the blocks that it has skipped.
-        self._replays = len(passes) > 1 or module.models.branching
+        self._replays = len(passes) > 1  # a rank's only micro-batch can keep its graph while the outputs are gathered
         self._table: Table
         self._logged: list[tuple[dict[str, Any], float]] = []  # by each micro-batch, with its weight
         self._records: list[Record] = []  # of the loss
@@ -93,7 +91,7 @@ class Replay:
             self._around_loss.append(self._buffers())
         else:
             self._passes.end_forwards()
-            self._module.backend.end_pass()
+            self._module.backend.end_pass()  # a rank on a longer path may need this one for its blocks first
             self._table = Table([columns], self._passes.batch, self._world)
         outputs = as_outputs(self._table.joined_to(columns))
         ctx = self._passes.batch_context()
