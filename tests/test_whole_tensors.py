@@ -23,6 +23,8 @@ from harness import ROOT, JobTask, config_for, distance, initial, newest, stored
 from ranks import BACKENDS, ENGINES
 from scaletrain.backends.optimizers import owners
 from scaletrain.cli import main
+from scaletrain.config.loading import load_config
+from scaletrain.tools.planner import plan_here
 from standin import stand_in
 
 JOB = jobs.LanguageModel()
@@ -198,10 +200,15 @@ class WithStableEmbedding(jobs.Regression):
 
 
 def train_with_a_stable_embedding(folder, backend):
-    train(rounding_choice("8bit"), folder, backend, WithStableEmbedding(), steps=1)
+    import bitsandbytes
+
+    try:
+        train(rounding_choice("8bit"), folder, backend, WithStableEmbedding(), steps=1)
+    finally:  # it remembers the layer's place in the groups, for all later optimizers of the process
+        bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
 
 
-@pytest.mark.parametrize("backend", thinned(ENGINES, ["fsdp"]))
+@pytest.mark.parametrize("backend", thinned([*ENGINES, "ddp-zero1"], ["fsdp"]))
 def test_a_layer_that_asks_bitsandbytes_for_32_bits_gets_them(ranks, tmp_path, backend):
     ranks(2).run(train_with_a_stable_embedding, tmp_path, backend)
     _, tensors = stored(newest(tmp_path))
@@ -417,8 +424,24 @@ def test_the_plan_counts_the_fullest_owners_state(ranks, tmp_path, name):
     assert report["fsdp-offload"]["optimizer_bytes"] == 0
 
     on_shards = st.plan(config_for(job, tmp_path, optimizer={"type": "SGD"}), JobTask(job), ranks=3)
-    assert report["fsdp"]["buffers_bytes"] - on_shards["fsdp"]["buffers_bytes"] >= 8 * 267 * 271
     assert report["fsdp-offload"]["host_bytes"] - on_shards["fsdp-offload"]["host_bytes"] >= 8 * 267 * 271
+
+
+def test_the_plan_counts_a_bucket_or_else_an_owners_whole_share(tmp_path):
+    def buffers(name):
+        config = config_for(job, tmp_path, optimizer=CHOICES[name].section(job))
+        with patch.object(owners, "BUCKET", 100 * 100):
+            return plan_here(load_config(config), JobTask(job), 2, None)["fsdp"]["buffers_bytes"]
+
+    class Deep(jobs.Regression):
+        def modules(self):
+            blocks = [nn.Sequential(nn.Linear(100, 100, bias=False)) for _ in range(20)]
+            return {"net": nn.Sequential(nn.Linear(5, 100), *blocks, nn.Linear(100, 5))}
+
+    job = Deep()
+    matrix = 4 * 100 * 100
+    assert 4 * matrix <= buffers("late") < 6 * matrix
+    assert buffers("counting") >= (2 * 10 + 2) * matrix
 
 
 @pytest.mark.full

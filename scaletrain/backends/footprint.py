@@ -49,6 +49,7 @@ class Footprint:
     freed: float = 0  # the part of `gradients` that is absent in the first forward of an update
     sent: float = 0  # in an update
     moved: float = 0  # to and from the host, in an update
+    stepping: float = 0  # whole tensors during the optimizer's step, when the buffers and activations are gone
 
     def __add__(self, other: "Footprint") -> "Footprint":
         return Footprint(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -93,14 +94,14 @@ def with_owners(
     if replicated:
         return others, Footprint(optimizer=load.state, sent=load.total * _share_sent(ranks))
 
-    held = 2 * load.call  # with the gradients
+    held = 2 * max(load.kept, load.bucket)  # with the gradients
     messages = 0
     if ranks > 1:
         messages = 2 * load.bucket  # on their way out, and in
     sent = 3 * load.total / ranks * _share_sent(ranks)  # weights and gradients there, and weights back
     if kind.offload:
-        return others, Footprint(host=load.state + held, buffers=messages, sent=sent, moved=2 * sent)
-    return others, Footprint(optimizer=load.state, buffers=held + messages, sent=sent)
+        return others, Footprint(host=load.state + held, stepping=messages, sent=sent, moved=2 * sent)
+    return others, Footprint(optimizer=load.state, buffers=load.kept, stepping=held + messages, sent=sent)
 
 
 def deepspeed_tuning(config: BackendConfig) -> dict[str, Any]:

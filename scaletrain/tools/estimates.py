@@ -80,7 +80,7 @@ class Estimate:
             "weights_bytes": round(total.weights),
             "gradients_bytes": round(total.gradients),
             "optimizer_bytes": round(total.optimizer),
-            "buffers_bytes": round(total.buffers),
+            "buffers_bytes": round(max(total.buffers, total.stepping)),
             "host_bytes": round(total.host),
             "communicated_bytes": round(self._traffic(micro, "sent")),
             "checkpoint_bytes": round(checkpoint),
@@ -115,7 +115,8 @@ class Estimate:
             activations += total.casts
         if micro >= self.share:  # gradients then grow as the activations go
             activations -= total.freed
-        return total.state + total.buffers + max(0, activations) + self.share * self.survey.kept
+        passing = max(total.buffers + max(0, activations), total.stepping)
+        return total.state + passing + self.share * self.survey.kept
 
     def _seconds(self, micro: int, recompute: bool) -> float:
         flops = _MIXED_PRECISION_FLOPS if self.mixed else _FP32_FLOPS

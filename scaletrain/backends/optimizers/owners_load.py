@@ -14,7 +14,7 @@ class OwnersLoad:
 
     other_slot_bytes: float  # of the state that has no owner, for each trainable element
     state: int
-    call: int  # the weights that one call of the optimizer's step has
+    kept: int  # the weights that stay whole, for an optimizer whose step can't be divided
     bucket: int  # the weights that travel at a time
     total: int  # all owners' weights
 
@@ -22,13 +22,13 @@ class OwnersLoad:
 def owners_load(plan: OptimizerPlan, groups: Sequence[int], shapes: Shapes, ranks: int) -> OwnersLoad:
     """By the very assignment that a run makes for the tensors of `groups`."""
     owners: dict[str, int] = {}
-    call = 0
+    kept = 0
     bucket = 0
     for assignment in assign(plan, groups, shapes, ranks):
         owners |= assignment.owners
         bucket = max(bucket, *(_largest_share(assignment, names, shapes) for names in assignment.buckets))
         if not assignment.method.divisible:
-            call += _largest_share(assignment, list(assignment.owners), shapes)
+            kept += _largest_share(assignment, list(assignment.owners), shapes)
 
     state = [0] * ranks
     other_state = 0
@@ -41,7 +41,7 @@ def owners_load(plan: OptimizerPlan, groups: Sequence[int], shapes: Shapes, rank
             else:
                 other_state += method.state_bytes(shapes[name])
     total = sum(_bytes(shapes[name]) for name in owners)
-    return OwnersLoad(other_state / max(trainable, 1), max(state), max(call, bucket), bucket, total)
+    return OwnersLoad(other_state / max(trainable, 1), max(state), kept, bucket, total)
 
 
 def _largest_share(assignment: Assignment, names: Sequence[str], shapes: Shapes) -> int:

@@ -133,7 +133,7 @@ class WholeTensors:
 
     def _call(self, assignment: Assignment, buckets: list[list[str]]) -> None:
         if assignment.method.familiar:
-            buckets = [[name for name in bucket if self._tensors[name].grad is not None] for bucket in buckets]
+            buckets = [self._without_idle(bucket) for bucket in buckets]
         names = [name for bucket in buckets for name in bucket]
         pieces = {name: self._tensors[name].detach() for name in self._sharded(names)}
         gradients = {name: self._tensors[name].grad for name in pieces}
@@ -185,6 +185,10 @@ class WholeTensors:
         with forked_generators(self._world.device):
             torch.manual_seed(seed + self._world.rank)
             yield
+
+    def _without_idle(self, names: Sequence[str]) -> list[str]:
+        """A sharded tensor without a gradient isn't worth gathering."""
+        return [name for name in names if name in self._replicated or self._tensors[name].grad is not None]
 
     def _owned(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if self.owners[name] == self._world.rank]
