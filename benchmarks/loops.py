@@ -85,11 +85,12 @@ def raw_gan(work: Gan) -> None:
 
 
 class _TextTask(st.Task):
-    def __init__(self, work: Any) -> None:
+    def __init__(self, work: Any, branching: bool) -> None:
         self.work = work
+        self.branching = branching
 
     def models(self) -> dict[str, Any]:
-        return {"net": self.work.build}
+        return {"net": st.Model(self.work.build, branching=self.branching)}
 
     def data(self) -> dict[str, st.Data]:
         examples = self.work.examples
@@ -119,10 +120,10 @@ class _GanTask(_TextTask):
         return loss
 
 
-def through_scaletrain(backend: str, work: Work, **settings: Any) -> None:
+def through_scaletrain(backend: str, work: Work, branching: bool = False, **settings: Any) -> None:
     options, folder = work.options, work.world.on_main(tempfile.mkdtemp)
     config = {"output_dir": folder, "backend": backend, "precision": options.precision, "steps": work.steps}
     config |= {"batch_size": options.batch, "micro_batch_size": options.micro}
     config |= {"optimizer": {"lr": options.lr, "clip_norm": 1.0}}
-    st.train(config | settings, (_GanTask if isinstance(work, Gan) else _TextTask)(work))
+    st.train(config | settings, (_GanTask if isinstance(work, Gan) else _TextTask)(work, branching))
     work.world.on_main(lambda: shutil.rmtree(folder))

@@ -35,6 +35,9 @@ def contests(options: argparse.Namespace, world: World) -> dict[str, Contest]:
         partial(ddp, **budget),
         {"raw ddp": raw_ddp} | frameworks | grouped,
     )
+    for name in RAW:
+        one_path = partial(through_scaletrain, name)
+        found[f"branching-{name}"] = fixed, partial(one_path, branching=True), {"without branching": one_path}
     found["gan"] = Gan(options, world), ddp, {"raw ddp": raw_gan}
     sizes = {"layers": 1, "heads": 1, "width": 8, "context": 8, "batch": 2 * world.size, "micro": 2, "steps": 10}
     nothing = Text(argparse.Namespace(**vars(options) | sizes), world, ragged=False)
