@@ -15,7 +15,7 @@ from scaletrain.config.loading import load_config
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("tasks", "changing-models", "evaluation", "streams", "migrating", "performance")
+            for name in ("tasks", "changing-models", "evaluation", "streams", "migrating", "performance", "branching")
         ),
     ],
 )
