@@ -342,8 +342,6 @@ class LikeAParameter(Habit):
 
 
 class Penalty(Habit):
-    refused = {"zero3": "used outside its own module's call"}  # noqa: RUF012
-
     def loss(self, batch, step):
         return super().loss(batch, step) + 0.01 * sum(parameter.abs().sum() for parameter in self.net.parameters())
 
@@ -432,7 +430,7 @@ class ZeroGradInTheLoss(Habit):
 
 
 class BackwardInTheLoss(Habit):
-    refused = {"fsdp": "calls backward() itself", "zero2": "calls backward() itself", "zero3": "shard=False"}  # noqa: RUF012
+    refused = dict.fromkeys(SHARDED, "calls backward() itself")
 
     def loss(self, batch, step):
         self.net(batch["x"]).square().mean().backward()

@@ -178,8 +178,6 @@ class InnerFeaturesByHook(FeaturesByHook):
 
 
 class AdversarialInputs(Habit):
-    refused = {"zero3": "shard=False"}  # noqa: RUF012
-
     def loss(self, batch, step):
         inputs = batch["z"].clone().requires_grad_()
         (slope,) = torch.autograd.grad(F.mse_loss(self.net(inputs), batch["x"]), inputs)
@@ -200,8 +198,6 @@ class PerturbAndRestore(Habit):
 
 
 class ElasticWeights(Habit):
-    refused = {"zero3": "used outside its own module's call"}  # noqa: RUF012
-
     def prepare(self):
         self.anchors = {name: parameter.detach().clone() for name, parameter in self.net.named_parameters()}
 

@@ -53,12 +53,6 @@ def test_other_shapes_of_job(ranks, tmp_path, backend, job):
     assert_parity(job, tmp_path)
 
 
-@pytest.mark.parametrize(("recompute", "size", "backend"), matrix([False, True], [2, 3, 1], ["zero3", "zero3-offload"]))
-def test_gradient_penalty_on_zero3(ranks, tmp_path, size, backend, recompute):
-    ranks(size).run(train_job, jobs.PenaltyGan(), tmp_path, backend, activation_checkpointing=recompute)
-    assert_parity(jobs.PenaltyGan(), tmp_path)
-
-
 SETTINGS = {
     "recompute": {"activation_checkpointing": True},
     "gather_once": {"gather_once": True},

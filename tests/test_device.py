@@ -148,6 +148,7 @@ def test_one_process_trains_and_a_checkpoint_is_evaluated_on_its_own(tmp_path):
 SMALL = {"steps": 2, "batch_size": 4, "micro_batch_size": 2, "loader": {"workers": 0}, "eval": {"max_examples": 3}}
 RECIPES = {  # for each: task_args, a backend to start on, and one to resume on
     "gpt": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "zero3-offload", "hsdp"),
+    "gpt-muon": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "fsdp", "zero2-offload"),
     "gan": ({"noise": 4, "width": 8}, "fsdp", "zero2"),
     "classifier": ({"size": 8, "width": 4}, "ddp", "fsdp-offload"),
     "pipeline": ({"size": 8}, "zero1", "ddp-zero1"),

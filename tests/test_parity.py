@@ -115,18 +115,24 @@ def test_other_shapes_of_job(ranks, tmp_path, backend, job):
 
 @pytest.mark.parametrize(
     ("recompute", "size", "backend"),
-    matrix([False, True], [(1, "fsdp"), (2, "fsdp"), (2, "fsdp-offload"), (4, "hsdp"), (2, "zero2")]),
+    matrix(
+        [False, True],
+        [
+            (1, "fsdp"),
+            (2, "fsdp"),
+            (2, "fsdp-offload"),
+            (4, "hsdp"),
+            (2, "zero2"),
+            (2, "zero3"),
+            (1, "zero3"),
+            (3, "zero3-offload"),
+        ],
+    ),
 )
 def test_gradient_penalty_through_a_sharded_critic(ranks, tmp_path, size, backend, recompute):
     backend = {"name": "hsdp", "group_size": 2} if backend == "hsdp" else backend
     ranks(size).run(train_job, jobs.PenaltyGan(), tmp_path, backend, activation_checkpointing=recompute)
     assert_parity(jobs.PenaltyGan(), tmp_path)
-
-
-def test_gradient_penalty_on_zero3_names_the_fix(ranks, tmp_path):
-    outcomes = ranks(2).attempt(train_job, jobs.PenaltyGan(), tmp_path, "zero3")
-    assert "shard=False" in str(outcomes[0].error)
-    ranks(2).stop()
 
 
 @pytest.mark.parametrize(("backend", "job"), matrix(ENGINES, MAIN_JOBS), ids=named)

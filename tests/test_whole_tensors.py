@@ -331,9 +331,10 @@ def test_what_a_task_does_with_its_optimizer_has_its_plain_effect(ranks, tmp_pat
     test_habits.assert_plain(kind, tmp_path)
 
 
-def test_a_step_that_uses_the_models_own_parameters_is_refused(ranks, tmp_path):
-    error = ranks(1).attempt(train_habit, habits.ClampInAPatchedStep, tmp_path, "fsdp")[0].error
-    assert "uses a model's own parameters" in str(error)
+def test_a_step_that_uses_the_models_own_parameters_stays_on_shards(ranks, tmp_path):
+    ranks(2).run(train_habit, habits.ClampInAPatchedStep, tmp_path, "fsdp")
+    assert "gives it shards instead of whole tensors" in ranks(2).output
+    test_habits.assert_plain(habits.ClampInAPatchedStep, tmp_path)
 
 
 def test_state_across_parameters_is_refused_before_it_shows_in_the_weights(tmp_path):

@@ -3,8 +3,9 @@
 The `optimizer` section is shared by all optimizers, and `optimizers.<name>` overrides it for one.
 """
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,8 @@ from scaletrain.optim.groups import Group, as_read_by, check_conditions, check_s
 from scaletrain.optim.probe import GroupTraits, Traits, probe
 from scaletrain.optim.schedules import Schedule, build_schedule
 from scaletrain.task import Task, overrides
+
+log = logging.getLogger("scaletrain")
 
 _KERNEL_KEYS = {"fused", "foreach", "differentiable"}  # arguments that choose among torch's implementations
 
@@ -113,6 +116,8 @@ def _plan(
     check_conditions(where, as_read_by(kind, override.groups), [part])
     groups, members = _form_groups(part, as_read_by(kind, settings.groups), main, device, f"{where}.groups")
     traits = _traits(part, groups, members, device)
+    if model_use.in_step:
+        traits = _trusting_the_trials(part.name, traits)
     create = members[0].create
     if len(members) > 1:
         create = partial(CombinedOptimizer, [(member.create, member.places) for member in members])
@@ -194,6 +199,21 @@ def _traits(part: Part, groups: list[Group], members: list[_Member], device: tor
             state_bytes += by_place[place].method.state_bytes(tuple(parameters[name].shape))
             elements += parameters[name].numel()
     return Traits([by_place[place] for place in range(len(groups))], state_bytes / max(elements, 1))
+
+
+def _trusting_the_trials(name: str, traits: Traits) -> Traits:
+    """A step that uses the model's own parameters can't run on copies, so it gets shards if it seems to take them."""
+    groups = []
+    for group in traits.groups:
+        if group.method.seems_elementwise and not group.method.elementwise:
+            log.warning(
+                "The step of %s's optimizer uses a model's own parameters, so FSDP gives it shards instead of whole "
+                "tensors. That is right only if it always works element by element, as it did in a short trial.",
+                name,
+            )
+            group = replace(group, method=replace(group.method, elementwise=True))
+        groups.append(group)
+    return replace(traits, groups=groups)
 
 
 def _merged_settings(shared: OptimizerConfig, override: OptimizerConfig) -> OptimizerConfig:

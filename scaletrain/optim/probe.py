@@ -119,6 +119,7 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
         method = Method(
             title=kind.__name__,
             elementwise=is_elementwise(kind) and same_when_cut and not running_keys,  # a hook may spoil it
+            seems_elementwise=same_when_cut and not running_keys,
             independent=independent,
             familiar=familiar,
             divisible=divisible,

@@ -31,6 +31,7 @@ class Method:
 
     title: str  # the name of the class
     elementwise: bool  # it is known to step a flat range of a parameter as it would step the whole
+    seems_elementwise: bool  # it did so in a few trial steps
     independent: bool  # it steps a parameter without looking at the others
     familiar: bool  # it is known to take empty groups, and to leave a parameter without a gradient alone
     divisible: bool  # a step may be made in several calls, each with some of the tensors

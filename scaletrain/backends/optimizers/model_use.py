@@ -58,6 +58,11 @@ class ModelUse(TorchFunctionMode):
         """Whether a step hook has used a parameter."""
         return bool(self._used_in - {"step"})
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the step itself has."""
+        return "step" in self._used_in
+
     def check(self, name: str, backend: str, steps_shards: bool, on_owners: bool) -> None:
         """Refuse what the trials have shown, if it would go wrong on `backend`. `on_owners` step whole copies."""
         if self._by_identity and steps_shards:
@@ -65,7 +70,7 @@ class ModelUse(TorchFunctionMode):
                 f"The optimizer of {name!r} keeps a list of the model's own parameters, but on {backend} it steps "
                 "shards, and would find none of them there. Tell them apart with the config's `groups`, or use ddp."
             )
-        if self._sees_stale_parameters(backend) or (on_owners and "step" in self._used_in):
+        if self._sees_stale_parameters(backend) or (on_owners and self.in_step):
             raise UsageError(
                 f"The step of the optimizer of {name!r}, or a hook on it, uses a model's own parameters. On {backend} "
                 "they don't follow the step until it is over. Do that in train_step, after step.update. For "

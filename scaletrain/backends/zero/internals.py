@@ -1,8 +1,10 @@
 """Every use of DeepSpeed's private attributes. pyproject.toml bounds the version that they hold for."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -57,6 +59,7 @@ class Partitions:
         self._rank = rank
         self._version = version
         self._stage3 = stage == 3
+        self._gradient_ends: dict[tuple[int, int], list[int]] = {}  # of a group's gradient tensors, the same each step
         self._require(zero, *_NEEDED[max(stage, 2)])  # stages 1 and 2 share a class
         if not self._stage3:  # DeepSpeed is given one group of parameters
             parameters = zero.round_robin_bit16_groups[0]
@@ -100,12 +103,13 @@ class Partitions:
         group = 0
         if self._stage3:
             group, _, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        start = 0
-        for tensor in self._zero.averaged_gradients[group]:
-            if held.stop <= start + tensor.numel():
-                return tensor.detach().view(-1)[held.start - start : held.stop - start]
-            start += tensor.numel()
-        raise AssertionError("DeepSpeed's gradients are shorter than its partition")
+        tensors = self._zero.averaged_gradients[group]
+        layout = (group, len(tensors))
+        if layout not in self._gradient_ends:
+            self._gradient_ends[layout] = list(accumulate(tensor.numel() for tensor in tensors))
+        place = bisect_left(self._gradient_ends[layout], held.stop)
+        start = self._gradient_ends[layout][place] - tensors[place].numel()
+        return tensors[place].detach().view(-1)[held.start - start : held.stop - start]
 
     def is_gathered(self, parameter: Any) -> bool:
         return not self._stage3 or parameter.ds_status.name == "AVAILABLE"
