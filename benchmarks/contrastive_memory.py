@@ -48,7 +48,7 @@ class Pairs(st.Task):
         return {"train": torch.randint(256, (self.options.batch, 2, self.options.context), dtype=torch.uint8)}
 
     def train_step(self, step: st.Step) -> None:
-        if self.options.run == "plain":
+        if self.options.kind == "plain":
             step.update("encoder", lambda batch, ctx: self.info_nce(self.embed(batch, ctx), ctx))
         else:
             step.update("encoder", self.embed, batch_loss=self.info_nce)
@@ -75,7 +75,7 @@ def train(options: argparse.Namespace) -> None:
         import_deepspeed(world)
     bare = psutil.Process().memory_info().rss
     batch_size = options.batch
-    if options.run == "plain":
+    if options.kind == "plain":
         batch_size = options.micro * world.size
     config = {"output_dir": options.folder, "backend": options.backend, "steps": 2, "loader": {"workers": 0}}
     st.train(config | {"batch_size": batch_size, "micro_batch_size": options.micro}, Pairs(options))
@@ -87,9 +87,9 @@ def train(options: argparse.Namespace) -> None:
         print(json.dumps(worst / MIB))
 
 
-def measure(run: str) -> float:
+def measure(kind: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, __file__, *sys.argv[1:], f"--run={run}", f"--folder={folder}"]
+        words = [sys.executable, __file__, *sys.argv[1:], f"--kind={kind}", f"--folder={folder}"]
         return json.loads(subprocess.check_output(words, text=True).splitlines()[-1])
 
 
@@ -99,10 +99,10 @@ def main() -> None:
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--backend", default="ddp")
-    for hidden in ("run", "folder"):
+    for hidden in ("kind", "folder"):
         parser.add_argument(f"--{hidden}", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.run:
+    if options.kind:
         return train(options)
     plain = measure("plain")
     whole = measure("batch_loss")

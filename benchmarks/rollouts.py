@@ -74,7 +74,7 @@ def step_seconds(options: argparse.Namespace, world: World, backend: str, inferr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = {"ranks": 2, "turns": 3, "steps": 3, "micro": 4, "tokens": 32, "layers": 4, "width": 256}
+    sizes = {"ranks": 2, "turns": 3, "steps": 3, "micro": 4, "tokens": 32, "layers": 6, "width": 384}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
