@@ -4,7 +4,7 @@ import pytest
 import torch
 from loss_jobs import Contrastive, SeparateHead, Towers, Unpaired, plain_loop
 from loss_tasks import WholeBatch, assert_near, assert_parity, train
-from thinning import diagonal, matrix, thinned
+from thinning import diagonal, thinned
 from torch import nn
 
 import scaletrain as st
@@ -16,7 +16,7 @@ JOB = Contrastive()
 EVERYWHERE = [(size, backend) for size in (1, 2, 3) for backend in BACKENDS]
 
 
-@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, diagonal([3, 2, 1], BACKENDS)))
+@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, diagonal([1, 3, 2], [*ENGINES, "zero2-offload"])))
 def test_same_weights_and_metrics(ranks, tmp_path, size, backend):
     ranks(size).run(train, WholeBatch(JOB), tmp_path, backend)
     assert_parity(JOB, tmp_path)
@@ -55,7 +55,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize(
     ("setting", "backend"),
-    thinned([(setting, backend) for setting in SETTINGS for backend in ENGINES], [("checkpointing", "zero3")]),
+    thinned([(setting, backend) for setting in SETTINGS for backend in ENGINES], []),
 )
 def test_with_other_settings(ranks, tmp_path, setting, backend):
     ranks(2).run(torch.compiler.reset)
@@ -78,6 +78,20 @@ def test_in_16_bits(ranks, tmp_path, precision, backend):
         changes["loss_scale"] = {"initial": 256}
     ranks(2).run(train, WholeBatch(JOB), tmp_path, backend, **changes)
     assert_near(JOB, tmp_path, share=0.1)
+
+
+class OnMeta(WholeBatch):
+    def models(self):
+        first = self.job.build()["net"].state_dict()
+        return {"net": st.Model(Towers, blocks=[Block], meta=True, weights=first.get)}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ENGINES)
+def test_from_the_meta_device_to_loaded_weights(ranks, tmp_path, backend):
+    ranks(2).run(train, OnMeta(JOB), tmp_path, backend)
+    st.load_weights(net := Towers(), tmp_path)
+    assert distance(named_weights(JOB, {"net": net}), plain_loop(JOB)[0]) < 1e-5
 
 
 def length(index):
@@ -260,7 +274,7 @@ class Evaluated(WholeBatch):
         ev.mean("val", self.outputs, batch_loss=self.batch_loss)
 
 
-@pytest.mark.parametrize(("size", "backend"), matrix([3, 2], ["zero3", "fsdp"]))
+@pytest.mark.parametrize(("size", "backend"), thinned([(3, "zero3"), (2, "zero3"), (2, "fsdp")], [(3, "zero3")]))
 def test_evaluation_takes_batches_of_trainings_size(ranks, tmp_path, size, backend):
     task = Evaluated(JOB, data={"length": length}, sets=("train", "val"))
     ranks(size).run(train, task, tmp_path, backend, eval={"whole_weights": backend == "fsdp"})

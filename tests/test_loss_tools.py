@@ -40,7 +40,8 @@ class OwnLayers(NormalisedDetector):
         return {"net": torch.nn.SyncBatchNorm.convert_sync_batchnorm(super().modules()["net"])}
 
 
-@pytest.mark.parametrize("own_layers", thinned([False, True], [False]))
+@pytest.mark.full
+@pytest.mark.parametrize("own_layers", [False, True])
 def test_verify_passes_synchronised_batch_norm(tmp_path, own_layers):
     job = OwnLayers() if own_layers else NormalisedDetector()
     config = config_for(job, tmp_path, batch_size=8, sync_batchnorm=not own_layers)

@@ -45,7 +45,13 @@ def photos(tmp_path):
     [
         ("classifier", "data", STEADY | {"task_args": {"size": 8, "width": 4}}, "net/accuracy"),
         ("pipeline", "data", {"task_args": {"size": 8}, "optimizers": {"denoiser": {"eps": 1e-3}}}, "classifier/lr"),
-        ("contrastive", "data", STEADY | {"task_args": {"size": 8, "width": 4}, "validation_split": 2}, "val/loss"),
+        pytest.param(
+            "contrastive",
+            "data",
+            STEADY | {"task_args": {"size": 8, "width": 4}, "validation_split": 2},
+            "val/loss",
+            marks=pytest.mark.full,
+        ),
         (
             "super-resolution",
             "images",
@@ -75,6 +81,13 @@ def test_the_default_data_needs_no_download(tmp_path):
     layer = {"steps": 40, "batch_size": 32, "micro_batch_size": 32, "eval": {"max_examples": None}}
     assert recipe("classifier", tmp_path, layer).metrics["val/accuracy"] > 0.8
     assert [tile.shape for tile in Tiles(None, 32)] == [(3, 32, 32)] * 520
+
+
+def test_the_contrastive_recipe_learns(tmp_path):
+    layer = {"steps": 30, "batch_size": 32, "micro_batch_size": 16, "eval": {"max_examples": 64}}
+    recipe("contrastive", tmp_path, layer)
+    first, *_, last = rows(tmp_path)
+    assert last["val/loss"] < 0.9 * first["val/loss"]
 
 
 def test_images_as_people_have_them(tmp_path, photos):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from loss_jobs import Rollouts
 from loss_tasks import Generating, assert_parity, train
-from thinning import diagonal, thinned
+from thinning import thinned
 
 import scaletrain as st
 from harness import config_for, rows
@@ -19,7 +19,7 @@ JOB = Rollouts()
 EVERYWHERE = [(size, backend) for size in (1, 2, 3) for backend in BACKENDS]
 
 
-@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, diagonal([2, 3], ENGINES)))
+@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, [(3, "fsdp"), (2, "ddp")]))
 def test_ranks_generate_different_lengths(ranks, tmp_path, size, backend):
     ranks(size).run(train, Generating(JOB), tmp_path, backend)
     assert_parity(JOB, tmp_path)
@@ -55,6 +55,7 @@ def own_loop(folder, backend, stop):
             task.train_step(step)
 
 
+@pytest.mark.full
 def test_a_loop_of_ones_own_resumes_on_another_backend(ranks, tmp_path):
     ranks(2).run(own_loop, tmp_path, "zero3", 3)
     ranks(3).run(own_loop, tmp_path, "fsdp", 6)
@@ -96,7 +97,7 @@ class Watched(Generating):
             return super().generate(batch, ctx)
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("backend", thinned(["fsdp", "zero3"], ["zero3"]))
 def test_nothing_is_gathered_for_a_token(ranks, tmp_path, backend):
     ranks(2).run(train, Watched(JOB), tmp_path, backend)
     assert_parity(JOB, tmp_path)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from loss_jobs import Detector, NormalisedDetector, SeparateBoxes, plain_loop
 from loss_tasks import Terms, assert_near, assert_parity, train
-from thinning import diagonal, thinned
+from thinning import thinned
 
 import scaletrain as st
 from harness import config_for, distance, examples_in, initial, rows, weights
@@ -17,7 +17,7 @@ JOB = Detector()
 EVERYWHERE = [(size, backend) for size in (1, 2, 3) for backend in BACKENDS]
 
 
-@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, diagonal([2, 3], ENGINES)))
+@pytest.mark.parametrize(("size", "backend"), thinned(EVERYWHERE, [(3, "fsdp"), (2, "zero3")]))
 def test_a_term_without_a_count_adds_nothing_though_it_is_nan(ranks, tmp_path, size, backend):
     ranks(size).run(train, Terms(JOB), tmp_path, backend)
     assert_parity(JOB, tmp_path)
@@ -43,6 +43,7 @@ def test_with_synchronised_batch_norm(ranks, tmp_path, backend):
     assert_parity(job, tmp_path)
 
 
+@pytest.mark.full
 def test_it_resumes_on_other_backends(ranks, tmp_path):
     for size, backend, stop in [(2, "zero2", 1), (3, "fsdp", 4), (1, "ddp", 6)]:
         ranks(size).run(train, Terms(JOB), tmp_path, backend, stop_at_step=stop)
