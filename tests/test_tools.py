@@ -102,7 +102,7 @@ def test_several_models_count_together_and_a_step_may_need_values(tmp_path):
     report = st.plan(config_for(jobs.TwoHeads(), tmp_path), JobTask(jobs.TwoHeads()), memory="1GB")
     assert "real values" in report["note"] and report["recommended"]["backend"] == "ddp"
     report = st.plan(config(tmp_path, optimizer={"type": "Adafactor"}), memory=10**9, ranks=2)
-    assert "not element-wise" in report["zero3"]["refused"]
+    assert "refused" not in report["zero3"]
 
 
 class Ragged(Toy):
