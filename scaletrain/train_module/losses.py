@@ -54,6 +54,9 @@ def _scalar(loss: Any, function: LossFunction, place: str = "") -> torch.Tensor:
 
 def takes_context(function: CountFunction) -> bool:
     """Whether it must be called as `function(batch, ctx)`."""
+    code = getattr(function, "__code__", None)
+    if code and code.co_argcount == 1 + inspect.ismethod(function):  # the usual case, and much quicker
+        return False
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # some built-in functions have no signature
