@@ -1,5 +1,7 @@
 """verify, the planner and the finders on tasks with a batch_loss, with terms, and with rollouts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from loss_jobs import Contrastive, Detector, NormalisedDetector, Rollouts
@@ -8,9 +10,11 @@ from thinning import thinned
 
 import scaletrain as st
 from harness import config_for
+from scaletrain.backends.footprint import Sizes
 from scaletrain.config.loading import load_config
 from scaletrain.launch.subprocesses import run_in_subprocesses
-from scaletrain.tools.tracing import survey
+from scaletrain.tools.planner import lay_out
+from scaletrain.tools.tracing import Survey, survey
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +82,20 @@ def test_the_plan_and_the_range_test_run(tmp_path, kind):
     config = config_for(task.job, tmp_path)
     assert st.plan(config, task, ranks=2)["fsdp"]["without_checkpointing"]["activation_bytes"] > 0
     assert len(st.find_lr(config, task, max_lr=0.01, steps=5)["curve"]) == 5
+
+
+def test_the_plan_counts_a_batch_loss_and_whole_weights():
+    size = 10**9
+    plain = Survey({"net": Sizes(size, size, size // 32, size // 32, size // 128, slot_bytes=8)}, {False: 10**8})
+
+    def peak(backend, **changes):
+        return lay_out(replace(plain, **changes), 16, 32, True, None, 1)[backend]["without_checkpointing"]["peak_bytes"]
+
+    for backend in ("ddp", "fsdp", "zero3"):
+        assert peak(backend, batch_loss_bytes=10**7) - peak(backend) == 10**7
+    assert peak("ddp", gathers_weights=True) == peak("ddp")
+    for backend in ("fsdp", "zero3"):
+        assert peak(backend, gathers_weights=True) - peak(backend) == pytest.approx(2 * size, rel=0.1)
 
 
 class NeedsAllRows(WholeBatch):

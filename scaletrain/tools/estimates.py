@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -110,12 +110,14 @@ class Estimate:
 
     def _peak(self, micro: int, recompute: bool) -> float:
         total = self._total(micro)
+        if self.survey.gathers_weights:  # as much as `gather_once` holds
+            total = replace(self, gather_once=True)._total(micro)
         activations = micro * self.survey.activations.get(recompute, 0)
         if not recompute:
             activations += total.casts
         if micro >= self.share:  # gradients then grow as the activations go
             activations -= total.freed
-        passing = max(total.buffers + max(0, activations), total.stepping)
+        passing = max(total.buffers + max(0, activations) + self.survey.batch_loss_bytes, total.stepping)
         return total.state + passing + self.share * self.survey.kept
 
     def _seconds(self, micro: int, recompute: bool) -> float:

@@ -186,9 +186,12 @@ class ZeroEngine(Engine):
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        if self._stage == 3:
-            self._partitions.hold(list(self.parameters.values()))
-        yield
+        if self._stage < 3:
+            yield
+            return
+        self._partitions.hold(list(self.parameters.values()))
+        with self._partitions.without_module_hooks():
+            yield
 
     def working_copies(self) -> dict[str, torch.Tensor]:
         if self._stage == 3:

@@ -138,6 +138,23 @@ class Partitions:
             parameter.all_gather()
         self.keep(parameters)
 
+    @contextmanager
+    def without_module_hooks(self) -> Iterator[None]:
+        """Stage 3, after `hold`: the hooks have nothing to gather, and would cost more than a small layer's forward."""
+        offload = self._zero.parameter_offload
+        self._require(offload, "forward_hooks", "backward_hooks")
+        replaced = []
+        for handle in (*offload.forward_hooks, *offload.backward_hooks):
+            table = handle.hooks_dict_ref()
+            if table and handle.id in table:
+                replaced.append((table, handle.id, table[handle.id]))
+                table[handle.id] = _no_hook  # in its place, which keeps the order of the hooks
+        try:
+            yield
+        finally:
+            for table, number, hook in replaced:
+                table[number] = hook
+
     def keep(self, parameters: list[Any]) -> None:
         """Stage 3: once gathered, `parameters` stay so until `release` or the step."""
         for parameter in parameters:
@@ -231,6 +248,10 @@ class Partitions:
                     f"DeepSpeed {self._version} has no {attribute!r}, which scaletrain needs to find its partitions. "
                     "Install a supported release: pip install 'deepspeed>=0.20.3,<0.21'"
                 )
+
+
+def _no_hook(*_: Any) -> None:
+    return None
 
 
 def _call_if(allowed: Callable[[], bool], function: Callable[[Any], None], module: Any) -> None:
