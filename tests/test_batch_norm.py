@@ -305,6 +305,52 @@ def test_ranks_may_branch_between_the_layers(ranks, tmp_path, backend, recompute
     assert_plain(Routed(), tmp_path)
 
 
+class TwoTerms(JobTask):
+    """The second term has a BatchNorm of its own, which micro-batches without a label go through too."""
+
+    def models(self):
+        return contrastive_models()
+
+    def train_step(self, step):
+        step.update(
+            step.optimizers,
+            lambda batch, ctx: two_terms(ctx.models, batch),
+            lambda batch: {"labelled": self.job.count(batch)},
+        )
+
+
+def two_terms(models, batch):
+    embedded = models["net"](batch["z"])
+    errors = (models["head"](embedded) - batch["x"]).square().mean(1)
+    return {"all": embedded.tanh().mean(), "labelled": (errors * batch["label"]).sum() / batch["label"].sum()}
+
+
+@pytest.mark.parametrize("backend", thinned(ENGINES, ["ddp"]))
+def test_a_term_that_counts_on_other_ranks_only(ranks, tmp_path, backend):
+    job, models = PartlyLabelled(), contrastive_models()
+    arguments = {key: value for key, value in job.optimizer.items() if key != "type"}
+    optimizer = torch.optim.SGD(nn.ModuleDict(models).parameters(), **arguments)
+    for start in (0, 7, 14, 21):
+        optimizer.zero_grad()
+        sum(two_terms(models, job.collate(job.examples()[start : start + 7])).values()).backward()
+        optimizer.step()
+    train(ranks(3), job, tmp_path, backend, task=TwoTerms, steps=4)
+    assert distance(weights(tmp_path), named_weights(job, models)) < 1e-5
+
+
+class WithDropout(PartlyLabelled):
+    def modules(self):
+        return {"net": nn.Sequential(nn.Dropout(0.2), Net())}
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_verify_passes_it(tmp_path):
+    config = config_for(WithDropout(), tmp_path, sync_batchnorm=True)
+    found = st.verify(config, JobTask(WithDropout()), backends=["zero3"], steps=4)
+    assert found["passed"] and found["runs"][-1]["name"] == "one process, micro-batches of 4, no dropout"
+
+
 class Straying(Normalised):
     """In the second batch, the micro-batch that is one example short takes another path."""
 

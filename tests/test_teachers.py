@@ -224,6 +224,24 @@ def test_it_is_exported_and_evaluated_from_a_checkpoint(ranks, tmp_path):
     assert metrics["val/loss"] == pytest.approx(validation_loss, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_the_plan_counts_it(tmp_path):
+    report = st.plan(config_for(JOB, tmp_path), Byol(), ranks=2)
+    alone = st.plan(config_for(JOB, tmp_path), Byol(follows=None, momentum=None, frozen=True), ranks=2)
+    size = 4 * sum(parameter.numel() for parameter in Encoder().parameters())
+    assert report["ddp"]["state_bytes"] == alone["ddp"]["state_bytes"]
+    assert report["ddp"]["checkpoint_bytes"] == alone["ddp"]["checkpoint_bytes"] + size
+    assert report["fsdp"]["state_bytes"] == pytest.approx(alone["fsdp"]["state_bytes"] - size / 2, abs=1)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_verify_passes_it_with_a_scheduler_and_a_joint_clip(tmp_path):
+    settings = SGD | {"schedule": {"type": "OneCycleLR", "max_lr": 0.1}}
+    config = config_for(JOB, tmp_path, optimizer=settings, clip_norm=0.5)
+    assert st.verify(config, Byol(), backends=["zero3"], steps=4)["passed"]
+
+
 def normalised(predictor):
     torch.manual_seed(1)
     return nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7, eps=0.1), nn.Linear(7, 5), *[nn.Linear(5, 5)] * predictor)

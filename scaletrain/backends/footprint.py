@@ -34,6 +34,7 @@ class Sizes:
     shard: bool = True
     needs_fp32: bool = False
     width: float = 4  # mean bytes of a weight; frozen ones may be stored in 16 bits
+    teacher: bool = False  # it has no optimizer, but checkpoints hold it
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class Estimate:
         total = self._total(micro)
         checkpoint = 0.0
         for sizes in self.survey.sizes.values():
-            if sizes.trainable:
+            if sizes.trainable or sizes.teacher:
                 ema_bytes = 4 if sizes.ema else 0
                 checkpoint += 4 * sizes.total + sizes.trainable * (sizes.slot_bytes + ema_bytes)
         return {

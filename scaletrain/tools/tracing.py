@@ -159,7 +159,7 @@ def _checkpoint_blocks(models: Models, every: int) -> None:
 
 
 def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) -> dict[str, Sizes]:
-    """The sizes of each trained part and of each frozen model."""
+    """The sizes of each trained part, and of each teacher and frozen model."""
     averaged = []
     if config.ema:
         averaged = config.ema.optimizers or list(optimizers)
@@ -167,9 +167,11 @@ def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) ->
     for part in models.parts:
         sizes[part.name] = _sizes(part, optimizers[part.name].traits.slot_bytes, ema=part.name in averaged)
     sharded = {part.name for part in models.frozen_parts(True)}
-    for name in models.modules.keys() - models.trained.keys():
+    for name in models.modules.keys() - models.optimized:
         part = whole_part(name, models.modules[name], models.blocks[name], False)
-        sizes[name] = replace(_sizes(part, slot_bytes=0, ema=False), shard=name in sharded)
+        sizes[name] = replace(
+            _sizes(part, slot_bytes=0, ema=False), shard=name in sharded, teacher=name in models.trained
+        )
     return sizes
 
 
