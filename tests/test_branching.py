@@ -179,3 +179,31 @@ class ReadsAWeight(branching.Routes):
 def test_what_needs_all_ranks_is_still_checked(ranks, tmp_path):
     message = refusal(ranks(2), train_job, ReadsAWeight(), tmp_path, "fsdp")
     assert "rank 1 reads net/blocks.5.up.weight" in message
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("job", [branching.Routes(), branching.Llava(), jobs.PenaltyGan()], ids=named)
+def test_verify_passes(tmp_path, job):
+    assert st.verify(config_for(job, tmp_path), JobTask(job), backends=["fsdp", "zero2", "zero3"])["passed"]
+
+
+def buffers(job, folder):
+    report = st.plan(config_for(job, folder), JobTask(job), memory="1GB", ranks=4)
+    return {backend: report[backend]["buffers_bytes"] for backend in ("ddp", "fsdp", "zero3")}
+
+
+class NoPenalty(jobs.PenaltyGan):
+    def critic_loss(self, models, batch, cache):
+        return models["d"](batch["x"]).mean()
+
+
+@pytest.mark.slow
+def test_the_plan_counts_what_stays_gathered(tmp_path):
+    critic = 4 * sum(parameter.numel() for parameter in NoPenalty().build()["d"].parameters())
+    usual, penalised = buffers(NoPenalty(), tmp_path), buffers(jobs.PenaltyGan(), tmp_path)
+    assert penalised["ddp"] == usual["ddp"]
+    assert penalised["zero3"] - usual["zero3"] == critic
+    assert penalised["fsdp"] - usual["fsdp"] == critic  # its gradients; two blocks' weights were counted already
+    by_blocks = buffers(NoPenalty(branching=True), tmp_path)
+    assert by_blocks["fsdp"] == usual["fsdp"] and by_blocks["zero3"] != usual["zero3"]

@@ -150,6 +150,7 @@ RECIPES = {  # for each: task_args, a backend to start on, and one to resume on
     "gpt": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "zero3-offload", "hsdp"),
     "gpt-muon": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "fsdp", "zero2-offload"),
     "gan": ({"noise": 4, "width": 8}, "fsdp", "zero2"),
+    "contrastive": ({"size": 8, "width": 4}, "zero3", "hsdp"),
     "classifier": ({"size": 8, "width": 4}, "ddp", "fsdp-offload"),
     "pipeline": ({"size": 8}, "zero1", "ddp-zero1"),
     "super-resolution": ({"tile": 8, "width": 4, "blocks": 1}, "zero2-offload", "ddp"),

@@ -451,6 +451,30 @@ def test_verify_passes(tmp_path):
     assert st.verify(config, JobTask(JOB))["passed"]
 
 
+@pytest.mark.full
+def test_verify_allows_for_muons_rounding(tmp_path):
+    small = {"task_args": {"layers": 2, "heads": 2, "width": 64, "context": 32}, "precision": "fp32"}
+    found = st.verify([ROOT / "configs/gpt-muon.json", small, {"output_dir": tmp_path}], backends=["fsdp"])
+    assert found["passed"] and "amplifies rounding" in found["remarks"][0]
+    assert max(run["weights"] for run in found["runs"]) > found["tolerance"]
+
+
+class Uncounted(jobs.LanguageModel):
+    count = None
+
+    def loss(self, models, batch, cache):
+        if (batch["labels"] == -100).all():
+            return torch.zeros(())
+        return super().loss(models, batch, cache)
+
+
+@pytest.mark.full
+def test_verify_still_finds_a_missing_count_under_muon(tmp_path):
+    optimizer = {"type": "SGD", "lr": 0.1, "groups": [{"ndim": 2, "type": "Muon", "lr": 0.02}]}
+    found = st.verify(config_for(JOB, tmp_path, optimizer=optimizer), JobTask(Uncounted()), backends=["fsdp"])
+    assert not found["passed"] and "missing `count`" in found["causes"][0]
+
+
 def train_on_the_stand_in(folder, backend, stop):
     small = {"task_args": {"layers": 1, "heads": 2, "width": 8, "context": 8}, "batch_size": 4, "precision": "fp32"}
     changes = {"output_dir": folder, "backend": backend, "steps": 3, "stop_at_step": stop, "eval": {"max_examples": 3}}

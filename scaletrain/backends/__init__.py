@@ -1,11 +1,12 @@
 """The only code that knows which backend runs. The rest of the package sees `Backend` and `Engine`."""
 
 from scaletrain.backends.access.callers import belongs_to_task, is_engine_attribute
-from scaletrain.backends.backend import Backend, MicroPass
+from scaletrain.backends.backend import Backend
 from scaletrain.backends.engine import Engine
 from scaletrain.backends.optimizers.combined import CombinedOptimizer
 from scaletrain.backends.optimizers.model_use import Create, ModelUse
 from scaletrain.backends.optimizers.settings import read_settings, write_settings
+from scaletrain.backends.runner import MicroPass
 from scaletrain.backends.selection import check_support, shards_frozen
 
 __all__ = [

@@ -34,6 +34,8 @@ class Sizes:
     shard: bool = True
     needs_fp32: bool = False
     width: float = 4  # mean bytes of a weight; frozen ones may be stored in 16 bits
+    branching: bool = False
+    penalised: bool = False  # a loss calls autograd.grad through it, which keeps it gathered
     teacher: bool = False  # it has no optimizer, but checkpoints hold it
 
 
@@ -157,9 +159,11 @@ def _fsdp(
 
     # A block in use and the next one, each with its buffer, and a gradient with the copy that is reduced.
     gathered = 3 * sizes.block + sizes.outside
-    if gather_once or not config.reshard_after_forward:
+    if gather_once or sizes.penalised or not config.reshard_after_forward:
         gathered = total + sizes.block
     buffers = width * gathered
+    if sizes.penalised:  # its gradients are reduced only after the backward
+        buffers += width * trained
     if trained:
         buffers += (width + 4) * max(sizes.block, sizes.outside)
 
@@ -207,7 +211,9 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
         weights = width * total / ranks
         freed = 0.0
         buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
-        if gather_once:
+        if sizes.branching and ranks > 1:  # it is gathered as FSDP would, and a unit's gradients wait for each other
+            buffers = 4 * bucket + width * (4 * sizes.block + 2 * sizes.outside)
+        if gather_once or sizes.penalised:
             buffers += width * total
         sent = (gathers * width * total + rounds * 4 * trained) * _share_sent(ranks)
     else:

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from scaletrain.backends.graph import leaves_of
 from scaletrain.data.copies import to_device
 from scaletrain.distributed.device import autocast
 from scaletrain.models.building import Models
 from scaletrain.task import Context, CountFunction, LossFunction, Update
-from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet
+from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
 from scaletrain.train_module.batch_loss.outputs import (
     Columns,
     as_outputs,
@@ -70,6 +72,7 @@ class TracedStep:
         self.flops = 0.0
         self.updates: dict[str, int] = {}
         self.gathers_weights = False
+        self.penalised: set[str] = set()
         self._models = models
         self._sample = sample
         self._dtype = dtype
@@ -142,8 +145,20 @@ class TracedStep:
         return Trace(meter.peak, flops, loss_meter.peak + _TABLE_COPIES * table_bytes)
 
     def _forward(self, function: Callable[[Any, Context], Any], ctx: Context) -> Any:
-        with autocast(_CPU, self._dtype):
+        with (
+            autocast(_CPU, self._dtype),
+            patch.object(torch.autograd, "grad", partial(self._grad, torch.autograd.grad)),
+        ):
             return function(to_device(self._sample.content, _CPU), ctx)
+
+    def _grad(self, usual: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Notes which parts a gradient penalty passes through."""
+        roots = [root for root in tree_leaves(outputs) if getattr(root, "grad_fn", None)]
+        reached = {id(leaf) for root in roots for leaf in leaves_of(root)}
+        for part in self._models.parts:
+            if any(id(parameter) in reached for parameter in part.parameters().values()):
+                self.penalised.add(part.name)
+        return usual(outputs, *args, **kwargs)
 
     def _context(self, cache: Cache) -> Context:
         return Context(self.models, self.index, _CPU, cache, total_steps=self.total_steps)

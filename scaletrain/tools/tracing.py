@@ -131,6 +131,9 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, exa
             _, with_checkpointing = trace_steps()
             activations[True] = _example_bytes(with_checkpointing)
 
+    for name in sizes:
+        penalised = any(name in step.penalised for step in steps)
+        sizes[name] = replace(sizes[name], branching=models.branching, penalised=penalised)
     busiest = max(steps, key=lambda step: step.flops)
     cached = [leaf for leaf in tree_leaves(dict(busiest.cache)) if isinstance(leaf, torch.Tensor)]
     return Survey(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from scaletrain.backends.optimizers.methods import is_elementwise
 from scaletrain.checkpoint.folder.store import open_newest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.config.folders import METRICS
@@ -21,10 +22,11 @@ from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.seeds import seed_all
 from scaletrain.task import Context, Task, overrides
 from scaletrain.tools.automatic import train
-from scaletrain.torch_internals import BatchNormBase
+from scaletrain.torch_internals import BatchNormBase, tree_map_only
 from scaletrain.trainer.tasks import build_task
 
 _SYNCED = "synchronised BatchNorm"  # a note
+_NUDGE = 1 + 2**-21
 _CHUNK = 2**22  # values that are compared at a time
 
 
@@ -77,22 +79,46 @@ class Trials:
         return name, notes
 
     def run(
-        self, name: str, nproc: int = 1, resumed: bool = False, no_dropout: bool = False, **changes: Any
+        self,
+        name: str,
+        nproc: int = 1,
+        resumed: bool = False,
+        no_dropout: bool = False,
+        nudged: bool = False,
+        **changes: Any,
     ) -> list[str]:
-        """Train with `changes` to the config, and return the facts that `_observed` noted."""
+        """Train with `changes` to the config, and return the facts that `_observed` noted.
+
+        With `nudged`, each loss is changed in its last bits.
+        """
         self._folders[name] = self._folder / str(len(self._folders))
         config = self._base | changes | {"output_dir": self._folders[name]}
 
         def train_until(stop: int, note: Note) -> None:
             loaded = load_config(config | {"stop_at_step": stop})
             seed_all(loaded.seed)
-            train(loaded, _observed(build_task(loaded, self._task), note, no_dropout, loaded.sync_batchnorm))
+            task = _observed(build_task(loaded, self._task), note, no_dropout, loaded.sync_batchnorm)
+            if nudged:
+                _nudge_losses(task)
+            train(loaded, task)
 
         if resumed:  # in fresh processes, as a real resume is
             run_in_subprocesses(partial(train_until, self._steps // 2), nproc).result()
         outcome = run_in_subprocesses(partial(train_until, self._steps), nproc)
         outcome.result()
         return outcome.notes
+
+    def round_differently(self, reference: str) -> dict[str, Any] | None:
+        """What rounding alone does to the training. None for torch's element-wise optimizers."""
+        titles = [optimizer.type for optimizer in self._checkpoint(reference).manifest.optimizers.values()]
+        if all(is_elementwise(getattr(torch.optim, title, object)) for title in titles):
+            return None
+        nproc = 1
+        if self._synced:
+            nproc = self._nproc
+        name = f"{reference}, rounded differently"
+        self.run(name, nproc, nudged=True)
+        return self.compare(name, reference)
 
     def split_differently(self) -> dict[str, Any] | None:
         """Compare two micro-batch sizes, with dropout off. None if the loss still draws noise."""
@@ -235,6 +261,27 @@ def _observed(task: Task, note: Note, no_dropout: bool, sync_batchnorm: bool) ->
 
     task.train_step = observed_step  # type: ignore[method-assign]
     return task
+
+
+def _nudge_losses(task: Task) -> None:
+    """Scale each loss by a few of its last bits, so that every gradient is rounded anew."""
+    train_step = task.train_step
+
+    def nudged(fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: tree_map_only(torch.Tensor, lambda loss: loss.float() * _NUDGE, fn(*args))
+
+    def nudged_step(step: Any) -> None:
+        update = step.update
+
+        def nudged_update(name: Any, fn: Callable[..., Any], count: Any = None, *, batch_loss: Any = None) -> Any:
+            if batch_loss:
+                return update(name, fn, count, batch_loss=nudged(batch_loss))
+            return update(name, nudged(fn), count)
+
+        step.update = nudged_update
+        train_step(step)
+
+    task.train_step = nudged_step  # type: ignore[method-assign]
 
 
 def _random_state(device: torch.device) -> list[Any]:

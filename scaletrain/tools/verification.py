@@ -17,6 +17,12 @@ from scaletrain.tools.trials import Trials
 
 _TOLERANCES = {"fp32": 1e-3}  # 16 bits get _LOOSE
 _LOOSE = 0.2
+_FIGURES = ("weights", "grad_norm")
+_ABOVE_ROUNDING = 3  # how many times the effect of rounding a difference may be
+_AMPLIFIES = (
+    "The optimizer amplifies rounding, as Muon and 8-bit optimizers do, so the limits are {weights:.2g} for the "
+    "weights and {grad_norm:.2g} for the gradient norms. For a sharper check of the task, verify it with AdamW too."
+)
 _ONE_GPU = (
     "This machine has one GPU, so each backend ran on one rank, and differences between ranks can't show. "
     "For two ranks on the CPU, set CUDA_VISIBLE_DEVICES= (empty)."
@@ -67,9 +73,16 @@ def verify(
         trials = Trials(config, task, Path(scratch), steps, nproc)
         trials.save_first_weights()
         reference, notes = trials.run_reference()
+        runs = [trials.compare(reference, reference), trials.compare(f"{reference}, again", reference)]
+        rounded = None
         if tolerance is None:
             tolerance = _TOLERANCES.get(trials.precision(reference), _LOOSE)
-        runs = [trials.compare(reference, reference), trials.compare(f"{reference}, again", reference)]
+            if _is_within(dict.fromkeys(_FIGURES, tolerance), runs[1]):
+                rounded = trials.round_differently(reference)
+        limits = _limits(tolerance, rounded)
+        if rounded and max(limits.values()) > tolerance:
+            runs.append(rounded)
+            remarks.append(_AMPLIFIES.format(**limits))
         for layout in layouts:
             runs.append(_try_backend(trials, layout, nproc, reference))
         split = trials.split_differently()
@@ -79,7 +92,7 @@ def verify(
             remarks.append("Another micro-batch size was not tried, because the loss draws noise that depends on it.")
 
     for run in runs:
-        run["passed"] = _is_within(tolerance, run)
+        run["passed"] = _is_within(limits, run)
     causes = _causes(runs, split, set(notes))
     passed = not causes and all(run["passed"] for run in runs)
     return {"passed": passed, "tolerance": tolerance, "runs": runs, "causes": causes, "remarks": remarks}
@@ -105,10 +118,19 @@ def _try_backend(trials: Trials, backend: BackendConfig, nproc: int, reference: 
         return {"name": name, "error": str(error)}
 
 
-def _is_within(tolerance: float, run: dict[str, Any]) -> bool:
+def _limits(tolerance: float, rounded: dict[str, Any] | None) -> dict[str, float]:
+    """For each figure. No backend can come closer than a run that differs by rounding alone."""
+    limits = dict.fromkeys(_FIGURES, tolerance)
+    if rounded:
+        for key in _FIGURES:
+            limits[key] = max(tolerance, min(_LOOSE, _ABOVE_ROUNDING * (rounded[key] or 0)))
+    return limits
+
+
+def _is_within(limits: dict[str, float], run: dict[str, Any]) -> bool:
     if "error" in run:
         return False
-    return all(run[key] is not None and run[key] <= tolerance for key in ("weights", "grad_norm"))
+    return all(run[key] is not None and run[key] <= limit for key, limit in limits.items())
 
 
 def _causes(runs: list[dict[str, Any]], split: dict[str, Any] | None, notes: set[str]) -> list[str]:

@@ -40,6 +40,11 @@ from scaletrain.train_module.terms import Record, TermCounts, add_logged, mixed_
 
 log = logging.getLogger("scaletrain")
 
+_SAME_FORWARDS = (
+    "The models stay sharded in this evaluation, so every rank must make the same forwards. Set eval.whole_weights "
+    "to true if they fit, declare the model with branching=True, or give `generate` synced_gpus=True."
+)
+
 NEEDS = 'evaluation takes an evaluate(ev) method, or a loss() and a "val" set.'
 
 
@@ -229,10 +234,10 @@ class SetEvaluation(Evaluation):
         module = self._module
         self._seed(*place)
         self._world.heartbeat.beat()
-        module.backend.start_pass()
+        module.backend.runner.start_pass()
         with autocast(self.device, module.dtype):
             yield
-        module.backend.end_pass()
+        module.backend.runner.end_pass()
 
     def _context(self) -> Context:
         state = self._inputs.state
@@ -240,7 +245,7 @@ class SetEvaluation(Evaluation):
 
     def _until_interrupted(self, batches: Batches) -> Iterator[MicroBatch]:
         while True:
-            self._module.backend.start_batch()  # before the loading, in which the ranks talk too
+            self._module.backend.runner.start_batch()  # before the loading, in which the ranks talk too
             batch = next(batches, None)
             if batch is None:
                 return
@@ -273,14 +278,14 @@ def evaluate(
 
     world = module.world
     with world.heartbeat.during("evaluating"), weights, _eval_mode(module), autocast(world.device, module.dtype):
-        module.backend.infer(call, _gathers_weights(module))
+        module.backend.runner.infer(call, _gathers_weights(module), _SAME_FORWARDS)
     if cut_short:
         raise cut_short[0]
     return world.on_main(lambda: evaluation.recorded)
 
 
 def _gathers_weights(module: TrainModule) -> bool:
-    needed = module.backend.gathered_bytes()
+    needed = module.backend.runner.gathered_bytes()
     if not needed or not overrides(module.task, "evaluate"):
         return False
     wanted = module.config.eval.whole_weights

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from scaletrain.backends import Backend, shards_frozen
-from scaletrain.backends.batch_norm.backend import SyncedBackend
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
@@ -64,25 +63,20 @@ class TrainModule:
         self.models.prepare(world, frozen, self._synced, cleanup)
         flags = Flags(self.models.modules, world)
 
-        kind = Backend
-        if self._synced.communicates:
-            kind = SyncedBackend
-        with self._synced.hidden_from_ddp():
-            self.backend = kind(
-                config.backend,
-                self.models.modules,
-                self.models.parts,
-                frozen,
-                {name: spec.plan for name, spec in specs.items()},
-                world,
-                self.dtype,
-                accumulates,
-                config.gather_once,
-                self.models.branching,
-                cleanup,
-            )
-        if isinstance(self.backend, SyncedBackend):
-            self.backend.synchronise(self._synced)
+        self.backend = Backend(
+            config.backend,
+            self.models.modules,
+            self.models.parts,
+            frozen,
+            {name: spec.plan for name, spec in specs.items()},
+            world,
+            self.dtype,
+            accumulates,
+            config.gather_once,
+            self.models.branching,
+            self._synced,
+            cleanup,
+        )
         self.models.fill(self.backend, world, first_seed)
         views.refuse_stale_ones(cleanup)
         self.buffers = Buffers(self.models.trained, world)

@@ -21,6 +21,11 @@ from scaletrain.train_module.state import TrainState
 
 T = TypeVar("T")
 
+_SAME_FORWARDS = (
+    "The models stay sharded in this pass, so every rank must make the same forwards. If they needn't, declare the "
+    "model as st.Model(..., branching=True)."
+)
+
 
 class Passes:
     """One step's micro-batches on this rank, each with its cache. A slot is a micro-batch's place among them."""
@@ -89,7 +94,7 @@ class Passes:
             last=slot == len(self._caches) - 1,
         )
         with self._flops.watching((*names, kind), micro.content, micro.filler), phase("micro-batch"):
-            self._module.backend.accumulate(names, micro_pass)
+            self._module.backend.runner.accumulate(names, micro_pass)
 
     def excess(self, count: Count) -> float:
         """What the reduced gradient is too large by, beside the loss scale. Engines average over the ranks."""
@@ -111,16 +116,16 @@ class Passes:
                 for slot in range(len(self)):
                     if slot:
                         module.buffers.next_micro_batch()
-                    module.backend.start_pass()
+                    module.backend.runner.start_pass()
                     visit(slot)
-                    module.backend.end_pass()
+                    module.backend.runner.end_pass()
             except Exception as error:
                 if not whole_weights:  # the other ranks may be waiting in a collective
                     raise
                 errors.append(error)  # raised once the models are sharded again, since the task may catch it
 
         with self._keeping_gradients(), phase("inference"):
-            module.backend.infer(visit_all, whole_weights)
+            module.backend.runner.infer(visit_all, whole_weights, _SAME_FORWARDS)
         if errors:
             raise errors.pop()
 
@@ -139,7 +144,7 @@ class Passes:
 
     @contextmanager
     def _keeping_gradients(self) -> Iterator[None]:
-        """Those of a `backward()` in `train_step` belong to the next update, and `Backend.infer` would drop them."""
+        """Those of a `backward()` in `train_step` belong to the next update, and `Runner.infer` would drop them."""
         held = []
         for engine in self._module.backend.engines.values():
             held += [(tensor, tensor.grad) for tensor in engine.parameters.values() if tensor.grad is not None]

@@ -91,7 +91,7 @@ class Replay:
             self._around_loss.append(self._buffers())
         else:
             self._passes.end_forwards()
-            self._module.backend.end_pass()  # a rank on a longer path may need this one for its blocks first
+            self._module.backend.runner.end_pass()  # a rank on a longer path may need this one for its blocks first
             self._table = Table([columns], self._passes.batch, self._world)
         outputs = as_outputs(self._table.joined_to(columns))
         ctx = self._passes.batch_context()

@@ -1,7 +1,7 @@
 """Runs a micro-batch whose backward carries the other ranks' gradients too."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,21 +9,33 @@ from typing import Any
 
 import torch
 
-from scaletrain.backends.backend import Backend, MicroPass
+from scaletrain.backends.access.rules import Access
 from scaletrain.backends.batch_norm.graph import ancestors, fed_by_other_ranks, joins_ranks
 from scaletrain.backends.batch_norm.layers import SyncedLayers
+from scaletrain.backends.engine import Engine
+from scaletrain.backends.gradient_hooks import GradientHooks
+from scaletrain.backends.parts import Setting
+from scaletrain.backends.runner import MicroPass, Runner
 from scaletrain.errors import UsageError
 
 
-class SyncedBackend(Backend):
-    """The backend of a run with synchronised BatchNorm.
+class SyncedRunner(Runner):
+    """For a run with synchronised BatchNorm.
 
     A micro-batch whose count is zero still shapes the statistics, so the others' losses depend on its parameters.
     Its gradients can't be zeroed at the leaves, as they otherwise are. Only its own loss's part in them is.
     """
 
-    def synchronise(self, layers: SyncedLayers) -> None:
-        """Every rank must call this, before the first update."""
+    def __init__(
+        self,
+        engines: Mapping[str, Engine],
+        frozen: Mapping[str, Engine],
+        hooks: Mapping[str, GradientHooks],
+        access: Access,
+        setting: Setting,
+        layers: SyncedLayers,
+    ) -> None:
+        super().__init__(engines, frozen, hooks, access, setting)
         self._layers = layers
         layers.connect(self._lockstep)
 
@@ -48,7 +60,7 @@ class SyncedBackend(Backend):
 
     def _refuse_inner_backward(self, names: Sequence[str]) -> None:
         """Its gradients are weighted afterwards, by when the ranks' have been mixed."""
-        for engine in (self.engines[name] for name in names):
+        for engine in (self._engines[name] for name in names):
             for name in engine.trainable:
                 if not engine.shards_gradients and engine.parameters[name].grad is not None:
                     raise UsageError(
