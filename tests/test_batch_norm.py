@@ -348,7 +348,7 @@ class WithDropout(PartlyLabelled):
 def test_verify_passes_it(tmp_path):
     config = config_for(WithDropout(), tmp_path, sync_batchnorm=True)
     found = st.verify(config, JobTask(WithDropout()), backends=["zero3"], steps=4)
-    assert found["passed"] and found["runs"][-1]["name"] == "one process, micro-batches of 4, no dropout"
+    assert found["passed"] and found["runs"][-1]["name"] == "micro-batches of 4 in one process, no dropout"
 
 
 class Straying(Normalised):

@@ -106,7 +106,6 @@ class Paths:
         self._reset(was_kept)
         self._keep = keep or was_kept
         self._schedule.start_pass()
-        self._schedule.prefetches = True
         self._held = self._outside_blocks
         self._schedule.gather_together(self._outside_blocks)
 
@@ -128,7 +127,7 @@ class Paths:
         self._called = {}
         self._called_so_far = 0
         self._unfinished = EVERY_UNIT
-        self._schedule.prefetches = False
+        self._schedule.end_pass()
         self._schedule.release_unused()
 
     def hold(self, unit: Unit) -> None:

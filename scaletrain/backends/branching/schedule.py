@@ -88,9 +88,13 @@ class Schedule:
         self.gathered &= ~unused
 
     def start_pass(self) -> None:
-        self._drop_prefetched()  # after an exception
+        self.prefetches = True
         self._last_two = (0, 0)
         self.with_gradient = 0
+
+    def end_pass(self) -> None:
+        self.prefetches = False
+        self._drop_prefetched()  # which an exception may have left
 
     def _round(self, busy: bool = False, wanted: int = 0, upcoming: int = 0, event: int = 0) -> Status:
         unfinished = self._needs.unfinished() & ((1 << len(self._units)) - 1)
