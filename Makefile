@@ -44,7 +44,7 @@ soak: .venv/.dev
 	$(BIN)/python tests/soak.py --kills 100
 
 device-check: .venv/.dev
-	$(BIN)/pytest -q tests/test_device.py
+	$(BIN)/pytest -q tests/test_device.py tests/test_features_on_device.py
 
 # These two use PYTHON as it is, with no .venv: a compute node has its own torch and no network.
 gpu-check:

@@ -11,8 +11,7 @@ from thinning import matrix, thinned
 import jobs
 import scaletrain as st
 from harness import JobTask, config_for, distance, initial, newest, stored, train_job, weights
-from ranks import BACKENDS, CUDA
-from standin import stand_in
+from ranks import BACKENDS
 from test_parity import ADAMW, assert_parity, named
 
 SHARDING = ["fsdp", "zero3", "zero2"]
@@ -208,15 +207,3 @@ def test_the_plan_counts_what_stays_gathered(tmp_path):
     assert penalised["fsdp"] - usual["fsdp"] == critic  # its gradients; two blocks' weights were counted already
     by_blocks = buffers(NoPenalty(branching=True), tmp_path)
     assert by_blocks["fsdp"] == usual["fsdp"] and by_blocks["zero3"] != usual["zero3"]
-
-
-def train_on_the_stand_in(job, folder, backend):
-    with stand_in():
-        train_job(job, folder, backend)
-
-
-@pytest.mark.skipif(CUDA, reason="the other tests run on the real device")
-@pytest.mark.parametrize("backend", thinned(BACKENDS[2:], ["zero3-offload"]))
-def test_weights_and_zeros_are_on_the_device(ranks, tmp_path, backend):
-    ranks(2).run(train_on_the_stand_in, branching.Routes(), tmp_path, backend)
-    assert_parity(branching.Routes(), tmp_path)

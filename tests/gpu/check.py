@@ -24,7 +24,8 @@ ONE_RANK = "metrics[1-"
 TWO_RANKS = (
     "metrics[2- or (other_shapes and Stock) or (working_weights and Language) "
     "or (fp16_overflow and half_weights) or (penalty_through and 2-fsdp-False) or bit_for_bit_in_bf16 "
-    "or (vocabulary and plain) or (gathers_once and Language) or recurrent or two_ranks_on_gpus"
+    "or (vocabulary and plain) or (gathers_once and Language) or recurrent or two_ranks_on_gpus "
+    "or (features_on_device and (fsdp or zero3) and not offload)"
 )
 FACTS = """
 import platform, torch, accelerate, transformers
@@ -113,6 +114,7 @@ def main_job(on_gpu):
 
 def parity(on_gpu):
     files = ["tests/test_parity.py", "tests/test_resume.py", "tests/test_engines.py", "tests/gpu/two_ranks.py"]
+    files.append("tests/test_features_on_device.py")
     meet = [sys.executable, "-c", "import sys; sys.path.insert(0, 'tests'); import ranks; ranks.meet()"]
     met, output = run(meet, 90)
     if not met:
