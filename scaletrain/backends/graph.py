@@ -1,7 +1,7 @@
 """Looks at an autograd graph, and readies it for hooks, before its backward runs."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,35 @@ def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
                 seen.add(child)
                 pending.append(child)
     return leaves
+
+
+def ancestors(roots: Iterable[Any]) -> set[Any]:
+    """These nodes, and all that their gradients flow to."""
+    found = set(roots) - {None}
+    pending = list(found)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def silence(nodes: Iterable[Any]) -> None:
+    """Make these operations pass exact zeros back. A weight of zero would let NaN through."""
+    for node in nodes:
+        if node.next_functions:  # the others are leaves, which outlive this graph
+            node.register_hook(_all_zeros)
+
+
+def zeros_for(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    return torch.zeros_like(gradient)
+
+
+def _all_zeros(gradients: Sequence[torch.Tensor | None], _: Any) -> tuple[torch.Tensor | None, ...]:
+    return tuple(map(zeros_for, gradients))
 
 
 def without_views(output: Any) -> Any:

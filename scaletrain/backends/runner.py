@@ -11,7 +11,7 @@ import torch
 from scaletrain.backends.access.rules import Access
 from scaletrain.backends.engine import Engine
 from scaletrain.backends.gradient_hooks import GradientHooks
-from scaletrain.backends.graph import leaves_of
+from scaletrain.backends.graph import leaves_of, zeros_for
 from scaletrain.backends.hints import with_hints
 from scaletrain.backends.parts import Setting
 from scaletrain.distributed.device import synchronize
@@ -217,10 +217,4 @@ def _gradients_aside(engines: Sequence[Engine], micro: MicroPass) -> Iterator[No
 def _zero_gradients_of(leaves: Sequence[torch.Tensor], until: ExitStack) -> None:
     for leaf in leaves:
         if leaf.requires_grad:
-            until.callback(leaf.register_hook(_zeros).remove)
-
-
-def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    if gradient is None:
-        return None
-    return torch.zeros_like(gradient)
+            until.callback(leaf.register_hook(zeros_for).remove)

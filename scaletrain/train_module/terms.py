@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scaletrain.backends.batch_norm.graph import ancestors, fed_by_other_ranks
+from scaletrain.backends.batch_norm.graph import fed_by_other_ranks
+from scaletrain.backends.graph import ancestors, silence
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics.log import MetricsLog
@@ -148,13 +149,7 @@ def _summed(counts: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def _silence(terms: Sequence[torch.Tensor], but: Sequence[torch.Tensor]) -> None:
-    """Make the operations that only `terms` depend on pass exact zeros back. A weight of zero would let NaN through."""
+    """Make the operations that only `terms` depend on pass exact zeros back."""
     nodes = ancestors(term.grad_fn for term in terms) - ancestors(term.grad_fn for term in but)
     # Synchronised BatchNorm passes on the gradients of the ranks on which such a term does count.
-    for node in nodes - fed_by_other_ranks(nodes):
-        if node.next_functions:  # the others are leaves, which outlive this graph
-            node.register_hook(_zeros)
-
-
-def _zeros(gradients: tuple[torch.Tensor | None, ...], _: Any) -> tuple[torch.Tensor | None, ...]:
-    return tuple(gradient if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+    silence(nodes - fed_by_other_ranks(nodes))

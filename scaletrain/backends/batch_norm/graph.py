@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from scaletrain.backends.batch_norm.function import Peers
+from scaletrain.backends.graph import ancestors
 
 _REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # it builds the graph of its layers only in the backward
 
@@ -16,15 +17,3 @@ def joins_ranks(node: Any) -> bool:
 def fed_by_other_ranks(nodes: Iterable[Any]) -> set[Any]:
     """Those that may have a gradient to pass on even where this rank's loss counts for nothing."""
     return ancestors(node for node in nodes if joins_ranks(node) or node.name() == _REENTRANT_CHECKPOINT)
-
-
-def ancestors(roots: Iterable[Any]) -> set[Any]:
-    """These nodes, and all that their gradients flow to."""
-    found = set(roots) - {None}
-    pending = list(found)
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if node is not None and node not in found:
-                found.add(node)
-                pending.append(node)
-    return found

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from scaletrain.backends.access.rules import Access
-from scaletrain.backends.batch_norm.graph import ancestors, fed_by_other_ranks, joins_ranks
+from scaletrain.backends.batch_norm.graph import fed_by_other_ranks, joins_ranks
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.engine import Engine
 from scaletrain.backends.gradient_hooks import GradientHooks
+from scaletrain.backends.graph import ancestors, silence
 from scaletrain.backends.parts import Setting
 from scaletrain.backends.runner import MicroPass, Runner
 from scaletrain.errors import UsageError
@@ -52,9 +53,7 @@ class SyncedRunner(Runner):
         if not micro.live:
             if not self._layers.filler:
                 nodes -= fed_by_other_ranks(nodes)
-            for node in nodes:
-                if node.next_functions:  # the others are leaves, which outlive this graph
-                    until_done.callback(node.register_hook(_zeros).remove)
+            silence(nodes)
         until_done.enter_context(self._layers.backward())
         return loss
 
@@ -74,12 +73,3 @@ def _backward_event(nodes: Iterable[Any]) -> str:
     titles = sorted(node.peers.title for node in nodes if joins_ranks(node))
     fingerprint = zlib.crc32(" ".join(titles).encode())
     return f"has a loss that depends on {len(titles)} BatchNorm call(s) (set {fingerprint:08x})"
-
-
-def _zeros(gradients: Sequence[torch.Tensor | None], _: Any) -> tuple[torch.Tensor | None, ...]:
-    """Exact ones: the loss of a micro-batch without a count may be NaN."""
-    zeros: list[torch.Tensor | None] = [None] * len(gradients)
-    for place, gradient in enumerate(gradients):
-        if gradient is not None:
-            zeros[place] = torch.zeros_like(gradient)
-    return tuple(zeros)
