@@ -90,6 +90,15 @@ def gradient_hook_tables(tensor: Any) -> tuple[dict[int, Any] | None, dict[int, 
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. A backward runs the highest that is ready first."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def saved_tensor_hooks_active() -> bool:
     """True under `checkpoint(..., use_reentrant=False)`, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -309,8 +318,10 @@ _NAMES = {
         "Tensor._post_accumulate_grad_hooks",
         "Tensor._version",
         "UntypedStorage._cdata",
+        "_C._autograd._get_sequence_nr",
         "_C._autograd._top_saved_tensors_default_hooks",
         "_C._storage_Use_Count",
+        "autograd.graph.Node._sequence_nr",
         "autograd.graph._engine_run_backward",
         "cpu._is_amx_tile_supported",
         "cpu._is_avx512_bf16_supported",

@@ -1,5 +1,7 @@
 """Jobs whose examples choose their own paths through the model. Nothing here imports scaletrain."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -93,6 +95,30 @@ class WeightsFromOutside(Routes):
         wide = for_rows(batch["route"][:, 1] == 1, lambda rows: block.down(block.up(rows)), wide)
         wide = for_rows(batch["route"][:, 1] == 2, lambda rows: rows * block.norm.weight, wide)
         return super().loss(models, batch, cache) + 0.1 * wide.square().mean()
+
+
+class Boxed(jobs.Block):
+    """It returns an object that no engine can look into, and uses a weight once more after that."""
+
+    def forward(self, x):
+        box = SimpleNamespace(value=super().forward(x))
+        self.extra = self.up(x).square().mean()
+        return box
+
+
+class SideDoors(Routes):
+    """Nothing reaches the loss as a block's plain return value."""
+
+    def modules(self):
+        return {"net": nn.ModuleList(Boxed(5) for _ in range(3))}
+
+    def loss(self, models, batch, cache):
+        first, second, third = models["net"]
+        x = for_rows(batch["route"][:, 0] > 1, lambda rows: second(rows).value, first(batch["z"]).value)
+        features = []
+        with third.down.register_forward_hook(lambda layer, inputs, output: features.append(output)):
+            third(x)
+        return F.mse_loss(features[0].float(), batch["x"]) + first.extra
 
 
 class Towers(Routes):

@@ -286,3 +286,28 @@ def test_evaluation_takes_batches_of_trainings_size(ranks, tmp_path, size, backe
             expected[f"val/{name}"] += value.item() * len(examples) / EXAMPLES
     expected["val/loss"] = sum(expected.values())
     assert {name: rows(tmp_path)[-1][name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+class Centred(st.Task):
+    """As in DINO. The targets have no gradient in plain torch, so nothing detaches their running mean."""
+
+    def models(self):
+        self.net = torch.nn.Linear(2, 2)
+        self.net.register_buffer("centre", torch.zeros(2))
+        return {"net": self.net}
+
+    def data(self):
+        return {"train": torch.ones(8, 2)}
+
+    def train_step(self, step):
+        step.update("net", lambda x, ctx: {"own": self.net(x), "target": 3 * x}, batch_loss=self.distance)
+
+    def distance(self, outputs, ctx):
+        loss = (outputs["own"] - (outputs["target"] - self.net.centre)).square().mean()
+        self.net.centre.mul_(0.5).add_(0.5 * outputs["target"].mean(0))
+        return loss
+
+
+def test_a_buffer_may_follow_outputs_that_have_no_gradient(tmp_path):
+    st.train({"output_dir": tmp_path, "steps": 3, "batch_size": 8, "micro_batch_size": 2}, task := Centred())
+    assert task.net.centre.tolist() == [3 * 7 / 8] * 2

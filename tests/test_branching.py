@@ -38,6 +38,7 @@ JOBS = [
     branching.WeightsFromOutside(),
     branching.Llava(),
     branching.Mixtral(),
+    branching.SideDoors(),
     jobs.LanguageModel(branching=True),
     jobs.Gan(branching=True),
     jobs.OneModuleGan(branching=True),

@@ -101,7 +101,8 @@ class Stream:
     ids=str,
 )
 def test_at_most_one_collective_blocks_a_step_with_counts_and_clipping(ranks, tmp_path, backend, workers):
-    expected = ["all_reduce"] if "sdp" in backend else []  # FSDP leaves the norm of its shards to us
+    # FSDP leaves the norm of its shards to us. So does ZeRO, in place of its own, since this model has an unused layer.
+    expected = [] if backend.startswith("ddp") else ["all_reduce"]
     for steps in ranks(2).run(blocking_in_each_step, jobs.LanguageModel(), tmp_path, backend, workers):
         assert steps == [expected] * 4
 

@@ -156,3 +156,21 @@ def test_mistakes_are_named(tmp_path):
             Generating(JOB).train_step(step)
         with pytest.raises(st.UsageError, match=r"step\.infer was called after its step had ended"):
             step.infer(lambda batch, ctx: None)
+
+
+class SeesANaN(st.Task):
+    def models(self):
+        self.net = torch.nn.BatchNorm1d(1, momentum=0.5)
+        return {"net": self.net}
+
+    def data(self):
+        return {"train": st.Data(torch.tensor([[0.0], [8.0], [torch.nan], [0.0]]), shuffle=False)}
+
+    def train_step(self, step):
+        step.infer(lambda x, ctx: {"seen": self.net(x)})
+        step.update("net", lambda x, ctx: self.net(x).square().mean())
+
+
+def test_a_skipped_update_takes_back_what_infer_did_to_the_buffers(tmp_path):
+    st.train({"output_dir": tmp_path, "steps": 2, "batch_size": 2}, task := SeesANaN())
+    assert task.net.running_mean.item() == 3  # two halves of the way to the first batch's mean

@@ -13,7 +13,7 @@ _OUTSIDE = (
 )
 _SIDE_CHANNEL = (
     "A sharded block's tensor reached the loss by another way than the block's return value. Return it in a tuple or "
-    "dict, or declare the model with other blocks or with shard=False."
+    "dict, or declare the model with branching=True, with other blocks or with shard=False."
 )
 _COMPILED = (
     "Compiled code can't be differentiated twice. Set compile_options.loss to false if that passes through the head "
@@ -34,6 +34,11 @@ _HINTS = {
     "got [0] but expected shape": _OUTSIDE,
     "storage of size 0": _SIDE_CHANNEL,
     "data is not allocated yet": _SIDE_CHANNEL,
+    "got weight of shape [0]": _SIDE_CHANNEL,
+    "backward through the graph a second time": (
+        "The loss uses a tensor from an earlier backward's graph. Detach whatever it keeps for later, such as a queue "
+        "or a running mean. In a batch_loss, every floating-point output has a graph, a teacher's too."
+    ),
     "unsafe to autocast": (
         "BCELoss and binary_cross_entropy can't run in 16 bits on a GPU. Leave out the sigmoid, and use "
         "BCEWithLogitsLoss or binary_cross_entropy_with_logits."

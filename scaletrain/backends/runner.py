@@ -106,7 +106,7 @@ class Runner:
             engine.before_backward(leaves)
         self.stuck_in_backward = any(engine.communicates_in_backward for engine in self._all)
         if self._paths:
-            self._paths.start_backward(leaves)
+            self._paths.start_backward(loss, leaves)
         with self._access.backward():
             loss.backward()
         if self._paths:

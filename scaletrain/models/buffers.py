@@ -121,6 +121,7 @@ class Buffers:
         self._all = Snapshot(self._homes)  # it shares the list, so it covers what `include` adds
         self._updates = 0
         self._warned = False
+        self._inferred = False  # whether a pass without gradients has come since the last update
 
     def added(self) -> list[str]:
         """The names of those that the task has registered during the run. From now on they are kept alike too."""
@@ -159,7 +160,14 @@ class Buffers:
     def start_update(self) -> None:
         """Remember the buffers as they are before an update's first forward."""
         self._spectral.take()
-        self._all.take()
+        if not self._inferred:
+            self._all.take()
+        self._inferred = False
+
+    def start_inference(self) -> None:
+        """If the next update is undone, so is this pass: it has seen the same bad batch."""
+        self.start_update()
+        self._inferred = True
 
     def next_micro_batch(self) -> None:
         """Spectral norm iterates at each forward. Every micro-batch must see the iteration that a whole batch would."""
@@ -182,12 +190,20 @@ class Buffers:
                 )
                 return
 
+    def detach(self) -> None:
+        """Take them out of the graph that they may have joined in this update."""
+        for module, key in self._homes:
+            buffer = buffer_table(module)[key]
+            if buffer is not None and buffer.grad_fn is not None:
+                buffer_table(module)[key] = buffer.detach()
+
     def undo_update(self) -> None:
         """Go back to `start_update`. A NaN would stay in a running average for good, and reach every checkpoint."""
         self._all.restore()
 
     def sync(self) -> None:
         """Broadcast rank 0's buffers: it never runs a filler, the dummy micro-batch that keeps ranks in step."""
+        self._inferred = False
         self._world.broadcast(list(_by_home(self._homes).values()))
 
 

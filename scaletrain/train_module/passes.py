@@ -138,7 +138,7 @@ class Passes:
             keep_results(fn, self.forward(fn, slot, ctx, f"{purpose}/"), ctx)
             logged.append(ctx._logged)
 
-        self._module.buffers.start_update()
+        self._module.buffers.start_inference()
         self.without_gradients(visit, whole_weights)
         return logged
 

@@ -1,6 +1,7 @@
 """Follows this rank's path through the blocks, and tells the schedule which weights and gradients it needs."""
 
 import dataclasses
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,10 +14,10 @@ from torch import nn
 from scaletrain.backends.branching.schedule import EVERY_UNIT, Schedule
 from scaletrain.backends.branching.status import union
 from scaletrain.backends.branching.unit import Unit
-from scaletrain.backends.graph import without_views
+from scaletrain.backends.graph import ancestors, without_views
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
-from scaletrain.torch_internals import tree_leaves
+from scaletrain.torch_internals import next_node_number, node_number, tree_leaves
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class _Call:
 
     number: int  # a backward reaches the calls from the highest number down
     bit: int
+    first_node: int  # the lowest number that one of its autograd nodes may have
     earlier: int  # the units that the pass had called before
     recomputed: bool  # the task's own checkpointing has made it, during the backward
 
@@ -51,6 +53,7 @@ class Paths:
         self._awaiting_backward = 0  # gathered until the backward has been through them
         self._running: list[_Call] = []  # in their forward
         self._reached: list[_Call] = []  # in their backward
+        self._finished: list[tuple[_Call, int]] = []  # with a graph; each with the number that its nodes are below
         self._calls = 0
         self._called: dict[int, int] = {}  # by a unit's bit: those that this pass has called up to its first call
         self._called_so_far = 0
@@ -124,6 +127,7 @@ class Paths:
         self._held = 0
         self._awaiting_backward = 0
         self._reached = []
+        self._finished = []
         self._called = {}
         self._called_so_far = 0
         self._unfinished = EVERY_UNIT
@@ -137,8 +141,9 @@ class Paths:
         self._held |= bit
         self._gather(bit, upcoming=0)
 
-    def start_backward(self, leaves: Collection[int]) -> None:
+    def start_backward(self, loss: torch.Tensor, leaves: Collection[int]) -> None:
         """`leaves` holds the id of every tensor that is about to get a gradient."""
+        self._watch_last_nodes(loss)
         self.in_backward = True
         self._unfinished = self._reduced_last
         self._schedule.reduced = 0
@@ -146,6 +151,18 @@ class Paths:
             self._awaited[bit] = {id(leaf) for leaf in unit.leaves() if id(leaf) in leaves}
             if self._awaited[bit]:
                 self._unfinished |= bit
+
+    def _watch_last_nodes(self, loss: torch.Tensor) -> None:
+        """A backward may enter a call by another way than its output: by a router's loss, or a hook's features."""
+        calls = [(call, end) for call, end in self._finished if call.bit & self._sharded]
+        if not calls:
+            return
+        nodes = {node_number(node): node for node in ancestors([loss.grad_fn])}
+        numbers = sorted(nodes)
+        for call, end in calls:
+            below_end = bisect_left(numbers, end)
+            if below_end and numbers[below_end - 1] >= call.first_node:
+                nodes[numbers[below_end - 1]].register_prehook(partial(self._reach, call))
 
     def note_gradient(self, unit: Unit, leaf: torch.Tensor) -> None:
         bit = self._bits[unit]
@@ -176,7 +193,7 @@ class Paths:
     def _enter(self, unit: Unit, *_: Any) -> None:
         bit = self._bits[unit]
         self._calls += 1
-        self._running.append(_Call(self._calls, bit, self._called_so_far, recomputed=self.in_backward))
+        self._running.append(_Call(self._calls, bit, next_node_number(), self._called_so_far, self.in_backward))
         if self.in_backward:  # the backward of the last recomputation is over
             self._reached = [call for call in self._reached if not call.recomputed]
         self._called_so_far |= bit
@@ -188,6 +205,7 @@ class Paths:
         call = self._running.pop()
         if torch.is_grad_enabled():
             output = without_views(output)
+            self._finished.append((call, next_node_number()))
             passed_through = set(map(id, _tensors_in((args, kwargs))))
             for tensor in _tensors_in(output):
                 if tensor.grad_fn is not None and id(tensor) not in passed_through:
@@ -197,8 +215,8 @@ class Paths:
         self._schedule.release_unused()
         return output
 
-    def _reach(self, call: _Call, _: torch.Tensor) -> None:
-        """A backward has come to an output of `call`. Autograd is then done with all later calls."""
+    def _reach(self, call: _Call, _: Any) -> None:
+        """A backward has come to `call`. Autograd is then done with all later calls."""
         if not self.in_backward:  # a gradient penalty, whose graph will use the weights where no hook sees it
             self._held |= call.bit
             self._gather(call.bit, call.earlier)

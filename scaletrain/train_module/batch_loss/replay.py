@@ -98,6 +98,7 @@ class Replay:
         self._passes.seed_for("batch_loss")
         with autocast(self._world.device, self._module.dtype), phase("batch loss"):
             loss = call_loss(self._batch_loss, outputs, ctx)
+        self._module.buffers.detach()  # a teacher's outputs have a graph here, so a running mean of them gets one too
         if self._replays:
             self._around_loss.append(self._buffers())
         self._records.append(Record.of(loss, ctx))
