@@ -50,11 +50,12 @@ def in_turns(work: Work, *loops: Callable[..., None]) -> list[Work]:
     gc.collect()
     works = [copy(work) for _ in loops]
     running = [greenlet(partial(own.run, loop)) for own, loop in zip(works, loops, strict=True)]
+    last_started_first = running[::-1]  # two runs of ours hand the signals back in that order
     for _ in range(work.options.turns + 1):
         for loop in running:
             loop.switch()
         running.reverse()
-    for loop in running:  # only now may one clean up, or save
+    for loop in last_started_first:  # only now may one clean up, or save
         loop.switch()
     return works
 

@@ -1,6 +1,7 @@
 """With `branching=True`, micro-batches and ranks take their own paths, and the training is still plain torch's."""
 
 from functools import partial
+from unittest.mock import patch
 
 import branching_jobs as branching
 import pytest
@@ -8,13 +9,21 @@ import torch
 from test_guards import refusal
 from thinning import matrix, thinned
 
+import harness
 import jobs
 import scaletrain as st
-from harness import JobTask, config_for, distance, initial, newest, stored, train_job, weights
+from harness import JobTask, config_for, distance, initial, newest, stored, weights
 from ranks import BACKENDS
+from scaletrain.backends.branching import schedule
 from test_parity import ADAMW, assert_parity, named
 
 SHARDING = ["fsdp", "zero3", "zero2"]
+
+
+def train_job(*args, small=0, **kwargs):
+    """By default no block counts as small, so each is gathered and reduced by itself, as in a large model."""
+    with patch.object(schedule, "SMALL", small):
+        return harness.train_job(*args, **kwargs)
 
 
 def layout(backend, size):
@@ -57,6 +66,8 @@ def test_other_shapes_of_job(ranks, tmp_path, backend, job):
 SETTINGS = {
     "recompute": {"activation_checkpointing": True},
     "gather_once": {"gather_once": True},
+    "small_blocks_stay": {"small": 400},
+    "all_blocks_stay": {"small": schedule.SMALL},
     "one_example": {"micro_batch_size": 1},
     "one_round": {"micro_batch_size": 4},
 }
@@ -137,7 +148,7 @@ class Watched(JobTask):
 
 def most_gathered(folder, backend):
     task = Watched(branching.Routes())
-    st.train(config_for(task.job, folder, backend), task)
+    train_job(task.job, folder, backend, task=lambda *_: task)
     return len(task.views), max(task.seen)
 
 

@@ -81,7 +81,7 @@ class Backend:
         cleanup.callback(self._lockstep.close)
         paths = None
         if branching and world.size > 1 and BACKENDS[config.name].engine != "ddp":  # DDP takes any path as it is
-            paths = Paths(world, self._lockstep, cleanup)
+            paths = Paths(world, self._lockstep, gather_once, cleanup)
         setting = Setting(config, world, dtype, accumulates, gather_once, paths, self._lockstep, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:

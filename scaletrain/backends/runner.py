@@ -96,7 +96,7 @@ class Runner:
             if not micro.live:
                 _zero_gradients_of(leaves, stack)
             self._backward(loss, set(map(id, leaves)), active, micro.last)
-        self._finish_pass(names, keep)
+        self._finish_pass(names, keep, micro.last)
         if micro.last:
             for engine in self._all:
                 engine.check_unwritten()
@@ -142,7 +142,7 @@ class Runner:
         self.start_pass()
         if self._paths:
             self._lockstep.reach("starts a pass without gradients")
-            self._paths.start_pass(keep=False)
+            self._paths.start_pass()
         usual = self._lockstep.advice
         if not self._paths:
             self._lockstep.advice = advice
@@ -153,7 +153,7 @@ class Runner:
             self._nested(run, ())()
         self._lockstep.reach("is done evaluating")
         self._lockstep.advice = usual
-        self._finish_pass((), keep=False)
+        self._finish_pass((), keep=False, last=True)
         self.drop_stray_gradients()
         synchronize(self._world.device)  # offloaded weights may still be on their way up when the caller changes them
 
@@ -183,11 +183,11 @@ class Runner:
         for engine in self._all:
             engine.before_pass(keep)
         if self._paths:
-            self._paths.start_pass(keep)
+            self._paths.start_pass()
 
-    def _finish_pass(self, names: Sequence[str], keep: bool) -> None:
+    def _finish_pass(self, names: Sequence[str], keep: bool, last: bool) -> None:
         if self._paths:
-            self._paths.end_pass(keep)
+            self._paths.end_pass(last)
         active = [self._engines[name] for name in names]
         for engine in self._all:
             engine.after_pass(engine in active, keep)

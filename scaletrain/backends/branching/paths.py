@@ -37,7 +37,7 @@ class Paths:
     A pass is a micro-batch or an evaluation, between `start_pass` and `end_pass`.
     """
 
-    def __init__(self, world: World, lockstep: Lockstep, cleanup: ExitStack) -> None:
+    def __init__(self, world: World, lockstep: Lockstep, gather_once: bool, cleanup: ExitStack) -> None:
         self.in_backward = False  # of the pass's loss, and not of the task's own making
         self.before_gather: Callable[[], None] = lambda: None  # brings the task's writes to the pieces
         self._cleanup = cleanup
@@ -48,7 +48,11 @@ class Paths:
         self._sharded = 0
         self._outside_blocks = 0  # gathered for the whole of each pass
         self._reduced_last = 0
-        self._keep = False  # whether what this pass gathers stays so for the next
+        self._staying = 0  # once gathered, these stay so for a whole update
+        if gather_once:
+            self._staying = EVERY_UNIT
+        self._first_update = True
+        self._kept = 0  # the same during an update, and otherwise none
         self._held = 0  # gathered until the pass ends
         self._awaiting_backward = 0  # gathered until the backward has been through them
         self._running: list[_Call] = []  # in their forward
@@ -84,11 +88,9 @@ class Paths:
         return bit
 
     def in_use(self) -> int:
-        in_use = self._held | self._awaiting_backward
+        in_use = self._kept | self._held | self._awaiting_backward
         for call in (*self._running, *self._reached):
             in_use |= call.bit
-        if self._keep:
-            return EVERY_UNIT
         return in_use
 
     def unfinished(self) -> int:
@@ -103,27 +105,29 @@ class Paths:
         (bits,) = union([own], len(flags), self._schedule.group)
         return [bool(bits >> place & 1) for place in range(len(flags))]
 
-    def start_pass(self, keep: bool) -> None:
-        """With `keep`, what it gathers is for the next pass too. The ranks must all be here, and not in a round."""
-        was_kept = self._keep
-        self._reset(was_kept)
-        self._keep = keep or was_kept
+    def start_pass(self) -> None:
+        """The ranks must all be here, and not in a round."""
+        self._reset(self._staying)
         self._schedule.start_pass()
         self._held = self._outside_blocks
         self._schedule.gather_together(self._outside_blocks)
 
-    def end_pass(self, keep: bool) -> None:
+    def end_pass(self, last: bool) -> None:
+        """Unless it is the `last` of its update, the weights stay as they are for the next pass."""
         for bit, up_to_it in self._called.items():
             self._usually_later[bit] = self._called_so_far & ~up_to_it
-        self._reset(keep)
+        if last:
+            self.release_all()
+        else:
+            self._reset(self._staying)
 
     def release_all(self) -> None:
         """Between passes: free what a gradient of the task's own, or an exception, has left gathered."""
-        self._reset(keep=False)
+        self._reset(kept=0)
 
-    def _reset(self, keep: bool) -> None:
+    def _reset(self, kept: int) -> None:
         self.in_backward = False
-        self._keep = keep
+        self._kept = kept
         self._held = 0
         self._awaiting_backward = 0
         self._reached = []
@@ -185,6 +189,9 @@ class Paths:
         self._reduced_in_update |= schedule.reduced
         if last:
             self._reduced_in_update = 0
+        if last and self._first_update:  # which keeps none, so that a small trial fails where a large model would
+            self._first_update = False
+            self._staying |= schedule.smallest()
 
     def _gather(self, bit: int, upcoming: int) -> None:
         if bit & self._sharded:

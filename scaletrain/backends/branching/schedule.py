@@ -14,6 +14,7 @@ from scaletrain.backends.branching.unit import Unit
 from scaletrain.distributed.world import World
 
 EVERY_UNIT = -1  # as a set of bits
+SMALL = 2**22  # elements, whose memory is cheaper than the rounds that it would take to free it
 _CODE = 0xFFFFFFFF  # the bits of an event's checksum
 
 
@@ -68,9 +69,20 @@ class Schedule:
         self.gathered |= bits
 
     def offer_gradients(self) -> None:
-        """Let the ranks reduce what this one has finished, if they have too."""
-        if self.with_gradient & ~self._needs.unfinished():
+        """Let the ranks reduce what this one has finished, if they have too and it is worth a round."""
+        finished = self.with_gradient & ~self._needs.unfinished()
+        if sum(self._units[bit].elements for bit in _bits(finished)) > SMALL:
             self._round(busy=True)
+
+    def smallest(self) -> int:
+        """The units whose all-gathers are all latency, and that take little memory together."""
+        chosen = 0
+        room = SMALL
+        for bit, unit in sorted(self._units.items(), key=lambda entry: entry[1].elements):
+            if unit.sharded and unit.elements <= room:
+                room -= unit.elements
+                chosen |= bit
+        return chosen
 
     def meet(self, event: str) -> bool:
         """Make the other ranks' collectives with them, until all have called this. Returns whether for one `event`."""

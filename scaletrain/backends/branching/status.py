@@ -1,10 +1,9 @@
-"""The message by which the ranks agree on their next collectives: one small all-reduce on the host."""
+"""The message by which the ranks agree on their next collectives: a few bytes between the hosts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 STACK_ACTIVITY = "waiting"  # for hang reports
 
@@ -23,9 +22,24 @@ class Status(NamedTuple):
 
 
 def union(sets: Sequence[int], members: int, group: Any) -> list[int]:
-    """Each of `sets` united over all ranks. A set has a bit for each of its possible `members`."""
-    size = members // 8 + 1
-    packed = bytearray(b"".join(bits.to_bytes(size, "little") for bits in sets))
-    dist.all_reduce(torch.frombuffer(packed, dtype=torch.uint8), dist.ReduceOp.BOR, group=group)
-    starts = range(0, len(packed), size)
-    return [int.from_bytes(packed[start : start + size], "little") for start in starts]
+    """Each of `sets` united over all ranks. A set has a bit for each of its possible `members`.
+
+    Each rank passes on what it knows to the one 1, 2, 4, ... places further. That takes log2(ranks) messages, where
+    gloo's all-reduce goes round a ring of all ranks.
+    """
+    known = sum(bits << place * members for place, bits in enumerate(sets))
+    size = len(sets) * members // 8 + 1
+    rank = group.rank()
+    ranks = group.size()
+    distance = 1
+    while distance < ranks:
+        sent = bytearray(known.to_bytes(size, "little"))
+        received = bytearray(size)
+        receiving = group.recv([torch.frombuffer(received, dtype=torch.uint8)], (rank - distance) % ranks, 0)
+        sending = group.send([torch.frombuffer(sent, dtype=torch.uint8)], (rank + distance) % ranks, 0)
+        receiving.wait()
+        sending.wait()
+        known |= int.from_bytes(received, "little")
+        distance *= 2
+    one_set = (1 << members) - 1
+    return [known >> place * members & one_set for place in range(len(sets))]

@@ -12,6 +12,7 @@ class Unit(ABC):
     It is a block, or the rest of a model. `start_gather` and `reduce` are collectives.
     """
 
+    elements: int
     sharded = True  # if not, its weights are always there
     stays_for_backward = False  # whether it stays gathered after its forward
     reduces_last = False  # whether its gradients wait for the end of the backward

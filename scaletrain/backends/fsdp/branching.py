@@ -1,5 +1,6 @@
 """FSDP for ranks that take different paths. Its hooks are removed, and `Paths` says when to gather and reduce."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,8 @@ from scaletrain.torch_internals import fsdp_finish_backward, fsdp_reduce_gradien
 class FsdpUnit(Unit):
     """One FSDP group. `trained` are its gathered trainable parameters, and `fill` gives the unused ones zeros."""
 
-    def __init__(self, module: Any, trained: list[torch.Tensor], fill: Callable[[], None]) -> None:
+    def __init__(self, module: Any, elements: int, trained: list[torch.Tensor], fill: Callable[[], None]) -> None:
+        self.elements = elements
         self._module = module
         self._trained = trained
         self._fill = fill
@@ -78,7 +80,9 @@ class BranchingFsdpEngine(FsdpEngine):
 
     def _unit(self, module: Any, names: set[str]) -> Unit:
         trained = [name for name in self.trainable if name in names]
-        unit = FsdpUnit(module, [self._gathered[name] for name in trained], partial(self._zeros_for_unused, trained))
+        elements = sum(math.prod(self.shapes[name]) for name in names)
+        leaves = [self._gathered[name] for name in trained]
+        unit = FsdpUnit(module, elements, leaves, partial(self._zeros_for_unused, trained))
         for name in trained:
             self._after_gradient(self._gathered[name], partial(self._note_gradient, name, unit))
         return unit

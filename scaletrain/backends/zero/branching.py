@@ -1,5 +1,6 @@
 """ZeRO for ranks that take different paths. Its hooks are removed, and `Paths` says when to gather and reduce."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ class ZeroUnit(Unit):
     """
 
     def __init__(self, parameters: Mapping[str, Any], engine: "BranchingZeroEngine", partitions: Partitions) -> None:
+        self.elements = sum(math.prod(engine.shapes[name]) for name in parameters)
         self.sharded = engine.shards_parameters and bool(parameters)
         self.is_reduced = False  # in this micro-batch
         self._parameters = parameters
@@ -98,9 +100,7 @@ class BranchingZeroEngine(ZeroEngine):
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         for block in untied(self.part.blocks, self._shell):
             in_block = [names[id(parameter)] for parameter in block.parameters() if id(parameter) in names]
-            unit = self._unit(in_block)
-            unit.stays_for_backward = self.setting.gather_once
-            self._paths.add_block(unit, block)
+            self._paths.add_block(self._unit(in_block), block)
         rest = self._unit([name for name in self.parameters if name not in self._unit_of])
         rest.reduces_last = True  # DeepSpeed takes a gradient once, and the task's checkpointing may hide one
         self._paths.add_rest(rest)
