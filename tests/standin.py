@@ -156,9 +156,12 @@ class _Calls(TorchFunctionMode):
             return self._to(args[0], "cpu", **kwargs)
         if func in (torch.Tensor.to, torch.Tensor.type_as):
             return self._to(*args, **kwargs)
-        if func in (torch.tensor, torch.as_tensor):  # these are made on the host, and then copied
+        if func in (torch.tensor, torch.as_tensor):  # these are made where their data is, and then copied
             device = kwargs.pop("device", None)
-            return self._to(func(*args, **kwargs), device=device)
+            data = args[0] if args else kwargs["data"]
+            with self._allocating(isinstance(data, torch.Tensor) and on_device(data)):
+                made = func(*args, **kwargs)
+            return self._to(made, device=device)
 
         uses_device = any(map(on_device, _tensors(*args, *kwargs.values())))
         if uses_device:

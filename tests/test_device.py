@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -256,6 +257,17 @@ def test_the_stand_in_leaves_nothing_behind():
     assert World().device == torch.ones(1, device=DEVICE).device == torch.device("cpu")
     device.synchronize(DEVICE)
     assert not waits
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor])
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
+def test_a_tensor_is_made_where_its_data_is_unless_a_device_is_named(make, dtype):
+    with stand_in():
+        for data in ([1.0], np.ones(1), torch.ones(1)):
+            assert not on_device(make(data, dtype=dtype))
+            assert on_device(make(data, dtype=dtype, device=DEVICE))
+        assert on_device(make(torch.ones(1, device=DEVICE), dtype=dtype))
 
 
 @pytest.mark.parametrize(
