@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from feature_tasks import FEATURES
 from torch import nn
 
 import scaletrain as st
@@ -46,10 +47,15 @@ class Convolutional(st.Task):
         return F.softplus(ctx.models["net"](batch)).mean()
 
 
-# The micro-batch, the task, and a tiny one that loads the same library code first.
+def transformer(task: type[GPT], settings: dict[str, Any]) -> tuple[Any, ...]:
+    return 2, partial(task, None, 8, 8, 512, 128), partial(task, None, 2, 8, 64, 128), settings
+
+
+# The micro-batch, the task, a tiny one that loads the same library code first, and the config's keys.
 WORK = {
-    "transformer": (2, partial(GPT, None, 8, 8, 512, 128), partial(GPT, None, 2, 8, 64, 128)),
-    "convolutional": (16, partial(Convolutional, 512), partial(Convolutional, 16)),
+    "transformer": transformer(GPT, {}),
+    "convolutional": (16, partial(Convolutional, 512), partial(Convolutional, 16), {}),
+    **{name: transformer(*feature) for name, feature in FEATURES.items()},
 }
 
 
@@ -74,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", default="2,4", help="default: %(default)s")
     parser.add_argument("--backends", default="ddp,fsdp,zero2,zero3", help="default: %(default)s")
+    parser.add_argument("--work", default=",".join(WORK), help="default: %(default)s")
     options = parser.parse_args()
     config = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}
 
@@ -85,9 +92,10 @@ def main() -> None:
     if not torch.cuda.device_count():
         with suppress(ImportError):
             import deepspeed  # noqa: F401  once, instead of in every forked rank
-    for name, (micro, task, tiny) in WORK.items():
+    for name in options.work.split(","):
+        micro, task, tiny, settings = WORK[name]
         for ranks in map(int, options.ranks.split(",")):
-            sized = config | {"batch_size": 2 * micro * ranks, "micro_batch_size": micro}
+            sized = config | settings | {"batch_size": 2 * micro * ranks, "micro_batch_size": micro}
             report = st.plan(sized, task(), ranks=ranks)
             for backend in options.backends.split(","):
                 planned = report[backend]["without_checkpointing"]["peak_bytes"]

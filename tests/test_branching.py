@@ -212,9 +212,10 @@ class NoPenalty(jobs.PenaltyGan):
 
 @pytest.mark.slow
 def test_the_plan_counts_what_stays_gathered(tmp_path):
-    critic = 4 * sum(parameter.numel() for parameter in NoPenalty().build()["d"].parameters())
+    tensors = [4 * parameter.numel() for parameter in NoPenalty().build()["d"].parameters()]
+    critic = sum(tensors)
     usual, penalised = buffers(NoPenalty(), tmp_path), buffers(jobs.PenaltyGan(), tmp_path)
-    assert penalised["ddp"] == usual["ddp"]
+    assert penalised["ddp"] - usual["ddp"] == critic - max(tensors)  # all its gradients wait, in place of one
     assert penalised["zero3"] - usual["zero3"] == critic
     assert penalised["fsdp"] - usual["fsdp"] == critic  # its gradients; two blocks' weights were counted already
     by_blocks = buffers(NoPenalty(branching=True), tmp_path)

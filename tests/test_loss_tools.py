@@ -98,6 +98,18 @@ def test_the_plan_counts_a_batch_loss_and_whole_weights():
         assert peak(backend, gathers_weights=True) - peak(backend) == pytest.approx(2 * size, rel=0.1)
 
 
+@pytest.mark.parametrize(("backend", "copies"), [("ddp", 1), ("zero1", 1), ("zero2", 1), ("fsdp", 2), ("zero3", 2)])
+def test_the_plan_counts_a_penaltys_whole_gradient_and_gathered_weights(backend, copies):
+    size = 10**9
+    plain = Sizes(size, size, size // 128, size // 128, size // 512, slot_bytes=8)
+
+    def peak(sizes):
+        report = lay_out(Survey({"net": sizes}, {False: 10**8}), 64, 32, False, None, 1)
+        return report[backend]["without_checkpointing"]["peak_bytes"]
+
+    assert peak(replace(plain, penalised=True)) - peak(plain) == pytest.approx(copies * 4 * size, rel=0.05)
+
+
 class NeedsAllRows(WholeBatch):
     """It runs out of memory with more than 5 examples in a micro-batch."""
 

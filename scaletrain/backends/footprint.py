@@ -129,9 +129,9 @@ def _replicated(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool) ->
     trips = 2  # round the ring, for an all-reduce
     if state_shards > 1:
         trips = 3  # the stepped weights are sent too
-    buffers = 0
+    buffers: float = 0
     if trained:
-        buffers = 4 * sizes.tensor
+        buffers = max(4 * sizes.tensor, _waiting_gradients(sizes, 4))
     freed = 0
     if ranks == 1:  # DDP would keep its buckets
         freed = 4 * trained
@@ -161,9 +161,7 @@ def _fsdp(
     gathered = 3 * sizes.block + sizes.outside
     if gather_once or sizes.penalised or not config.reshard_after_forward:
         gathered = total + sizes.block
-    buffers = width * gathered
-    if sizes.penalised:  # its gradients are reduced only after the backward
-        buffers += width * trained
+    buffers = width * gathered + _waiting_gradients(sizes, width)
     if trained:
         buffers += (width + 4) * max(sizes.block, sizes.outside)
 
@@ -207,12 +205,14 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
     optimizer = trained * (4 + sizes.slot_bytes + _ema_bytes(sizes)) / ranks
 
     gradients = 4 * trained / ranks
+    in_backward = 4 * bucket + _waiting_gradients(sizes, width)
     if stage == 3:
         weights = width * total / ranks
         freed = 0.0
         buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
         if sizes.branching and ranks > 1:  # it is gathered as FSDP would, and a unit's gradients wait for each other
             buffers = 4 * bucket + width * (4 * sizes.block + 2 * sizes.outside)
+        buffers = max(buffers, in_backward)
         if gather_once or sizes.penalised:
             buffers += width * total
         sent = (gathers * width * total + rounds * 4 * trained) * _share_sent(ranks)
@@ -224,6 +224,7 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
         weights = width * total
         freed = gradients
         buffers = 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
+        buffers = max(buffers, in_backward)
         sent = (8 * reductions + width) * trained * _share_sent(ranks)
     if not kind.offload:
         return Footprint(weights, gradients, optimizer, buffers=buffers, casts=casts, freed=freed, sent=sent)
@@ -243,6 +244,13 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
         sent=sent,
         moved=rounds * gradients + width * total / ranks + gathers * weights_on_host,
     )
+
+
+def _waiting_gradients(sizes: Sizes, width: float) -> float:
+    """Under a gradient penalty, autograd holds each weight's whole gradient until its second part has arrived."""
+    if not sizes.penalised:
+        return 0
+    return width * sizes.trainable
 
 
 def _has_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool) -> bool:
