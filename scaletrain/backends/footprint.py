@@ -205,16 +205,15 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
     optimizer = trained * (4 + sizes.slot_bytes + _ema_bytes(sizes)) / ranks
 
     gradients = 4 * trained / ranks
-    in_backward = 4 * bucket + _waiting_gradients(sizes, width)
+    kept_gathered = 0
     if stage == 3:
         weights = width * total / ranks
         freed = 0.0
         buffers: float = (2 * width + 4) * bucket + 2 * width * sizes.tensor
         if sizes.branching and ranks > 1:  # it is gathered as FSDP would, and a unit's gradients wait for each other
             buffers = 4 * bucket + width * (4 * sizes.block + 2 * sizes.outside)
-        buffers = max(buffers, in_backward)
         if gather_once or sizes.penalised:
-            buffers += width * total
+            kept_gathered = width * total
         sent = (gathers * width * total + rounds * 4 * trained) * _share_sent(ranks)
     else:
         reductions = rounds
@@ -224,8 +223,9 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
         weights = width * total
         freed = gradients
         buffers = 8 * bucket + 4 * trained / ranks  # the step flattens its gradients into a copy
-        buffers = max(buffers, in_backward)
         sent = (8 * reductions + width) * trained * _share_sent(ranks)
+    in_backward = 4 * bucket + _waiting_gradients(sizes, width)
+    buffers = kept_gathered + max(buffers, in_backward)
     if not kind.offload:
         return Footprint(weights, gradients, optimizer, buffers=buffers, casts=casts, freed=freed, sent=sent)
 
