@@ -9,7 +9,8 @@ from loss_tasks import Generating, Terms, WholeBatch
 from thinning import thinned
 
 import scaletrain as st
-from harness import config_for
+from harness import JobTask, config_for
+from jobs import LanguageModel, PenaltyGan
 from scaletrain.backends.footprint import Sizes
 from scaletrain.config.loading import load_config
 from scaletrain.launch.subprocesses import run_in_subprocesses
@@ -37,6 +38,21 @@ def test_verify_points_a_loss_that_compares_examples_to_batch_loss(tmp_path):
 
     report = st.verify(config_for(Contrastive(), tmp_path), InEachMicroBatch(Contrastive()), backends=[], steps=2)
     assert not report["passed"] and "batch_loss" in report["causes"][0]
+
+
+@pytest.mark.full
+def test_verify_passes_a_gradient_penalty(tmp_path):
+    job = PenaltyGan()
+    report = st.verify(config_for(job, tmp_path), JobTask(job), backends=["fsdp", "zero3"], steps=4)
+    assert report["passed"], report
+
+
+@pytest.mark.full
+def test_verify_passes_another_norm(tmp_path):
+    job = LanguageModel(clip=0.4)
+    config = config_for(job, tmp_path, optimizer=job.settings() | {"clip_norm_type": 3})
+    report = st.verify(config, JobTask(job), backends=["zero2", "zero3"], steps=4)
+    assert report["passed"], report
 
 
 class OwnLayers(NormalisedDetector):
@@ -74,6 +90,16 @@ def test_the_trace_of_a_batch_loss_covers_the_whole_batch(tmp_path):
 def test_the_trace_of_rollouts_has_their_cache_and_whole_weights(tmp_path):
     found = surveyed(TASKS["rollouts"], tmp_path)
     assert found["gathers_weights"] and found["kept"] == 8 * 8 + 6  # 8 tokens, and whether each new one is trained
+
+
+def test_the_trace_has_what_a_gradient_free_pass_allocates(tmp_path):
+    class WithScratch(Generating):
+        def generate(self, batch, ctx):
+            scratch = torch.ones(len(batch["prompt"]), 10**6)
+            return super().generate(batch, ctx) | {"total": scratch.sum(1)}
+
+    per_example = surveyed(WithScratch(Rollouts()), tmp_path)["activations"][False]
+    assert per_example == pytest.approx(4 * 10**6, rel=0.01)
 
 
 @pytest.mark.parametrize("kind", thinned(TASKS, ["terms"]))

@@ -186,6 +186,21 @@ def test_other_norms(ranks, tmp_path, backend, norm):
     assert_parity(job, tmp_path, norm_type=float(norm))
 
 
+def test_another_norm_resumes_on_other_backends(ranks, tmp_path):
+    job = jobs.LanguageModel(clip=0.4)
+    optimizer = job.settings() | {"clip_norm_type": 3}
+    ranks(2).run(train_job, job, tmp_path, "zero3", optimizer=optimizer, stop_at_step=2)
+    ranks(3).run(train_job, job, tmp_path, "zero2", optimizer=optimizer)
+    assert_parity(job, tmp_path, norm_type=3.0)
+
+
+def test_a_gradient_penalty_resumes_on_other_backends(ranks, tmp_path):
+    job = jobs.PenaltyGan()
+    ranks(2).run(train_job, job, tmp_path, "fsdp", stop_at_step=2)
+    ranks(3).run(train_job, job, tmp_path, "zero3")
+    assert_parity(job, tmp_path)
+
+
 @pytest.mark.parametrize("backend", ["ddp", "ddp-zero1"])
 def test_an_optimizer_that_needs_whole_matrices(ranks, tmp_path, backend):
     job = jobs.Regression(optimizer={"type": "Adafactor", "lr": 0.05})
