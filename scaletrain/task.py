@@ -63,6 +63,8 @@ class Data:
         drop_last: Leave out the short last batch of each training epoch.
         per_rank: Whether a stream is this rank's own part. By default, the ranks compare their first examples.
             False also vouches that an indexed set is the same everywhere.
+        pack: Says that `collate` joins examples end to end, without padding. With `length`, each global batch is then
+            cut into micro-batches of equal numbers of tokens.
     """
 
     dataset: Any
@@ -72,6 +74,7 @@ class Data:
     length: Callable[[int], float] | None = None
     drop_last: bool = False
     per_rank: bool | None = None
+    pack: bool = False
 
 
 @dataclass(frozen=True)

@@ -150,4 +150,5 @@ def _arguments(data: Data) -> dict[str, bool | None]:
         "drop_last": bool(data.drop_last),
         "length": data.length is not None,
         "per_rank": data.per_rank,
+        "pack": bool(data.pack),
     }

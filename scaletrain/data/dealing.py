@@ -1,5 +1,7 @@
 """Cuts a global batch into micro-batches, and deals them to the data-parallel ranks."""
 
+import heapq
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -37,10 +39,14 @@ def deal(
     """The micro-batches of data-parallel rank `rank` of `ranks`. Every rank gets equally many.
 
     A micro-batch has at most `size` examples and, with `data.length`, at most `budget` tokens once it is padded.
+    With `data.pack`, `size` is the mean.
     """
     if data.length is None:
         cuts = [batch.indices[first : first + size] for first in range(0, len(batch.indices), size)]
         turns = [(first + rank, first) for first in range(0, len(cuts), ranks)]
+    elif data.pack:
+        cuts, costs = _cut_for_packing(batch.indices, data.length, size, budget, ranks)
+        turns = _balanced(costs, ranks)[rank]
     else:
         cuts, costs = _cut_by_length(batch.indices, data.length, size, budget)
         turns = _balanced(costs, ranks)[rank]
@@ -59,6 +65,8 @@ def padded_size(micro: MicroBatch, data: Data) -> float:
     """In examples, or with `data.length` in tokens."""
     if not data.length:
         return float(len(micro.indices))
+    if data.pack:
+        return float(sum(map(data.length, micro.indices)))
     longest = float(data.length(micro.indices[0]))
     return len(micro.indices) * longest
 
@@ -83,6 +91,41 @@ def _cut_by_length(
         costs.append(len(cut) * longest)
         first += room
     return cuts, costs
+
+
+def _cut_for_packing(
+    indices: list[int], length: Callable[[int], float], size: int, budget: int | None, ranks: int
+) -> tuple[list[list[int]], list[float]]:
+    """The fewest whole rounds of equally full micro-batches that keep to `budget`. Returns them, and their tokens."""
+    lengths = {index: float(length(index)) for index in indices}
+    longest_first = sorted(indices, key=lambda index: lengths[index], reverse=True)
+    # Where `size` cuts the batch, the number of ranks has no say, so dropout's masks are the same on any number.
+    multiple = math.ceil(len(indices) / size)
+    if budget is None:
+        return _fill_evenly(longest_first, lengths, multiple)
+    if multiple == 1:
+        multiple = ranks
+
+    tokens = sum(min(lengths[index], budget) for index in indices)
+    count = multiple * max(1, math.ceil(tokens / (budget * multiple)))
+    while True:
+        cuts, costs = _fill_evenly(longest_first, lengths, count)
+        if all(cost <= budget or len(cut) == 1 for cut, cost in zip(cuts, costs, strict=True)):
+            return cuts, costs
+        count += multiple
+
+
+def _fill_evenly(
+    longest_first: list[int], lengths: dict[int, float], count: int
+) -> tuple[list[list[int]], list[float]]:
+    """Each example goes to the emptiest of `count` micro-batches. None is left empty."""
+    cuts = [[index] for index in longest_first[:count]]
+    emptiest = sorted((lengths[cut[0]], number) for number, cut in enumerate(cuts))
+    for index in longest_first[count:]:
+        tokens, number = emptiest[0]
+        cuts[number].append(index)
+        heapq.heapreplace(emptiest, (tokens + lengths[index], number))
+    return cuts, [sum(lengths[index] for index in cut) for cut in cuts]
 
 
 def _balanced(costs: list[float], ranks: int) -> list[list[_Turn]]:

@@ -91,6 +91,8 @@ def _checked(name: str, data: Any) -> Data:
     if not isinstance(data, Data):
         data = Data(data)
     dataset = data.dataset
+    if data.pack and not (data.length and data.collate):
+        raise UsageError(f"The set {name!r} has pack=True, which needs `length`, and a `collate` that joins examples.")
     if isinstance(dataset, DataLoader):
         raise UsageError(f"The set {name!r} is a DataLoader. Pass its dataset; scaletrain makes the batches.")
     if data.collate is None and _lacks_a_format(dataset):
