@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scaletrain.callbacks.norms import LogNorms
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
+    from scaletrain.distributed.heartbeat import report_progress
     from scaletrain.task import Context, Data, Evaluation, Model, Step, Task, Update
     from scaletrain.tools.automatic import train
     from scaletrain.tools.batch_finder import find_batch_size
@@ -48,6 +49,7 @@ __all__ = [
     "load_weights",
     "open_weights",
     "plan",
+    "report_progress",
     "train",
     "verify",
 ]
@@ -73,6 +75,7 @@ _HOMES = {
     "find_batch_size": "tools.batch_finder",
     "find_lr": "tools.lr_finder",
     "plan": "tools.planner",
+    "report_progress": "distributed.heartbeat",
     "verify": "tools.verification",
 }
 

@@ -15,6 +15,12 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_token_cache(tmp_path_factory):
+    """The user's cache stays as it is. Ranks and commands inherit the variable."""
+    os.environ["SCALETRAIN_CACHE"] = str(tmp_path_factory.mktemp("token-cache"))
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n)` is a group of n ranks, shared by all tests."""

@@ -12,6 +12,7 @@ from scaletrain.data.fingerprints.sample import Difference, compare, take_sample
 from scaletrain.data.sets import checked_sets, gains_from_workers, is_stream
 from scaletrain.data.streams.feed import StreamFeed
 from scaletrain.distributed.agreement import require_same
+from scaletrain.distributed.heartbeat import reported_progress
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, abridge
 from scaletrain.task import Data, Task
@@ -29,7 +30,7 @@ def build_feeds(
     task: Task, config: Config, world: World, first_seed: int, micro_batch_size: int, workers: int
 ) -> dict[str, Feed]:
     """A feed for each set that the task's data() returns. Every rank calls this."""
-    sets = checked_sets(task.data(), config, first_seed)
+    sets = checked_sets(_sets_of(task, world), config, first_seed)
     sizes = {name: _size(data) for name, data in sets.items()}
     _require_same_sets(sets, sizes, world)
 
@@ -78,6 +79,17 @@ def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> Non
         if stored and stored["size"] == feed.size:
             feed.skips.indices = set(stored["skipped"])
             feed.loading.world.on_main(partial(_require_examples_as_saved, feed, stored["sample"]))
+
+
+def _sets_of(task: Task, world: World) -> Any:
+    """One rank may prepare data for hours. The others wait outside any collective, which would time out."""
+    world.heartbeat.replayed = reported_progress
+    try:
+        sets = task.data()
+        world.wait_for_all()
+    finally:
+        world.heartbeat.replayed = None
+    return sets
 
 
 def _size(data: Data) -> int | None:

@@ -9,6 +9,19 @@ import torch
 
 Phase = Literal["starting", "warming up", "training", "evaluating", "saving", "copying the mirror", "done"]
 
+_reports = 0
+
+
+def report_progress() -> None:
+    """Call this now and then during long work in a task's data(), so that no rank's watchdog takes it for a hang."""
+    global _reports
+    _reports += 1
+
+
+def reported_progress() -> int:
+    """How often this process has called `report_progress`."""
+    return _reports
+
 
 class Heartbeat:
     """The training thread's progress and phase. The watchdog reads them to tell a hang from a long wait."""
@@ -19,7 +32,8 @@ class Heartbeat:
         self.abandoned = False  # once the watchdog has cut this rank off, because another has failed
         self.phase: Phase = "starting"
         self.on_new_phase: Callable[[], None] = lambda: None
-        self.replayed: Callable[[], int] | None = None  # the examples that a resumed stream has read again so far
+        # Counts work that all ranks wait for: the examples that a resumed stream reads again, or data()'s progress.
+        self.replayed: Callable[[], int] | None = None
 
     def beat(self) -> None:
         self.beats += 1
