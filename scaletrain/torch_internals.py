@@ -42,6 +42,7 @@ try:
     BatchNormBase = batchnorm._BatchNorm
     NormBase = batchnorm._NormBase
     SpectralNormParametrization = parametrizations._SpectralNorm
+    FakeTensor = fake_tensor.FakeTensor
     FakeTensorMode = fake_tensor.FakeTensorMode
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
     DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
@@ -78,6 +79,13 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
+
+
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    if tensor._base is None:
+        return tensor
+    return tensor._base
 
 
 def storage_use_count(tensor: torch.Tensor) -> int:

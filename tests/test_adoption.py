@@ -168,6 +168,14 @@ def test_keys_that_only_concern_logging_get_a_note(load, theirs):
     assert "own logging" not in str(load({"wall_clock_breakdown": False, "wandb": {"enabled": False}})._adopted)
 
 
+def test_cpu_checkpointing_is_checkpointing_with_offload(load):
+    theirs = {"activation_checkpointing": {"cpu_checkpointing": True, "partition_activations": False}}
+    config = load(theirs, activation_checkpointing=2)
+    assert (config.activation_checkpointing, config.activation_offload) == (2, True)
+    assert load(theirs).activation_checkpointing is True
+    assert not load({"activation_checkpointing": {"cpu_checkpointing": False}}).activation_offload
+
+
 def test_a_later_backend_replaces_the_file_and_the_reverse():
     file = {"backend": {"deepspeed_config": STAGE_2}}
     assert load_config([BASE | {"backend": "fsdp"}, file]).backend.name == "zero2"
@@ -271,6 +279,12 @@ def launched(flags, **ours):
         ("--use_fsdp --fsdp_version 2 --fsdp_reshard_after_forward false", {}, {"reshard_after_forward": False}),
         ("--use_fsdp --fsdp_offload_params true", {}, {"name": "fsdp-offload"}),
         ("--use_fsdp --fsdp_activation_checkpointing true", {}, {"activation_checkpointing": True}),
+        (
+            "--use_fsdp --fsdp_version 2 --fsdp_activation_checkpointing true "
+            "--fsdp_activation_checkpointing_offload true",
+            {},
+            {"activation_checkpointing": True, "activation_offload": True},
+        ),
         ("--use_fsdp --fsdp_transformer_layer_cls_to_wrap A,B", {}, {"blocks": ["A", "B"]}),
         ("--use_deepspeed", {}, {"name": "zero2"}),
         ("--use_deepspeed", {"backend": "zero3"}, {"name": "zero3"}),

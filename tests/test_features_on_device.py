@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import test_activation_offload
 import test_batch_loss
 import test_batch_norm
 import test_branching
@@ -24,6 +25,7 @@ FEATURES = {
     "batch_norm": test_batch_norm.test_one_round_is_the_whole_batch,
     "teacher": test_teachers.test_a_teacher_ends_where_a_plain_loops_does,
     "whole_tensors": partial(test_whole_tensors.test_same_weights, name="factored"),
+    "activation_offload": partial(test_activation_offload.test_same_weights, job="language", recompute=2),
 }
 
 

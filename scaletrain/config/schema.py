@@ -305,6 +305,9 @@ class Config(Section):
     """`fp32`, `bf16`, `fp16`, or `auto`: bf16 where the device has it natively, else fp16 on a GPU, else fp32."""
     activation_checkpointing: bool | Positive = False
     """Recompute each block in the backward, or with a number k, every k-th. Turns transformers' `use_cache` off."""
+    activation_offload: bool = False
+    """Keep what the blocks save for the backward [in host memory](performance.md#activation-offload). Of a block that
+    is recomputed, that is its inputs."""
     compile: bool = False
     """[Compile](performance.md#compiling) each block, the head and the loss, or a whole model without blocks.
     A mode, or an object of [options](#compile_options), turns it on with those."""

@@ -87,15 +87,43 @@ def checkpoint_in_place(block: nn.Module, device: torch.device) -> None:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         replay = _Replay(owners)
+        call, inputs = _split_off_inputs(forward, args, kwargs)
         return checkpoint(
-            lambda _, *inputs: forward(*inputs, **kwargs),
+            lambda _, *tensors: call(tensors),
             marker,
-            *args,
+            *inputs,
             use_reentrant=False,
             context_fn=lambda: (nullcontext(), replay),
         )
 
     block.forward = checkpointed
+
+
+def _split_off_inputs(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[[Sequence[Any]], Any], list[Any]]:
+    """A call as a function of its input tensors, which it doesn't hold, so that activation offload can move them.
+
+    A tensor that is given twice is listed once, since attention asks whether its query `is` its key.
+    """
+    arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    count = len(args)
+    inputs: dict[int, torch.Tensor] = {}
+    places = {}
+    for key, value in arguments.items():
+        if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter):
+            continue
+        if isinstance(key, int) or id(value) in inputs or value.requires_grad:
+            inputs[id(value)] = value
+            places[key] = list(inputs).index(id(value))
+    arguments |= dict.fromkeys(places)
+
+    def call(tensors: Sequence[Any]) -> Any:
+        named = arguments | {key: tensors[place] for key, place in places.items()}
+        positional = [named.pop(index) for index in range(count)]
+        return forward(*positional, **named)
+
+    return call, list(inputs.values())
 
 
 class _Replay:

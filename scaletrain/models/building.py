@@ -16,6 +16,7 @@ from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.models import checks
+from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.blocks import checkpoint_in_place, find_blocks, named_classes
 from scaletrain.models.compiling import Compiler
 from scaletrain.models.forwards import temporary_forwards
@@ -199,6 +200,10 @@ class Models:
             stride = int(self._config.activation_checkpointing)  # True means every block
             for block in blocks[::stride]:
                 checkpoint_in_place(block, device)
+        if self._config.activation_offload:
+            offload = ActivationOffload(device)
+            for block in blocks:
+                offload.apply_to(block)
         if self._compiler:
             self._compiler.fence_off(module, blocks)
 

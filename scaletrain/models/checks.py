@@ -55,15 +55,16 @@ def check_no_shared_parameters(
 
 
 def check_blocks(config: Config, models: Mapping[str, nn.Module], blocks: Mapping[str, list[nn.Module]]) -> None:
-    """The blocks that the config names, or needs for activation checkpointing, must exist."""
+    """The blocks that the config names, or needs for activation checkpointing or offload, must exist."""
     class_names: set[str] = set()
     for model in models.values():
         class_names.update(type(module).__name__ for module in model.modules())
     for missing in set(config.blocks or ()) - class_names:
         raise UsageError(f"blocks: no model contains a {missing}. {suggest(missing, class_names)}")
 
-    if config.activation_checkpointing and not any(blocks.values()):
-        raise UsageError("activation_checkpointing found no blocks. Name them: st.Model(..., blocks=[Block]).")
+    for key in ("activation_checkpointing", "activation_offload"):
+        if getattr(config, key) and not any(blocks.values()):
+            raise UsageError(f"{key} found no blocks. Name them: st.Model(..., blocks=[Block]).")
 
 
 def check_batch_norm(config: Config, trained: Mapping[str, nn.Module], synced: SyncedLayers, accumulates: bool) -> None:

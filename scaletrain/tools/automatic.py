@@ -73,8 +73,9 @@ def _earlier_size(config: Config) -> int | None:
     manifest = newest_manifest(Store(Path(config.output_dir).expanduser()).checkpoints())
     if not manifest:
         return None
-    keys = ("precision", "activation_checkpointing", "batch_size")
-    same_config = all(manifest.config.get(key) == getattr(config, key) for key in keys)
+    earlier = {"activation_offload": False} | manifest.config  # older checkpoints lack that key
+    keys = ("precision", "activation_checkpointing", "activation_offload", "batch_size")
+    same_config = all(earlier.get(key) == getattr(config, key) for key in keys)
     layout = manifest.layout
     if same_config and (layout.backend, layout.ranks) == (config.backend.name, launched_ranks()):
         return layout.micro_batch_size

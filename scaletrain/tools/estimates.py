@@ -88,11 +88,14 @@ class Estimate:
         }
 
     def activation_figures(self, micro: int, recompute: bool) -> dict[str, int]:
-        return {
+        figures = {
             "micro_batch_size": micro,
             "activation_bytes": round(micro * self.survey.activations[recompute]),
             "peak_bytes": round(self._peak(micro, recompute)),
         }
+        if recompute in self.survey.offloaded:
+            figures["offloaded_bytes"] = round(micro * self.survey.offloaded[recompute])
+        return figures
 
     def largest_micro_batch(self, recompute: bool, budget: float) -> int:
         """Found by bisection. 0 if none fits."""
@@ -126,6 +129,7 @@ class Estimate:
         if recompute:
             compute *= 4 / 3
         waits = self._traffic(micro, "sent") / _NETWORK + self._traffic(micro, "moved") / _BUS
+        waits += 2 * self.share * self.survey.offloaded.get(recompute, 0) / _BUS  # down, and up again
         return compute + waits + self._total(micro).host / _HOST
 
     def _traffic(self, micro: int, kind: str) -> float:

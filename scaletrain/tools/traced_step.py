@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 from scaletrain.backends.graph import leaves_of
 from scaletrain.data.copies import to_device
 from scaletrain.distributed.device import autocast
+from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.building import Models
 from scaletrain.task import Context, CountFunction, LossFunction, Update
 from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
@@ -39,6 +40,7 @@ class Trace:
     peak_bytes: int
     flops: float
     batch_loss_bytes: int = 0  # for the whole global batch
+    offloaded_bytes: int = 0  # the most that activation offload has on the host
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class TracedStep:
         sample: Sample,
         dtype: torch.dtype,
         traces: dict[Any, Trace],
+        offload: ActivationOffload,
     ) -> None:
         self.index = index
         self.epoch = 0
@@ -77,6 +80,7 @@ class TracedStep:
         self._sample = sample
         self._dtype = dtype
         self._traces = traces
+        self._offload = offload
         self._first_of_its_kind = not traces or len(models.parts) > 1  # with one optimizer, one trace stands for all
 
     def constrain(self, name: str, fn: Any) -> None:
@@ -114,22 +118,22 @@ class TracedStep:
     def infer(self, fn: Callable[[Any, Context], Any], *, whole_weights: bool = True) -> None:
         """It is traced every time, since the step's updates may read what it caches."""
         ctx = self._context(self.cache)
-        with _Meter(self._weight_shapes()) as meter, torch.no_grad():
+        with _Meter(self._weight_shapes(), self._offload) as meter, torch.no_grad():
             keep_results(fn, self._forward(fn, ctx), ctx)
         self._traces["infer", len(self._traces)] = Trace(meter.peak, meter.flops)
         self.flops += meter.flops
         self.gathers_weights |= whole_weights
 
     def _trace_loss(self, fn: LossFunction) -> Trace:
-        with _Meter(self._weight_shapes()) as meter:
+        with _Meter(self._weight_shapes(), self._offload) as meter:
             loss = self._forward(partial(call_loss, fn), self._context(self.cache))
             _backward([add_up(loss, _CPU)])
-        return Trace(meter.peak, meter.flops)
+        return Trace(meter.peak, meter.flops, offloaded_bytes=meter.offloaded)
 
     def _trace_batch_loss(self, fn: LossFunction, batch_loss: LossFunction) -> Trace:
         """The loss runs on as many rows as a real batch has, since its memory may grow with their square."""
         sample = self._sample
-        with _Meter(self._weight_shapes()) as meter:
+        with _Meter(self._weight_shapes(), self._offload) as meter:
             columns = self._forward(partial(call_outputs, fn, sample.size, _CPU), self._context(self.cache))
             _backward(list(columns.values()))
 
@@ -137,12 +141,12 @@ class TracedStep:
         table = {name: column.detach()[repeated] for name, column in columns.items()}
         table_bytes = sum(column.numel() * column.itemsize for column in table.values())
         weight_shapes = {shape for shape in self._weight_shapes() if sample.batch_size not in shape}
-        with _Meter(weight_shapes) as loss_meter:
+        with _Meter(weight_shapes, self._offload) as loss_meter:
             with autocast(_CPU, self._dtype):
                 loss = call_loss(batch_loss, as_outputs(_with_graph(table)), self._context(self.batch_cache))
             _backward([add_up(loss, _CPU)])
         flops = meter.flops + loss_meter.flops * sample.size / sample.batch_size
-        return Trace(meter.peak, flops, loss_meter.peak + _TABLE_COPIES * table_bytes)
+        return Trace(meter.peak, flops, loss_meter.peak + _TABLE_COPIES * table_bytes, meter.offloaded)
 
     def _forward(self, function: Callable[[Any, Context], Any], ctx: Context) -> Any:
         with (
@@ -198,9 +202,11 @@ def _backward(outputs: Sequence[torch.Tensor]) -> None:
 class _Meter(TorchDispatchMode):
     """Follows the bytes of the tensors that operations make, other than weights' gradients and copies."""
 
-    def __init__(self, weight_shapes: set[tuple[int, ...]]) -> None:
+    def __init__(self, weight_shapes: set[tuple[int, ...]], offload: ActivationOffload) -> None:
         super().__init__()
-        self.peak = 0
+        self.peak = 0  # on the device
+        self.offloaded = 0  # the peak on the host
+        self._offload = offload
         self.flops = 0.0
         self._weight_shapes = weight_shapes
         self._live: dict[int, int] = {}  # bytes, by the storage's id
@@ -225,7 +231,8 @@ class _Meter(TorchDispatchMode):
         if key not in self._live and tuple(sorted(tensor.shape)) not in self._weight_shapes:
             self._live[key] = storage.nbytes()
             self._now += self._live[key]
-            self.peak = max(self.peak, self._now)
+            self.peak = max(self.peak, self._now - self._offload.host_bytes)
+            self.offloaded = max(self.offloaded, self._offload.host_bytes)
             weakref.finalize(storage, self._release, key)
 
     def _release(self, key: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,10 @@ from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.schema import Config
 from scaletrain.data.sets import checked_sets
 from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.blocks import checkpoint_in_place
 from scaletrain.models.building import Models
+from scaletrain.models.forwards import temporary_forwards
 from scaletrain.models.huggingface import turn_off_attention_cache
 from scaletrain.models.meta_device import like, swap_tensors
 from scaletrain.models.parts import whole_part
@@ -48,6 +50,7 @@ class Survey:
     allocated: bool = False  # the step needs values, so the models were built after all
     batch_loss_bytes: int = 0  # on every rank, however the batch is cut
     gathers_weights: bool = False  # whether `step.infer` has every model whole for a time
+    offloaded: dict[bool, float] = field(default_factory=dict)  # like `activations`, on the host, if any go there
 
 
 def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
@@ -113,23 +116,33 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, exa
     def trace_steps() -> tuple[list[TracedStep], list[Trace]]:
         traces: dict[Any, Trace] = {}
         indices = examples.telling_steps(config)
-        steps = [TracedStep(index, config.steps, models, sample, dtype, traces) for index in indices]
-        for step in steps:
-            task.train_step(step)  # type: ignore[arg-type]
+        offload = ActivationOffload(_CPU)
+        steps = [TracedStep(index, config.steps, models, sample, dtype, traces, offload) for index in indices]
+        with ExitStack() as cleanup:
+            if config.activation_offload:
+                _offload_blocks(models, offload, cleanup)
+            for step in steps:
+                task.train_step(step)  # type: ignore[arg-type]
         return steps, list(traces.values())
 
-    activations = {}
+    by_recompute = {}
     with ExitStack() as stack:
         if fake:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             for module in models.modules.values():
                 swap_tensors(list(module.modules()), lambda tensor: like(tensor, "cpu"))
         steps, traces = trace_steps()
-        activations[False] = _example_bytes(traces)
+        by_recompute[False] = traces
         if any(models.blocks.values()):
             _checkpoint_blocks(models, every=int(config.activation_checkpointing or 1))
-            _, with_checkpointing = trace_steps()
-            activations[True] = _example_bytes(with_checkpointing)
+            _, by_recompute[True] = trace_steps()
+
+    activations = {}
+    offloaded = {}
+    for recompute, found in by_recompute.items():
+        activations[recompute] = _example_bytes(trace.peak_bytes for trace in found)
+        if config.activation_offload:
+            offloaded[recompute] = _example_bytes(trace.offloaded_bytes for trace in found)
 
     for name in sizes:
         penalised = any(name in step.penalised for step in steps)
@@ -146,12 +159,21 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, exa
         longest=examples.longest,
         batch_loss_bytes=max((trace.batch_loss_bytes for trace in traces), default=0),
         gathers_weights=any(step.gathers_weights for step in steps),
+        offloaded=offloaded,
     )
 
 
-def _example_bytes(traces: Sequence[Trace]) -> float:
-    """The peak of an example's activations."""
-    return max((trace.peak_bytes for trace in traces), default=0) / _EXAMPLES
+def _example_bytes(peaks: Iterable[int]) -> float:
+    """An example's share of the highest peak."""
+    return max(peaks, default=0) / _EXAMPLES
+
+
+def _offload_blocks(models: Models, offload: ActivationOffload, cleanup: ExitStack) -> None:
+    """Only until `cleanup`, since checkpointing has to go inside it."""
+    with temporary_forwards(models.modules.values(), cleanup):
+        for blocks in models.blocks.values():
+            for block in blocks:
+                offload.apply_to(block)
 
 
 def _checkpoint_blocks(models: Models, every: int) -> None:

@@ -47,6 +47,10 @@ def _backend(module: TrainModule) -> str:
         words.append(module.precision)
     if config.activation_checkpointing:
         words.append("activation checkpointing")
+    if config.activation_offload and module.world.device.type == "cpu":
+        words.append("activation offload (which saves no memory on a CPU)")
+    elif config.activation_offload:
+        words.append("activation offload")
     if config.sync_batchnorm:
         words.append("synchronised BatchNorm")
     if config.compile:

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from test_activation_offload import Deep
 
 import jobs
 import scaletrain as st
@@ -60,6 +61,31 @@ def memory_after_runs(folder, backend):
 def test_a_sweep_gets_its_memory_back(ranks, tmp_path, backend):
     ((first, _, last),) = ranks(1).run(memory_after_runs, tmp_path, backend)
     assert last - first < 2**20  # the weights alone take 12 MB
+
+
+class Long(Deep):
+    """Each block's input takes 8 MB."""
+
+    def modules(self):
+        return {"net": torch.nn.Sequential(*(jobs.Block(16) for _ in range(24)))}
+
+    def examples(self):
+        return list(torch.randn(jobs.EXAMPLES, 2**16, 16, generator=torch.manual_seed(0)))
+
+
+def peak_of_a_run(folder, backend, **changes):
+    train_job(Long(), folder, backend, steps=2, precision="bf16", deterministic=True, **changes)
+    return max(row["memory/device_peak_bytes"] for row in whole_rows(folder))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
+def test_activation_offload_lowers_the_peak_and_changes_no_bit(ranks, tmp_path, backend, recompute):
+    changes = {"activation_checkpointing": recompute}
+    (usual,) = ranks(1).run(peak_of_a_run, tmp_path / "off", backend, **changes)
+    (offloaded,) = ranks(1).run(peak_of_a_run, tmp_path / "on", backend, activation_offload=True, **changes)
+    assert usual - offloaded > 16 * 8 * 2**20, (usual, offloaded)
+    assert distance(weights(tmp_path / "on"), weights(tmp_path / "off")) == 0
 
 
 def pinned_buffer():

@@ -47,6 +47,9 @@ def _describe(report: dict[str, Any]) -> str:
         if common.get(key):
             lines.append(f"\n{title} activation checkpointing, at micro-batches of {common[key]['micro_batch_size']}:")
             lines.append(_activation_table(backends, key, has_budget))
+            if "offloaded_bytes" in common[key]:
+                offloaded = human_bytes(common[key]["offloaded_bytes"])
+                lines.append(f"Activation offload keeps another {offloaded} in each rank's host memory.")
     refusals = [entry["refused"] for entry in backends.values() if "refused" in entry]
     if refusals:
         lines.append(refusals[0])

@@ -41,6 +41,7 @@ def adopt_deepspeed_file(draft: Draft) -> None:
     file.adopt_precision()
     file.adopt_batch_sizes()
     file.adopt_clipping()
+    file.adopt_activation_offload()
     file.adopt_scheduler()
     file.adopt_optimizer()
 
@@ -134,6 +135,12 @@ class _DeepSpeedFile:
                 f"no optimizer.clip_norm, as {self._says('gradient_clipping')}. "
                 "DeepSpeed itself would clip at 1.0; for that, set optimizer.clip_norm to 1"
             )
+
+    def adopt_activation_offload(self) -> None:
+        key = "activation_checkpointing.cpu_checkpointing"
+        if self.values.get(key):
+            self.draft.require("activation_checkpointing", True, self._says(key), fits=bool)
+            self.draft.require("activation_offload", True, self._says(key))
 
     def adopt_optimizer(self) -> None:
         arguments = self._parameters("optimizer")

@@ -29,6 +29,7 @@ _TUNING = {
 _TRANSLATED = {
     **_under("", int, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
     "gradient_clipping": float,
+    "activation_checkpointing.cpu_checkpointing": bool,
     **_under("", bool, "fp16.enabled bf16.enabled"),
     **_under("fp16", float, "loss_scale min_loss_scale"),
     **_under("fp16", int, "loss_scale_window initial_scale_power hysteresis"),
@@ -78,7 +79,7 @@ _NEUTRAL = {
     **_under(ZERO, False, "zero_quantized_weights zero_quantized_gradients zero_quantized_nontrainable_weights"),
     **_under(ZERO, False, "legacy_stage1"),
     **_under("", 1, f"gradient_predivide_factor {ZERO}.zero_hpz_partition_size {ZERO}.offload_optimizer.ratio"),
-    **_under("activation_checkpointing", False, "partition_activations cpu_checkpointing"),
+    **_under("activation_checkpointing", False, "partition_activations"),
     **_under("activation_checkpointing", False, "contiguous_memory_optimization synchronize_checkpoint_boundary"),
     "data_types.grad_accum_dtype": "fp32",
     "scheduler.params.last_batch_iteration": -1,

@@ -23,7 +23,6 @@ _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autot
 _REFUSED = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
     "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism_config",
-    "FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD": "fsdp_activation_checkpointing_offload",
     "FSDP_IGNORED_MODULES": "fsdp_ignored_modules",
     "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES": "deepspeed_moe_layer_cls_names",
 }
@@ -145,6 +144,8 @@ def _adopt_fsdp_strategy(draft: Draft) -> None:
 def _adopt_fsdp_blocks(draft: Draft) -> None:
     if launcher_flag("FSDP_ACTIVATION_CHECKPOINTING"):
         draft.require("activation_checkpointing", True, _says("fsdp_activation_checkpointing", "true"), fits=bool)
+    if launcher_flag("FSDP_ACTIVATION_CHECKPOINTING_OFFLOAD"):
+        draft.require("activation_offload", True, _says("fsdp_activation_checkpointing_offload", "true"))
     classes = _setting("FSDP_TRANSFORMER_CLS_TO_WRAP")
     if classes:
         names = [name.strip() for name in classes.split(",")]
