@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scaletrain.callbacks.norms import LogNorms
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
+    from scaletrain.data.mixing.mixture import Mixture
     from scaletrain.distributed.heartbeat import report_progress
     from scaletrain.task import Context, Data, Evaluation, Model, Step, Task, Update
     from scaletrain.tools.automatic import train
@@ -35,6 +36,7 @@ __all__ = [
     "Data",
     "Evaluation",
     "LogNorms",
+    "Mixture",
     "Model",
     "Result",
     "ScaletrainError",
@@ -62,6 +64,7 @@ _HOMES = {
     "Data": "task",
     "Evaluation": "task",
     "LogNorms": "callbacks.norms",
+    "Mixture": "data.mixing.mixture",
     "Model": "task",
     "Result": "trainer.result",
     "Step": "task",

@@ -57,6 +57,7 @@ class Data:
 
     Args:
         dataset: Anything with `len()` and indexing, or a stream: anything that can be iterated again and again.
+            `st.Mixture` makes one of several.
         shuffle: By default only the set named "train" is shuffled.
         collate: Turns a list of examples into a micro-batch. The default is torch's.
         length: An example's size from its index. Examples of like size then share a micro-batch.
@@ -65,6 +66,8 @@ class Data:
             False also vouches that an indexed set is the same everywhere.
         pack: Says that `collate` joins examples end to end, without padding. With `length`, each global batch is then
             cut into micro-batches of equal numbers of tokens.
+        weights: One sampling weight for each training example, as a list, array or tensor. An epoch is then
+            `len(dataset)` draws, and an example of weight zero is never drawn.
     """
 
     dataset: Any
@@ -75,6 +78,7 @@ class Data:
     drop_last: bool = False
     per_rank: bool | None = None
     pack: bool = False
+    weights: Any = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -51,9 +50,11 @@ def with_contents(micro_batches: Iterable[MicroBatch], contents: Iterable[Any]) 
     """Each micro-batch with what was loaded for it, and the faults. A filler's are its owner's to report."""
     filled = []
     faults = []
-    for micro, (indices, content, micro_faults) in zip(micro_batches, contents, strict=True):
-        if indices:
-            filled.append(replace(micro, indices=indices, content=content))
+    for micro, (keys, content, micro_faults) in zip(micro_batches, contents, strict=True):
+        if keys == micro.keys:
+            filled.append(replace(micro, content=content))
+        elif keys:
+            filled.append(replace(micro.only(keys), content=content))
         else:
             filled.append(replace(micro, filler=True, content=LOST))
         if not micro.filler:
@@ -75,7 +76,12 @@ class Examples:
         self._failed: dict[int, Fault] = {}
 
     def load(
-        self, batches: Iterable[GlobalBatch], micro_batch_size: int, prefetch: int, budget: int | None
+        self,
+        batches: Iterable[GlobalBatch],
+        micro_batch_size: int,
+        prefetch: int,
+        budget: int | None,
+        multiple: int | None,
     ) -> Generator[LocalBatch, None, None]:
         """This rank's share of each of `batches`, with `prefetch` micro-batches loaded ahead by the workers."""
         mesh = self._world.mesh
@@ -83,7 +89,7 @@ class Examples:
 
         def plan() -> Iterator[MicroBatch]:
             for batch in batches:
-                dealt = deal(batch, self.data, micro_batch_size, mesh.data_rank, mesh.data_size, budget)
+                dealt = deal(batch, self.data, micro_batch_size, mesh.data_rank, mesh.data_size, budget, multiple)
                 planned.append((batch, dealt))
                 yield from dealt
 
@@ -162,9 +168,9 @@ class Examples:
             return 0.0
 
 
-def read_example(dataset: Any, start: Position, index: int) -> Any:
+def read_example(dataset: Any, start: Position, index: int, key: int) -> Any:
     """One example, read under a seed of its own, so that its augmentation is the same on any rank and worker."""
-    seed_all(derive(start.seed, "example", start.epoch, index))
+    seed_all(derive(start.seed, "example", start.epoch, key))
     return dataset[index]
 
 
@@ -196,16 +202,21 @@ class _MicroBatchReader(Dataset[Loaded]):
 
     def __getitem__(self, request: Request) -> Loaded:
         micro, failed = request
-        read = self._read_function(micro.start)
+        index_of = dict(zip(micro.keys, micro.indices, strict=True))
+
+        def read(key: int) -> Any:
+            if self.in_memory:
+                return self.data.dataset[index_of[key]]
+            return read_example(self.data.dataset, micro.start, index_of[key], key)
 
         examples = {}
         faults = list(failed.values())
-        for index in micro.indices:
+        for key, index in index_of.items():
             if index in failed:
                 continue
             self.activity_log.mark(Activity.READING, index)
             try:
-                examples[index] = read(index)
+                examples[key] = read(key)
             except Exception as error:
                 faults.append(Fault.of(error, [index], "can't be read"))
 
@@ -214,9 +225,5 @@ class _MicroBatchReader(Dataset[Loaded]):
             self.activity_log.mark(Activity.COLLATING, micro.indices[0])
             loaded = collate_good_examples(self.data, examples, micro.start, read, self.skipping)
         self.activity_log.mark(Activity.NOTHING)
-        return loaded._replace(faults=faults + loaded.faults)
-
-    def _read_function(self, start: Position) -> Callable[[int], Any]:
-        if self.in_memory:
-            return self.data.dataset.__getitem__
-        return partial(read_example, self.data.dataset, start)
+        faults += [replace(fault, indices=[index_of[key] for key in fault.indices]) for fault in loaded.faults]
+        return loaded._replace(faults=faults)

@@ -9,7 +9,10 @@ from typing import Any
 from scaletrain.config.schema import Config
 from scaletrain.data.feed import Feed, IndexedFeed, Loading
 from scaletrain.data.fingerprints.sample import Difference, compare, take_sample
-from scaletrain.data.sets import checked_sets, gains_from_workers, is_stream
+from scaletrain.data.kinds import is_stream
+from scaletrain.data.mixing.sampling import changed_sources, digest
+from scaletrain.data.order import Position
+from scaletrain.data.sets import checked_sets, gains_from_workers, mixture_behind, sources_of
 from scaletrain.data.streams.feed import StreamFeed
 from scaletrain.distributed.agreement import require_same
 from scaletrain.distributed.heartbeat import reported_progress
@@ -46,6 +49,8 @@ def build_feeds(
         config.micro_batch_tokens,
         config.loader.skip_limit,
         all_have_workers,
+        first_seed,
+        bool(config.micro_batch_size),
     )
     feeds: dict[str, Feed] = {}
     for name, data in sets.items():
@@ -58,27 +63,57 @@ def build_feeds(
         else:
             feeds[name] = IndexedFeed(name, data, loading)
         if data.per_rank is None:
-            feeds[name].sample = take_sample(data.dataset)
-            _require_same_examples(feeds[name], size, world)
+            for source, dataset in _sampled_parts(data).items():
+                feeds[name].samples[source] = take_sample(dataset)
+                _require_same_examples(feeds[name], source, world)
     _warn_if_not_compared(feeds["train"], world)
     return feeds
 
 
-def feeds_state(feeds: Mapping[str, Feed]) -> dict[str, Any]:
+def feeds_state(feeds: Mapping[str, Feed], position: Position) -> dict[str, Any]:
     """What a checkpoint keeps of the sets, beside the position. Every rank calls this, and rank 0's is stored."""
-    return {
-        name: {"size": feed.size, "sample": feed.sample, "skipped": sorted(feed.skips.indices)}
-        for name, feed in feeds.items()
-    }
+    state: dict[str, dict[str, Any]] = {}
+    for name, feed in feeds.items():
+        state[name] = {"size": feed.size, "sample": feed.samples.get("", {}), "skipped": sorted(feed.skips.indices)}
+        if feed.sources:
+            state[name]["samples"] = {
+                source: {"size": len(_sampled_parts(feed.data)[source]), "sample": sample}
+                for source, sample in feed.samples.items()
+            }
+        if feed.sampling:
+            state[name]["sampling"] = feed.sampling.state(position)
+    return state
 
 
-def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> None:
+def feeds_misfits(feeds: Mapping[str, Feed], state: Mapping[str, Any]) -> list[str]:
+    """Why the training can't go on from `state`, if it can't."""
+    return changed_sources(feeds["train"].sources, state.get("train", {}).get("sampling", {}))
+
+
+def load_feeds_state(feeds: Mapping[str, Feed], state: Mapping[str, Any], position: Position) -> None:
     """Every rank calls this in a resume. `state` is empty for a checkpoint of an earlier release."""
     for name, feed in feeds.items():
         stored = state.get(name)
         if stored and stored["size"] == feed.size:
             feed.skips.indices = set(stored["skipped"])
-            feed.loading.world.on_main(partial(_require_examples_as_saved, feed, stored["sample"]))
+            feed.loading.world.on_main(partial(_require_parts_as_saved, feed, stored))
+
+    train = feeds["train"]
+    sampled = state.get("train", {}).get("sampling", {})
+    if feeds_misfits(feeds, state):  # only an evaluation gets this far
+        return
+    if train.sampling:
+        train.sampling.resume(position, sampled)
+    elif sampled:
+        log.warning("The examples had weights at the save, and have none now. From here on they come in plain epochs.")
+
+
+def _sampled_parts(data: Data) -> dict[str, Any]:
+    """Each source of a mixture is compared by itself, or a small one would hardly show in the sample."""
+    mixture = mixture_behind(data.dataset)
+    if mixture is None:
+        return {"": data.dataset}
+    return mixture.sources
 
 
 def _sets_of(task: Task, world: World) -> Any:
@@ -103,56 +138,88 @@ def _require_same_sets(sets: Mapping[str, Data], sizes: Mapping[str, int | None]
     require_same(facts, world, "Every rank needs the whole dataset; scaletrain deals it out.")
     arguments = {f"the arguments of the set {name!r}": _arguments(data) for name, data in sets.items()}
     require_same(arguments, world, "Give st.Data the same ones on every rank.")
+    facts = {}
+    for name, data in sets.items():
+        facts |= _sampling_facts(name, data)
+    require_same(facts, world, "Give every rank the same sources and weights, in the same order.")
+
+
+def _sampling_facts(name: str, data: Data) -> dict[str, Any]:
+    sources = sources_of(data.dataset)
+    if sources:
+        return {
+            f"the sources of the set {name!r} and their sizes": list(zip(sources.names, sources.sizes, strict=True)),
+            f"the weights of the set {name!r}": sources.shares,
+            f"loss_by_source in the set {name!r}": sources.loss_by_source,
+        }
+    if data.weights is not None:
+        return {f"the weights of the set {name!r}": f"the checksum {digest(data.weights)}"}
+    return {}
 
 
 def _warn_if_not_compared(train: Feed, world: World) -> None:
-    if train.size and train.data.per_rank is None and not train.sample and world.size > 1:
+    if train.size and train.data.per_rank is None and not all(train.samples.values()) and world.size > 1:
         log.warning(
             "The examples of the set 'train' can't be compared between ranks. If every rank has the same ones in the "
             "same order, say so with st.Data(..., per_rank=False)."
         )
 
 
-def _require_same_examples(feed: Feed, size: int, world: World) -> None:
-    main_sample = world.on_main(lambda: feed.sample)
-    differences = world.all_gather(compare(feed.sample, main_sample, size))
+def _require_same_examples(feed: Feed, source: str, world: World) -> None:
+    sample = feed.samples[source]
+    size = len(_sampled_parts(feed.data)[source])
+    differences = world.all_gather(compare(sample, world.on_main(lambda: sample), size))
     found = [(difference, rank) for rank, difference in enumerate(differences) if difference]
     if not found:
         return
     difference, rank = max(found, key=lambda pair: pair[0].other_examples)
+    title = _title(feed, source)
     where = f"on rank {rank} than on rank 0"
     if difference.other_examples:
-        raise UsageError(f"{_other_examples(feed, difference, where)} {_SEED_IT} {_VOUCH}")
-    log.warning("%s So the training depends on the number of ranks.", _other_fields(feed, difference, where))
+        raise UsageError(f"{_other_examples(title, difference, where)} {_SEED_IT} {_VOUCH}")
+    log.warning("%s So the training depends on the number of ranks.", _other_fields(title, difference, where))
 
 
-def _require_examples_as_saved(feed: Feed, stored: Mapping[str, Any]) -> None:
-    if not feed.size:
-        return
-    difference = compare(feed.sample, stored, feed.size)
+def _require_parts_as_saved(feed: Feed, stored: Mapping[str, Any]) -> None:
+    stored_parts = stored.get("samples", {"": stored})
+    for source, sample in feed.samples.items():
+        size = len(_sampled_parts(feed.data)[source])
+        part = stored_parts.get(source)
+        if part and part["size"] == size:
+            _require_examples_as_saved(feed, source, compare(sample, part["sample"], size))
+
+
+def _require_examples_as_saved(feed: Feed, source: str, difference: Difference | None) -> None:
     if difference is None:
         return
+    title = _title(feed, source)
     where = "now than when the checkpoint was saved"
     if not difference.other_examples:
-        log.warning("%s", _other_fields(feed, difference, where))
+        log.warning("%s", _other_fields(title, difference, where))
     elif feed.name == "train":
         raise UsageError(
-            f"{_other_examples(feed, difference, where)} {_SEED_IT} To train on other data, start a new run with "
+            f"{_other_examples(title, difference, where)} {_SEED_IT} To train on other data, start a new run with "
             f"`weights` pointing at this one. {_VOUCH}"
         )
     else:
-        log.warning("%s Its figures can't be compared with earlier ones.", _other_examples(feed, difference, where))
+        log.warning("%s Its figures can't be compared with earlier ones.", _other_examples(title, difference, where))
 
 
-def _other_examples(feed: Feed, difference: Difference, where: str) -> str:
+def _title(feed: Feed, source: str) -> str:
+    if source:
+        return f"source {source!r} of the set {feed.name!r}"
+    return f"set {feed.name!r}"
+
+
+def _other_examples(title: str, difference: Difference, where: str) -> str:
     return (
-        f"The set {feed.name!r} has different examples {where}: example {difference.index} and most others that were "
+        f"The {title} has different examples {where}: example {difference.index} and most others that were "
         f"compared differ in {abridge(difference.fields, 3)}."
     )
 
 
-def _other_fields(feed: Feed, difference: Difference, where: str) -> str:
-    return f"The examples of the set {feed.name!r} have other values in {abridge(difference.fields, 3)} {where}."
+def _other_fields(title: str, difference: Difference, where: str) -> str:
+    return f"The examples of the {title} have other values in {abridge(difference.fields, 3)} {where}."
 
 
 def _arguments(data: Data) -> dict[str, bool | None]:

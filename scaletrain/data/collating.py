@@ -21,7 +21,7 @@ _MOST_PASSED_OVER = 100
 class Loaded(NamedTuple):
     """The result of loading one micro-batch: its collated content, and the examples that failed."""
 
-    indices: list[int]  # of the examples in `content`; none if it couldn't be made
+    indices: list[int]  # the keys of the examples in `content`; none if it couldn't be made
     content: Any
     faults: list[Fault]
 
@@ -44,7 +44,8 @@ def collate_good_examples(
 ) -> Loaded:
     """A micro-batch of those `examples` that can be in one.
 
-    `reread` gives an example afresh, since a collate function that fails may have changed it.
+    They go by their keys, and so do the faults. `reread` gives an example afresh, since a collate function that fails
+    may have changed it.
     """
     none_indices = [index for index, example in examples.items() if example is None]
     refuses_none = skipping or not data.collate  # a collate function may drop None by itself

@@ -1,12 +1,10 @@
-"""Cuts a global batch into micro-batches, and deals them to the data-parallel ranks."""
+"""Deals a global batch's micro-batches to the data-parallel ranks."""
 
-import heapq
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from scaletrain.data.order import GlobalBatch, Position
+from scaletrain.data.cutting import Cutter
+from scaletrain.data.order import GlobalBatch, Group, Position
 from scaletrain.task import Data
 
 
@@ -19,6 +17,22 @@ class MicroBatch:
     start: Position
     filler: bool  # a copy of another rank's micro-batch, run with no weight to keep this rank in the collectives
     content: Any = None
+    draws: list[int] | None = None  # as in a GlobalBatch
+    source: str | None = None  # the one source of a mixture that it holds
+
+    @property
+    def keys(self) -> list[int]:
+        """What tells its examples apart, and seeds their augmentation."""
+        if self.draws is None:
+            return self.indices
+        return self.draws
+
+    def only(self, keys: list[int]) -> "MicroBatch":
+        """The same with just these of its examples."""
+        if self.draws is None:
+            return replace(self, indices=keys)
+        index_of = dict(zip(self.draws, self.indices, strict=True))
+        return replace(self, indices=[index_of[key] for key in keys], draws=keys)
 
     @property
     def size(self) -> int:
@@ -34,30 +48,44 @@ _Turn = tuple[int, int]
 
 
 def deal(
-    batch: GlobalBatch, data: Data, size: int, rank: int, ranks: int, budget: int | None = None
+    batch: GlobalBatch,
+    data: Data,
+    size: int,
+    rank: int,
+    ranks: int,
+    budget: int | None = None,
+    multiple: int | None = None,
 ) -> list[MicroBatch]:
     """The micro-batches of data-parallel rank `rank` of `ranks`. Every rank gets equally many.
 
-    A micro-batch has at most `size` examples and, with `data.length`, at most `budget` tokens once it is padded.
-    With `data.pack`, `size` is the mean.
+    `size`, `budget` and `multiple` are a Cutter's.
     """
-    if data.length is None:
-        cuts = [batch.indices[first : first + size] for first in range(0, len(batch.indices), size)]
+    groups = batch.groups or [Group(None, batch.keys)]
+    index_of = None
+    if batch.draws is not None:
+        index_of = dict(zip(batch.draws, batch.indices, strict=True))
+    lengths = None
+    if data.length is not None:
+        lengths = {key: float(data.length(index)) for key, index in zip(batch.keys, batch.indices, strict=True)}
+
+    cutter = Cutter(lengths, size, budget, data.pack, multiple)
+    cuts = cutter.cut(groups)
+    if lengths is None and len(groups) == 1:
         turns = [(first + rank, first) for first in range(0, len(cuts), ranks)]
-    elif data.pack:
-        cuts, costs = _cut_for_packing(batch.indices, data.length, size, budget, ranks)
-        turns = _balanced(costs, ranks)[rank]
     else:
-        cuts, costs = _cut_by_length(batch.indices, data.length, size, budget)
-        turns = _balanced(costs, ranks)[rank]
+        turns = _balanced([cutter.cost(cut.keys) for cut in cuts], ranks)[rank]
 
     micro_batches = []
     for number, spare in turns:
-        if number < len(cuts):
-            micro_batches.append(MicroBatch(number, cuts[number], batch.start, filler=False))
+        filler = number >= len(cuts)
+        if filler:  # it repeats a real micro-batch of its round, so it takes a path through the model that is valid
+            number = spare
+        source, keys = cuts[number]
+        if index_of is None:
+            micro_batches.append(MicroBatch(number, keys, batch.start, filler, source=source))
         else:
-            # A filler repeats a real micro-batch of its round, so it takes a path through the model that is valid.
-            micro_batches.append(MicroBatch(spare, cuts[spare], batch.start, filler=True))
+            indices = [index_of[key] for key in keys]
+            micro_batches.append(MicroBatch(number, indices, batch.start, filler, draws=keys, source=source))
     return micro_batches
 
 
@@ -69,63 +97,6 @@ def padded_size(micro: MicroBatch, data: Data) -> float:
         return float(sum(map(data.length, micro.indices)))
     longest = float(data.length(micro.indices[0]))
     return len(micro.indices) * longest
-
-
-def _cut_by_length(
-    indices: list[int], length: Callable[[int], float], size: int, budget: int | None
-) -> tuple[list[list[int]], list[float]]:
-    """Examples of like length go together. Returns the micro-batches, and their padded sizes."""
-    lengths = {index: float(length(index)) for index in indices}
-    longest_first = sorted(indices, key=lambda index: lengths[index], reverse=True)
-    cuts = []
-    costs = []
-    first = 0
-    while first < len(longest_first):
-        longest = lengths[longest_first[first]]
-        room = size
-        if budget is not None:
-            fitting = int(budget // max(1, longest))
-            room = min(size, max(1, fitting))
-        cut = longest_first[first : first + room]
-        cuts.append(cut)
-        costs.append(len(cut) * longest)
-        first += room
-    return cuts, costs
-
-
-def _cut_for_packing(
-    indices: list[int], length: Callable[[int], float], size: int, budget: int | None, ranks: int
-) -> tuple[list[list[int]], list[float]]:
-    """The fewest whole rounds of equally full micro-batches that keep to `budget`. Returns them, and their tokens."""
-    lengths = {index: float(length(index)) for index in indices}
-    longest_first = sorted(indices, key=lambda index: lengths[index], reverse=True)
-    # Where `size` cuts the batch, the number of ranks has no say, so dropout's masks are the same on any number.
-    multiple = math.ceil(len(indices) / size)
-    if budget is None:
-        return _fill_evenly(longest_first, lengths, multiple)
-    if multiple == 1:
-        multiple = ranks
-
-    tokens = sum(min(lengths[index], budget) for index in indices)
-    count = multiple * max(1, math.ceil(tokens / (budget * multiple)))
-    while True:
-        cuts, costs = _fill_evenly(longest_first, lengths, count)
-        if all(cost <= budget or len(cut) == 1 for cut, cost in zip(cuts, costs, strict=True)):
-            return cuts, costs
-        count += multiple
-
-
-def _fill_evenly(
-    longest_first: list[int], lengths: dict[int, float], count: int
-) -> tuple[list[list[int]], list[float]]:
-    """Each example goes to the emptiest of `count` micro-batches. None is left empty."""
-    cuts = [[index] for index in longest_first[:count]]
-    emptiest = sorted((lengths[cut[0]], number) for number, cut in enumerate(cuts))
-    for index in longest_first[count:]:
-        tokens, number = emptiest[0]
-        cuts[number].append(index)
-        heapq.heapreplace(emptiest, (tokens + lengths[index], number))
-    return cuts, [sum(lengths[index] for index in cut) for cut in cuts]
 
 
 def _balanced(costs: list[float], ranks: int) -> list[list[_Turn]]:

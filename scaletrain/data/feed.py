@@ -1,21 +1,26 @@
 """A set as a supply of batches."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.faults import Skips
 from scaletrain.data.fingerprints.sample import Sample
-from scaletrain.data.order import GlobalBatch, Order, Position
-from scaletrain.data.sets import index_in_the_source
+from scaletrain.data.mixing.mixture import Sources
+from scaletrain.data.mixing.sampling import MixtureSampling, WeightedSampling, by_source, first_of_each
+from scaletrain.data.order import GlobalBatch, Group, Order, Position
+from scaletrain.data.sets import label_of, sources_of
 from scaletrain.distributed.world import World
 from scaletrain.task import Data
+
+log = logging.getLogger("scaletrain")
 
 Batches = Generator[LocalBatch, None, None]
 
@@ -34,6 +39,8 @@ class Loading:
     micro_batch_tokens: int | None
     skip_limit: int
     ahead: bool  # whether all ranks may load a batch, and speak of it, a step before its turn
+    first_seed: int
+    size_is_given: bool  # or else micro_batch_size follows from the number of ranks, and so may the cut
 
     @property
     def rounds(self) -> int:
@@ -46,14 +53,45 @@ class Feed(ABC):
 
     size: int | None  # None for a stream
     per_rank = False
+    sources: Sources | None = None  # of a mixture
+    sampling: MixtureSampling | WeightedSampling | None = None  # the training order, unless that is of plain epochs
 
     def __init__(self, name: str, data: Data, loading: Loading) -> None:
         self.name = name
         self.data = data
         self.loading = loading
         self.skips = Skips(name, loading.skip_limit, loading.world, self._label)
-        self.sample: Sample = {}  # of its examples, to compare with other ranks' and a checkpoint's
+        # Of its examples, to compare with other ranks' and a checkpoint's: by source, or under "" if it has none.
+        self.samples: dict[str, Sample] = {}
         self._stand_in: MicroBatch | None = None  # the last that was loaded, to run in place of one that is lost
+
+    @property
+    def separates(self) -> bool:
+        """Whether each micro-batch of the training holds one source of a mixture."""
+        return isinstance(self.sampling, MixtureSampling) and self.sampling.separates
+
+    @property
+    def most_rounds(self) -> int:
+        """The most micro-batches that a rank runs in a step, where no token budget cuts them."""
+        loading = self.loading
+        cuts = math.ceil(loading.batch_size / loading.micro_batch_size)
+        if self.sources and self.separates:
+            # At worst, every source but one has a single example.
+            singles = min(loading.batch_size, sum(share > 0 for share in self.sources.shares)) - 1
+            cuts = singles + math.ceil((loading.batch_size - singles) / loading.micro_batch_size)
+        return math.ceil(cuts / loading.world.mesh.data_size)
+
+    def mix_sources_for_batch_norm(self) -> None:
+        """Its statistics would be those of one source, or of one example. Only `loss_by_source=True` asks for that."""
+        if isinstance(self.sampling, MixtureSampling) and self.sampling.sources.loss_by_source is None:
+            self.sampling.separates = False
+            log.info("A model has BatchNorm, so micro-batches mix the sources. Only evaluations give a loss by source.")
+
+    def figures(self, position: Position) -> dict[str, float]:
+        """What the metrics show of the data."""
+        if isinstance(self.sampling, MixtureSampling):
+            return self.sampling.figures(position)
+        return {}
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -84,8 +122,7 @@ class Feed(ABC):
 
     def _without_faults(self, batch: LocalBatch) -> LocalBatch:
         world = self.loading.world
-        left_out = self.skips.judge(batch.faults)
-        whole = replace(batch.whole, indices=[index for index in batch.whole.indices if index not in left_out])
+        whole = self._without(batch, self.skips.judge(batch.faults))
         supplied = world.all_gather(self._stand_in is not None)
         if any(supplied) and not all(supplied):
             lender = supplied.index(True)
@@ -95,6 +132,16 @@ class Feed(ABC):
             lent = world.all_gather(offered)[lender]
             self._stand_in = self._stand_in or lent
         return self._with_stand_ins(replace(batch, whole=whole, faults=[]))
+
+    def _without(self, batch: LocalBatch, left_out: set[int]) -> GlobalBatch:
+        whole = batch.whole
+        if whole.draws is None:
+            return replace(whole, indices=[index for index in whole.indices if index not in left_out])
+        # An example that comes twice may have failed under only one of its seeds.
+        own = [draw for micro in batch.micro_batches if not micro.filler for draw in micro.keys]
+        loaded = sorted(chain.from_iterable(self.loading.world.all_gather(own)))
+        index_of = dict(zip(whole.draws, whole.indices, strict=True))
+        return replace(whole, indices=[index_of[draw] for draw in loaded], draws=loaded)
 
     def _with_stand_ins(self, batch: LocalBatch) -> LocalBatch:
         """A rank runs a filler for a micro-batch that it has lost, to stay in the collectives."""
@@ -110,7 +157,7 @@ class Feed(ABC):
         return replace(batch, micro_batches=micro_batches)
 
     def _label(self, index: int) -> str:
-        return str(index_in_the_source(self.data.dataset, index))
+        return label_of(self.data.dataset, index)
 
     @staticmethod
     def _each(change: Callable[[LocalBatch], LocalBatch], batches: Batches) -> Batches:
@@ -131,37 +178,67 @@ class IndexedFeed(Feed):
         super().__init__(name, self._examples.data, loading)
         self.size = len(data.dataset)
         self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
+        self.sources = sources_of(data.dataset)
+        if self.sources and name == "train":
+            self.sampling = MixtureSampling(self.sources, self._order, loading.first_seed)
+        elif data.weights is not None:
+            self.sampling = WeightedSampling(data.weights, self._order, loading.first_seed)
 
     def describe(self) -> str:
+        examples = f"{self.size:,} examples"
+        if self.sampling:
+            examples = self.sampling.describe()
         steps = self._order.steps_left_in_epoch(0)
-        workers = self.loading.workers
-        return f"{self.size:,} examples, {steps:,} steps per epoch, {workers} loader workers per rank"
+        return f"{examples}, {steps:,} steps per epoch, {self.loading.workers} loader workers per rank"
 
     def steps_until(self, epochs: int, position: Position) -> int:
         return self._order.steps_until(epochs, position)
 
     def unchecked_batches(self, position: Position, place: Any, steps: int) -> Batches:
         loading = self.loading
-        batches = islice(self._order.batches(position), steps)
-        loaded = self._load(batches, loading.micro_batch_size, loading.rounds * loading.prefetch_steps)
+        order = self.sampling or self._order
+        batches = islice(order.batches(position), steps)
+        multiple = None
+        if not loading.size_is_given:
+            multiple = loading.world.mesh.data_size
+        loaded = self._load(batches, loading.micro_batch_size, self.most_rounds * loading.prefetch_steps, multiple)
         # Without workers nothing is loaded ahead, so a dataset may depend on the step before.
         if loading.ahead and loading.world.size > 1:
             return with_upcoming(loaded)
         return loaded
 
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
-        loading = self.loading
-        start = Position(0, 0, loading.seed)
-        everything = replace(self._order, batch_size=min(self._order.size, most or self._order.size), drop_last=False)
-        indices = next(everything.batches(start)).indices
+        start = Position(0, 0, self.loading.seed)
+        indices = self._evaluated(start, most)
         if self.data.length:  # all at once, so that the micro-batches don't depend on the number of ranks
             indices.sort(key=self.data.length, reverse=True)
-        stride = micro_batch_size * loading.world.mesh.data_size
-        batches = (GlobalBatch(indices[at : at + stride], start, start) for at in range(0, len(indices), stride))
-        return self._each(self.checked, self._load(batches, micro_batch_size, loading.prefetch_steps))
+        batches = self._evaluation_batches(indices, micro_batch_size, start)
+        return self._each(self.checked, self._load(batches, micro_batch_size, self.loading.prefetch_steps, multiple=1))
 
-    def _load(self, batches: Iterable[GlobalBatch], micro_batch_size: int, prefetch: int) -> Batches:
-        loaded = self._examples.load(batches, micro_batch_size, prefetch, self.loading.micro_batch_tokens)
+    def _evaluated(self, start: Position, most: int | None) -> list[int]:
+        count = min(self._order.size, most or self._order.size)
+        if self.sources and not self._order.shuffle:
+            return first_of_each(self.sources, count)
+        return next(replace(self._order, batch_size=count, drop_last=False).batches(start)).indices
+
+    def _evaluation_batches(self, indices: list[int], size: int, start: Position) -> Iterator[GlobalBatch]:
+        """Each has `size` examples for every rank. Such a share is of one source, and is packed by itself."""
+        groups = [Group(None, indices)]
+        if self.sources:
+            groups = by_source(self.sources, indices, indices)
+        shares = []
+        for source, keys in groups:
+            shares += [Group(source, keys[first : first + size]) for first in range(0, len(keys), size)]
+        ranks = self.loading.world.mesh.data_size
+        for first in range(0, len(shares), ranks):
+            some = shares[first : first + ranks]
+            batch = GlobalBatch([index for share in some for index in share.keys], start, start)
+            if self.sources or self.data.pack:
+                batch = replace(batch, groups=some)
+            yield batch
+
+    def _load(self, batches: Iterable[GlobalBatch], size: int, prefetch: int, multiple: int | None) -> Batches:
+        loaded = self._examples.load(batches, size, prefetch, self.loading.micro_batch_tokens, multiple)
         return self._each(self._announced, loaded)
 
     def _announced(self, batch: LocalBatch) -> LocalBatch:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,13 @@ class Position:
     seed: int
 
 
+class Group(NamedTuple):
+    """Examples of a global batch that share micro-batches with no others."""
+
+    source: str | None  # of a mixture
+    keys: list[int]
+
+
 @dataclass(frozen=True)
 class GlobalBatch:
     """The examples of one step on all ranks together, and the positions before and after it."""
@@ -28,6 +36,15 @@ class GlobalBatch:
     indices: list[int]
     start: Position
     end: Position
+    draws: list[int] | None = None  # where an example may come more than once: each one's place in the epoch
+    groups: list[Group] | None = None
+
+    @property
+    def keys(self) -> list[int]:
+        """What tells its examples apart, and seeds their augmentation."""
+        if self.draws is None:
+            return self.indices
+        return self.draws
 
 
 @dataclass(frozen=True)
@@ -79,18 +96,23 @@ class Order:
 
 @lru_cache(maxsize=8)
 def _shuffled(size: int, key: int, window: int) -> list[int]:
-    """One window of a permutation of range(size).
+    places = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, size))
+    return permuted(size, key, places).tolist()
+
+
+def permuted(size: int, key: int, places: np.ndarray) -> np.ndarray:
+    """What stands at `places` in a permutation of range(size).
 
     A Feistel network maps any place to its example directly, so a huge dataset costs no time or memory, and the
     order doesn't depend on any library's generator. Results past `size` go through it again.
     """
     if size <= _WINDOW:  # a network over so few bits would be uneven
         hashes = _mix(np.arange(size, dtype=np.uint64), np.uint64(key))
-        return np.argsort(hashes, kind="stable").tolist()
+        return np.argsort(hashes, kind="stable")[places]
     half = np.uint64(((size - 1).bit_length() + 1) // 2)
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive(key, turn)) for turn in range(_ROUNDS)]
-    values = np.arange(window * _WINDOW, min((window + 1) * _WINDOW, size), dtype=np.uint64)
+    values = places.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         left = values[pending] >> half
@@ -99,7 +121,7 @@ def _shuffled(size: int, key: int, window: int) -> list[int]:
             left, right = right, left ^ (_mix(right, turn_key) & mask)
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= size]
-    return values.tolist()
+    return values.astype(np.int64)
 
 
 def _mix(values: np.ndarray, key: np.uint64) -> np.ndarray:

@@ -1,15 +1,20 @@
 """Checks the sets that a task returns, and holds out a validation set."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from scaletrain.config.schema import Config
-from scaletrain.data.order import Order, Position
+from scaletrain.data.kinds import is_stream, lacks_a_format
+from scaletrain.data.mixing.mixture import Mixture, Sources
+from scaletrain.data.mixing.turns import spread
+from scaletrain.data.mixing.weights import example_weights
+from scaletrain.data.order import permuted
 from scaletrain.errors import UsageError
 from scaletrain.seeds import derive
 from scaletrain.task import Data, describe
@@ -20,16 +25,33 @@ _FEW_EXAMPLES = 256
 _FEW_BYTES = 2**18
 
 
-def is_stream(dataset: Any) -> bool:
-    """Whether a dataset is iterable-style, as opposed to an indexed (map-style) one."""
-    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
-
-
-def index_in_the_source(dataset: Any, index: int) -> int:
-    """The index that the user knows an example by, in a set that validation_split has made too."""
+def label_of(dataset: Any, index: int) -> str:
+    """What the user knows an example by, in a mixture and in a set that validation_split has made too."""
     if isinstance(dataset, _Part):
-        return dataset.original(index)
-    return index
+        return label_of(dataset.whole.dataset, dataset.original(index))
+    if isinstance(dataset, Mixture):
+        name, index = dataset.locate(index)
+        return f"{index} in the source {name!r}"
+    return str(index)
+
+
+def mixture_behind(dataset: Any) -> Mixture | None:
+    """The mixture that a set is, or that validation_split has made it from."""
+    if isinstance(dataset, _Part):
+        dataset = dataset.whole.dataset
+    if isinstance(dataset, Mixture):
+        return dataset
+    return None
+
+
+def sources_of(dataset: Any) -> Sources | None:
+    """Those of a mixture, with the sizes that they have in this set."""
+    mixture = mixture_behind(dataset)
+    if mixture is None:
+        return None
+    if isinstance(dataset, _Part):
+        return dataset.narrowed(mixture.layout)
+    return mixture.layout
 
 
 @dataclass(frozen=True)
@@ -53,6 +75,10 @@ def source_of(dataset: Any, index: int) -> Source:
 
 def is_in_memory(dataset: Any) -> bool:
     """Whether reading an example of this indexed set is a mere look-up, which draws no noise."""
+    mixture = mixture_behind(dataset)
+    if mixture is not None:
+        # A subclass may do more than look an example up.
+        return type(mixture) is Mixture and all(map(is_in_memory, mixture.sources.values()))
     return type(source_of(dataset, 0).dataset) in _IN_MEMORY
 
 
@@ -95,8 +121,8 @@ def _checked(name: str, data: Any) -> Data:
         raise UsageError(f"The set {name!r} has pack=True, which needs `length`, and a `collate` that joins examples.")
     if isinstance(dataset, DataLoader):
         raise UsageError(f"The set {name!r} is a DataLoader. Pass its dataset; scaletrain makes the batches.")
-    if data.collate is None and _lacks_a_format(dataset):
-        data = replace(data, dataset=dataset.with_format("torch"))  # torch would collate its lists column by column
+    if data.collate is None:
+        data = replace(data, dataset=_with_format(dataset))
     if is_stream(dataset):
         _check_stream(name, dataset, data)
         return data
@@ -104,6 +130,10 @@ def _checked(name: str, data: Any) -> Data:
         raise UsageError(f"The dataset {name!r} is empty. Check its path and filters.")
     if data.per_rank:
         raise UsageError(f"per_rank is for streams. Give every rank the whole of the set {name!r}.")
+    if data.weights is not None:
+        data = replace(data, weights=_check_weights(name, data))
+    if name == "train":
+        _refuse_hidden_mixture(name, dataset)
     if data.shuffle is None:
         return replace(data, shuffle=name == "train")
     return data
@@ -118,19 +148,49 @@ def _check_stream(name: str, dataset: Any, data: Data) -> None:
         raise UsageError(
             f"The set {name!r} can be read only once. Move that generator into an IterableDataset's __iter__."
         )
-    for option, value in {"shuffle": data.shuffle, "length": data.length}.items():
+    for option, value in {"shuffle": data.shuffle, "length": data.length, "weights": data.weights is not None}.items():
         if value:
             raise UsageError(
                 f"The set {name!r} is a stream, which is read in its own order, so `{option}` can't apply."
             )
 
 
-def _lacks_a_format(dataset: Any) -> bool:
-    """Whether this is a Hugging Face dataset on which with_format hasn't been called."""
-    if not type(dataset).__module__.startswith("datasets.") or not hasattr(dataset, "with_format"):
-        return False
-    formatting = getattr(dataset, "_formatting", None)  # a stream's
-    return not (getattr(formatting, "format_type", None) or getattr(dataset, "_format_type", None))
+def _with_format(dataset: Any) -> Any:
+    """torch would collate a Hugging Face dataset's lists column by column."""
+    if isinstance(dataset, Mixture):
+        formatted = copy(dataset)
+        formatted.sources = {name: _with_format(source) for name, source in dataset.sources.items()}
+        return formatted
+    if lacks_a_format(dataset):
+        return dataset.with_format("torch")
+    return dataset
+
+
+def _check_weights(name: str, data: Data) -> np.ndarray:
+    if name != "train":
+        raise UsageError(f"The set {name!r} has `weights`, but an evaluation takes each example once. Remove them.")
+    if isinstance(data.dataset, Mixture):
+        raise UsageError(
+            f"The set {name!r} is a mixture and has `weights` too. Weigh its sources with "
+            "st.Mixture(sources, weights=...), or single examples with st.Data(ConcatDataset(...), weights=...)."
+        )
+    return example_weights(data.weights, len(data.dataset), name)
+
+
+def _refuse_hidden_mixture(name: str, wrapper: Any) -> None:
+    """Behind one of torch's wrappers, a mixture would lose its weights without a word."""
+    inner = []
+    if isinstance(wrapper, Subset):
+        inner = [wrapper.dataset]
+    elif isinstance(wrapper, ConcatDataset):
+        inner = wrapper.datasets
+    for dataset in inner:
+        if isinstance(dataset, Mixture):
+            raise UsageError(
+                f"The set {name!r} has a mixture inside a {type(wrapper).__name__}, where its weights don't apply. "
+                "Split or join the sources before you mix them, or use validation_split."
+            )
+        _refuse_hidden_mixture(name, dataset)
 
 
 def _split(sets: dict[str, Data], amount: float, seed: int) -> dict[str, Data]:
@@ -145,14 +205,29 @@ def _split(sets: dict[str, Data], amount: float, seed: int) -> dict[str, Data]:
     if count >= size:
         raise UsageError(f"validation_split holds out {count} of {size} examples, which leaves none. Lower it.")
 
-    key = derive(seed, "split")
-    order = Order(size, count, shuffle=True, drop_last=False, seed=key)
-    first_batch = next(order.batches(Position(0, 0, key)))
-    held = np.sort(first_batch.indices)
-    return {
-        "train": _Part(train, held, inside=False).as_data(shuffle=bool(train.shuffle)),
-        "val": _Part(train, held, inside=True).as_data(shuffle=False),
-    }
+    held = _held_out(train.dataset, count, derive(derive(seed, "split"), "order", 0))
+    rest = _Part(train, held, inside=False).as_data(shuffle=bool(train.shuffle))
+    if train.weights is not None:
+        rest = replace(rest, weights=np.delete(train.weights, held))
+        if not rest.weights.any():
+            raise UsageError("validation_split holds out every example whose weight isn't zero. Lower it.")
+    return {"train": rest, "val": _Part(train, held, inside=True).as_data(shuffle=False)}
+
+
+def _held_out(dataset: Any, count: int, key: int) -> np.ndarray:
+    """`count` indices in order. A mixture's weights have no say, so that a change of them leaks no example."""
+    if not isinstance(dataset, Mixture):
+        return np.sort(permuted(len(dataset), key, np.arange(count)))
+    sources = dataset.layout
+    spare = [size - 1 for size in sources.sizes]
+    if count > sum(spare):
+        raise UsageError(
+            f"validation_split holds out {count} of {len(dataset)} examples, which leaves a source none. Lower it."
+        )
+    held = []
+    for start, size, own_count in zip(sources.starts, sources.sizes, spread(count, spare), strict=True):
+        held.append(start + permuted(size, key, np.arange(own_count)))
+    return np.sort(np.concatenate(held))
 
 
 def _held_out_count(amount: float, size: int) -> int:
@@ -190,8 +265,15 @@ class _Part:
         held_before = self._others_before.searchsorted(index, "right")
         return int(index + held_before)
 
+    def narrowed(self, sources: Sources) -> Sources:
+        """The whole set's `sources`, with the sizes that they have in this part."""
+        sizes = np.diff(self._held.searchsorted([*sources.starts, len(self.whole.dataset)]))
+        if not self._inside:
+            sizes = sources.sizes - sizes
+        return replace(sources, sizes=sizes.tolist())
+
     def as_data(self, shuffle: bool) -> Data:
         length = None
         if self.whole.length:
             length = self.length
-        return replace(self.whole, dataset=self, length=length, shuffle=shuffle)
+        return replace(self.whole, dataset=self, length=length, shuffle=shuffle, weights=None)

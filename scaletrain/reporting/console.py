@@ -95,6 +95,8 @@ def _metric_words(metrics: Mapping[str, float | None]) -> list[str]:
     for name, value in metrics.items():
         if name.startswith((*MEASURED, "total/")) or name.endswith(("/loss_running", "/loss_epoch")):
             continue
+        if "/loss_running/" in name or (name.startswith("mixture/") and name.endswith(("/share", "/passes"))):
+            continue  # four figures for each source would bury the rest
         text = f"{name} {_number(value)}"
         running = metrics.get(f"{name}_running")
         if running is not None:

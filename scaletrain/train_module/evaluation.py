@@ -17,13 +17,13 @@ from scaletrain.checkpoint.manifest import NAME_PATTERN
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.feed import Batches, Feed
-from scaletrain.data.rows import join_rows, split_rows
 from scaletrain.distributed.device import autocast, free_memory
 from scaletrain.errors import DataError, UsageError, explained, suggest
 from scaletrain.models.changes.modes import Modes
 from scaletrain.reporting.images import write_grid
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means, reduce_means
+from scaletrain.reporting.metrics.sources import SourceMeans, loss_of, summed, totals_of
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Context, CountFunction, Evaluation, LossFunction, Task, describe, overrides
 from scaletrain.train_module.batch_loss.outputs import (
@@ -35,8 +35,9 @@ from scaletrain.train_module.batch_loss.outputs import (
 )
 from scaletrain.train_module.losses import Cache, call_count, call_loss, takes_context
 from scaletrain.train_module.module import TrainModule
+from scaletrain.train_module.rows import join_rows, split_rows
 from scaletrain.train_module.state import TrainState
-from scaletrain.train_module.terms import Record, TermCounts, add_logged, mixed_counts, weighted_means
+from scaletrain.train_module.terms import Record, TermCounts, add_logged, mixed_counts, source_means, weighted_means
 
 log = logging.getLogger("scaletrain")
 
@@ -96,20 +97,25 @@ class SetEvaluation(Evaluation):
         batch_loss: LossFunction | None = None,
     ) -> float:
         refuse_count(count, batch_loss)
+        by_source: SourceMeans = {}
         if batch_loss is None:
-            means = self._means(data, fn, count or self._module.task.count, name)
+            means, by_source = self._means(data, fn, count or self._module.task.count, name)
         else:
             means = self._batch_means(data, fn, batch_loss, name)
         results = reduce_means({data: means.totals()}, self._world)
         if not results:
             log.warning("step %d: the count of the set %r is zero, so it has no mean.", self.step, data)
         self.recorded |= results
+        if self._inputs.feeds[data].sources:
+            totals = summed(self._world.all_gather(totals_of(by_source)))
+            self.recorded |= {f"{data}/{name}/{source}": loss_of(totals[source]) for source in sorted(totals)}
         return results.get(f"{data}/{name}", math.nan)
 
-    def _means(self, data: str, fn: LossFunction, count: CountFunction, name: str) -> Means:
+    def _means(self, data: str, fn: LossFunction, count: CountFunction, name: str) -> tuple[Means, SourceMeans]:
         records = []
         counts = []
         sizes = []
+        sources = []
         with_context = takes_context(count)
 
         def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
@@ -118,6 +124,7 @@ class SetEvaluation(Evaluation):
                 return
             records.append(Record.of(loss, ctx))
             sizes.append(micro.size)
+            sources.append(micro.source)
             if with_context:
                 counts.append(call_count(count, micro, ctx))
             else:
@@ -126,12 +133,15 @@ class SetEvaluation(Evaluation):
         self._visit(data, add)
         numbers = [one for one in counts if not isinstance(one, dict)]
         by_term, plain, examples = self._world.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
-        if not by_term:
-            return weighted_means(records, numbers, None, self._inputs.metrics_log, name)
-        if plain:
+        if by_term and plain:
             raise mixed_counts()
-        shares = [size / examples for size in sizes]
-        return weighted_means(records, shares, TermCounts.summed(counts, self._world), self._inputs.metrics_log, name)
+        weights = numbers
+        terms = None
+        if by_term:
+            weights = [size / examples for size in sizes]
+            terms = TermCounts.summed(counts, self._world)
+        means = weighted_means(records, weights, terms, self._inputs.metrics_log, name)
+        return means, source_means(records, weights, terms, sources)
 
     def _batch_means(self, data: str, fn: LossFunction, batch_loss: LossFunction, name: str) -> Means:
         """The batches have the size of training's, on which such a loss depends, whatever the number of ranks."""

@@ -1,16 +1,18 @@
 """The models and their optimizers, set up on a backend."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from scaletrain.backends import Backend, shards_frozen
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.feed import Feed
 from scaletrain.distributed.agreement import require_same
 from scaletrain.distributed.device import DTYPES, autocast, resolve_precision
 from scaletrain.distributed.world import World
@@ -25,6 +27,7 @@ from scaletrain.optim.optimizer_state import OptimizerState
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.optim.updater import JointClip, Updater
 from scaletrain.task import Context, Task
+from scaletrain.torch_internals import BatchNormBase
 from scaletrain.train_module.state import TrainState
 
 
@@ -43,10 +46,10 @@ class TrainModule:
         world: World,
         first_seed: int,
         resuming: bool,
-        accumulates: bool,
+        feed: Feed,
         cleanup: ExitStack,
     ) -> None:
-        """`accumulates` says whether a rank runs several micro-batches in an update."""
+        """`feed` is the training set's. How it is cut depends on the models, and the engines depend on the cut."""
         self.task = task
         self.config = config
         self.world = world
@@ -59,6 +62,9 @@ class TrainModule:
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
         views = KeptViews(task, self.models.modules)
         self._synced = SyncedLayers(self.models.modules, config.sync_batchnorm, world)
+        if _has_batch_norm(self.models.modules):
+            feed.mix_sources_for_batch_norm()
+        accumulates = feed.most_rounds > 1 or bool(config.micro_batch_tokens)
         check_batch_norm(config, self.models.trained, self._synced, accumulates)
         self.models.prepare(world, frozen, self._synced, cleanup)
         flags = Flags(self.models.modules, world)
@@ -133,3 +139,9 @@ class TrainModule:
                 yield from (value for value in slots.values() if isinstance(value, torch.Tensor))
             if engine.offloaded:
                 yield from (engine.values[name].view for name in engine.trainable)
+
+
+def _has_batch_norm(models: Mapping[str, nn.Module]) -> bool:
+    """In training mode, where it takes its statistics from the micro-batch."""
+    layers = (layer for model in models.values() for layer in model.modules())
+    return any(isinstance(layer, BatchNormBase) and layer.training for layer in layers)

@@ -15,6 +15,7 @@ from scaletrain.optim.updater import finish_update, shared_scale
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means
+from scaletrain.reporting.metrics.sources import SourceMeans
 from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, generators_kept, seed_all
 from scaletrain.task import Context, CountFunction, LossFunction, Step, Update, numbers, overrides
@@ -26,7 +27,7 @@ from scaletrain.train_module.losses import call_loss
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.passes import Passes
 from scaletrain.train_module.state import TrainState
-from scaletrain.train_module.terms import Record, add_up, weighted_means
+from scaletrain.train_module.terms import Record, add_up, source_means, weighted_means
 
 log = logging.getLogger("scaletrain")
 
@@ -67,6 +68,7 @@ class TrainStep(Step):
         self._passes = Passes(module, state, batch, services.flops, self.seed_for)
         self._inferences_made = 0
         self._inferred = Means()
+        self._by_source: SourceMeans | None = None  # of the update under way, where each micro-batch has one source
         self.seed_for("between")
 
     def update(
@@ -132,6 +134,7 @@ class TrainStep(Step):
             count_function = module.task.count
         count = self._services.counting.count(count_function, self._batch, self._passes.context)
         fn = module.models.compiled_loss(fn)
+        self._by_source = None
         if count.is_zero():
             update = self._skip(names)
         elif batch_loss is None:
@@ -179,6 +182,8 @@ class TrainStep(Step):
             if updater.loss_scale:
                 facts["loss_scale"] = loss_scale
             self._services.metrics_log.note(updater.name, means, facts, count.total())
+            if self._by_source is not None:
+                self._services.metrics_log.note_sources(updater.name, self._by_source, stepped)
         loss = GlobalLoss(means, module.world, module.backend.announce, self._services.sums_loss_at_once)
         return Update(loss.read, math.hypot(*norms.values()), stepped)
 
@@ -198,6 +203,9 @@ class TrainStep(Step):
             weight = partial(_weight, slot, count, loss_scale)
             passes.accumulate(names, slot, loss, weight, count, loss_scale, live=count.own[slot] > 0)
         passes.end_forwards()
+        if self._batch.whole.groups:
+            sources = [micro.source for micro in self._batch.micro_batches]
+            self._by_source = source_means(records, count.own, count.terms, sources)
         return weighted_means(records, count.shares(), count.terms, self._services.metrics_log)
 
     def _loss(self, fn: LossFunction, slot: int, count: Count, records: list[Record]) -> torch.Tensor:

@@ -12,6 +12,7 @@ from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means
+from scaletrain.reporting.metrics.sources import SourceMeans
 from scaletrain.task import Context
 from scaletrain.train_module.losses import Terms
 
@@ -130,6 +131,27 @@ def weighted_means(
         total = sum(loss[term] * (share / weight) for term, share in counted.items())
         means.add({**metrics_log.apart_from([name, *loss], logged), name: total}, weight)
     return means
+
+
+def source_means(
+    records: Sequence[Record], weights: Sequence[float], counts: TermCounts | None, sources: Sequence[str | None]
+) -> SourceMeans:
+    """This rank's part of the loss on each source of a mixture. `sources` are those of the micro-batches."""
+    by_source: SourceMeans = {}
+    for slot, ((loss, _), weight, source) in enumerate(zip(records, weights, sources, strict=True)):
+        if source is None or not weight:
+            continue
+        if isinstance(loss, torch.Tensor):
+            by_source.setdefault(source, Means()).add({"": loss}, weight)
+            continue
+        uncounted = []
+        for term, value in loss.items():
+            if counts is None or term not in counts.totals:
+                uncounted.append(value)
+            elif counts.own[slot].get(term):
+                by_source.setdefault(source, Means()).add({f"term {term}": value}, counts.own[slot][term])
+        by_source.setdefault(source, Means()).add({"": sum(uncounted)}, weight)
+    return by_source
 
 
 def add_logged(means: Means, logged: Iterable[tuple[Mapping[str, Any], float]], metrics_log: MetricsLog) -> None:

@@ -13,9 +13,9 @@ import torch
 from scaletrain.callbacks.ema import Ema
 from scaletrain.callbacks.monitors import Monitors
 from scaletrain.callbacks.teachers import Teachers
-from scaletrain.checkpoint.manifest import Layout
+from scaletrain.checkpoint.manifest import Layout, Manifest
 from scaletrain.config.schema import Config, watched_metrics
-from scaletrain.data.building import build_feeds, feeds_state, load_feeds_state
+from scaletrain.data.building import build_feeds, feeds_misfits, feeds_state, load_feeds_state
 from scaletrain.data.feed import Batches, Feed
 from scaletrain.distributed.device import default_workers, peak_flops
 from scaletrain.distributed.world import World
@@ -60,7 +60,7 @@ class Assembly:
             "ema": self.ema,
             "monitors": self.monitors,
             "journal": self.metrics_log,
-            "feeds": _FeedsState(self.feeds),
+            "feeds": _FeedsState(self.feeds, self.state),
             **of_the_loop,  # "requests" and "callbacks", which only a trainer has
         }
         layout = Layout(
@@ -82,12 +82,16 @@ class Assembly:
 @dataclass(frozen=True)
 class _FeedsState:
     feeds: Mapping[str, Feed]
+    train_state: TrainState  # which is loaded first
 
     def state_dict(self) -> dict[str, Any]:
-        return feeds_state(self.feeds)
+        return feeds_state(self.feeds, self.train_state.position)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_feeds_state(self.feeds, state)
+        load_feeds_state(self.feeds, state, self.train_state.position)
+
+    def misfits(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        return feeds_misfits(self.feeds, state)
 
 
 def assemble(config: Config, task: Task, world: World, resumed_seed: int | None, cleanup: ExitStack) -> Assembly:
@@ -105,12 +109,12 @@ def assemble(config: Config, task: Task, world: World, resumed_seed: int | None,
         _require_lengths(config, feeds, evaluates)
 
     seed_all(first_seed, world.device)
-    accumulates = feeds["train"].loading.rounds > 1 or bool(config.micro_batch_tokens)
-    module = TrainModule(task, config, world, first_seed, resumed_seed is not None, accumulates, cleanup)
+    module = TrainModule(task, config, world, first_seed, resumed_seed is not None, feeds["train"], cleanup)
     state = TrainState(config, feeds["train"], world)
 
     peak = _peak_flops(config, module)
     metrics_log = MetricsLog(Path(config.output_dir).expanduser(), world, peak)
+    metrics_log.data_figures = lambda: feeds["train"].figures(state.position)
     module.joint_clip.log = metrics_log.log
     meters = Meters(task, feeds["train"].data, metrics_log.throughput, world, bool(peak), config.compile)
     steps = Steps(module, state, metrics_log, meters)

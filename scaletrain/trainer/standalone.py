@@ -20,7 +20,7 @@ from scaletrain.trainer.supervision import prepared_task, supervised
 
 log = logging.getLogger("scaletrain")
 
-_ONLY_FOR_TRAINING = ("optimizers", "position")  # these need not fit, and their tensors aren't read
+_ONLY_FOR_TRAINING = ("optimizers", "position", "feeds")  # these need not fit, and their tensors aren't read
 
 
 def evaluate(
@@ -80,7 +80,7 @@ def _find_checkpoint(config: Config, named: str | os.PathLike[str] | None) -> Pa
 
 
 def _load(built: Assembly, checkpoint: Checkpoint) -> None:
-    built.feeds["train"].sample = {}  # other training data is no reason to refuse an evaluation
+    built.feeds["train"].samples = {}  # other training data is no reason to refuse an evaluation
     snapshots = built.snapshots()
     try:
         states = snapshots.read(checkpoint)

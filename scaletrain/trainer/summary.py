@@ -88,6 +88,9 @@ def _batch(feed: Feed) -> str:
     ranks = loading.world.mesh.data_size
     if loading.micro_batch_tokens:
         return f"{loading.batch_size} = micro-batches of up to {loading.micro_batch_tokens:,} tokens on {ranks} rank(s)"
+    if feed.most_rounds > loading.rounds:
+        cut = f"up to {loading.micro_batch_size} of one source per micro-batch"
+        return f"{loading.batch_size} = {cut} x {ranks} rank(s) x up to {feed.most_rounds} accumulated"
     product = f"{loading.micro_batch_size} per micro-batch x {ranks} rank(s) x {loading.rounds} accumulated"
     unused = loading.micro_batch_size * ranks * loading.rounds - loading.batch_size
     if unused > 0:

@@ -102,7 +102,7 @@ def _draws(dataset: Any, indices: list[int]) -> Iterator[list[dict[str, Signatur
             return
         index = indices[turn % len(indices)]
         try:
-            reads = [signatures(read_example(dataset, _START, index)) for _ in range(2)]
+            reads = [signatures(read_example(dataset, _START, index, index)) for _ in range(2)]
         except Exception:  # its own step reports that
             reads = [{}, {}]
         yield reads

@@ -15,6 +15,7 @@ from scaletrain.errors import explained
 from scaletrain.reporting.metrics.losses import EPOCH, RUNNING, LossMeans
 from scaletrain.reporting.metrics.means import Means, Totals, combine
 from scaletrain.reporting.metrics.names import Names
+from scaletrain.reporting.metrics.sources import SourceLosses, SourceMeans, SourceTotals
 from scaletrain.reporting.metrics.throughput import FLOPS, Throughput, memory_in_use
 
 Figures = dict[str, float]
@@ -25,6 +26,7 @@ class _Share(NamedTuple):
 
     totals: dict[str, Totals]  # of each optimizer's latest update
     losses: list[float]
+    sources: list[SourceTotals]
     machine: Figures
 
 
@@ -40,6 +42,7 @@ class MetricsLog:
         self._logged: dict[str, float | torch.Tensor] = {}
         self._position: Figures = {}
         self._losses = LossMeans()
+        self._sources = SourceLosses()
         self._names = Names()
         # The names in the rows so far, by where they came from.
         self._measured: set[str] = set()
@@ -47,6 +50,7 @@ class MetricsLog:
         self._plain: set[str] = set()
         self.latest: dict[str, Figures] = {}  # by optimizer: the figures of its latest update, as of the last row
         self.throughput = Throughput()
+        self.data_figures: Callable[[], Figures] = dict  # such as a mixture's shares
         self.last_row: dict[str, Any] = {}
 
     def start_step(self, step: int, epoch: int, begins_epoch: bool) -> None:
@@ -70,6 +74,10 @@ class MetricsLog:
         self._means[optimizer] = means
         self._facts[optimizer] = dict(facts)
         self._losses.note(optimizer, means, count, stepped=math.isfinite(facts["grad_norm"]))
+
+    def note_sources(self, optimizer: str, means: SourceMeans, stepped: bool) -> None:
+        """Keep that update's loss on each source of a mixture."""
+        self._sources.note(optimizer, means, stepped)
 
     def note_means(self, prefix: str, means: Means) -> None:
         """Keep the means of a pass that is no update for the next row, as "<prefix>/<name>"."""
@@ -106,12 +114,13 @@ class MetricsLog:
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
         """Every rank must call this."""
         everyone = self._collect(steps_left, measure=True)
-        updates, machine, plain = self._world.on_main(lambda: self._row(everyone))
+        updates, of_the_run, plain = self._world.on_main(lambda: self._row(everyone))
         self.latest |= updates
         self._means = {}
         self._facts = {}
         self._logged = {}
-        measured = self._position | _flat(updates) | machine
+        self._sources.end_row()
+        measured = self._position | _flat(updates) | of_the_run
         self._measured |= measured.keys()
         self._plain |= plain.keys()
         metrics = _storable(measured | plain)
@@ -121,18 +130,20 @@ class MetricsLog:
     def _collect(self, steps_left: int | None = None, measure: bool = False) -> list[_Share]:
         """All ranks' shares on rank 0, and none elsewhere."""
         losses = self._losses.take_shares()
+        sources = self._sources.take_shares()
         totals = {name: means.totals() for name, means in self._means.items()}
         machine: Figures = {}
         if measure:  # last, since the above waits for the device
             machine = self.throughput.read(steps_left) | memory_in_use(self._world.device)
-        everyone = self._world.gather_on_main(_Share(totals, losses, machine))
+        everyone = self._world.gather_on_main(_Share(totals, losses, sources, machine))
         self._losses.add([share.losses for share in everyone])
+        self._sources.add([share.sources for share in everyone])
         return everyone
 
     def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
         updates = self._updates(everyone)
-        machine = self._machine([share.machine for share in everyone])
-        return updates, machine, self._plain_figures({*_flat(updates), *machine})
+        of_the_run = self.data_figures() | self._machine([share.machine for share in everyone])
+        return updates, of_the_run, self._plain_figures({*_flat(updates), *of_the_run})
 
     def _plain_figures(self, also_taken: set[str]) -> Figures:
         """What `log` was given, under names that nothing else has."""
@@ -143,7 +154,7 @@ class MetricsLog:
         """By optimizer, the figures of its update since the last row."""
         updates = {}
         for optimizer in self._means:
-            facts = self._facts[optimizer]
+            facts = self._facts[optimizer] | self._sources.of(optimizer)
             logged = combine([{optimizer: share.totals[optimizer]} for share in everyone])
             taken = [f"{optimizer}/{name}" for name in (RUNNING, EPOCH, *facts)]
             ours = {f"{optimizer}/{name}": value for name, value in (self._losses.of(optimizer) | facts).items()}
@@ -169,10 +180,12 @@ class MetricsLog:
         if everyone:
             latest = self.latest | self._updates(everyone)
         names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
-        return self._losses.state() | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
+        means = self._losses.state() | self._sources.state()
+        return means | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses.load(state)
+        self._sources.load(state)
         self.throughput.totals |= state.get("totals", {})
         self.latest = dict(state.get("latest", {}))
         names = state.get("names", {})

@@ -12,8 +12,8 @@ log = logging.getLogger("scaletrain")
 
 RUNNING = "loss_running"
 EPOCH = "loss_epoch"
-_RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
-_MOST_UNREAD = 1000  # updates whose metrics are kept on the device
+RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
+MOST_UNREAD = 1000  # updates whose metrics are kept on the device
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class LossMeans:
             return
         self._updates.append(_Update(optimizer, self._step, self._epoch, count))
         self._unread.append(means)
-        if len(self._unread) >= _MOST_UNREAD:
+        if len(self._unread) >= MOST_UNREAD:
             self._read()
 
     def _read(self) -> None:
@@ -91,7 +91,7 @@ class LossMeans:
     def _add(self, update: _Update, loss: float) -> None:
         name = update.optimizer
         weight, total = self._running.get(name, (0.0, 0.0))
-        self._running[name] = _RUNNING_DECAY * weight + 1, _RUNNING_DECAY * total + loss
+        self._running[name] = RUNNING_DECAY * weight + 1, RUNNING_DECAY * total + loss
         if update.epoch is None:
             return
         epoch, count, total = self._epochs.get(name, (update.epoch, 0.0, 0.0))

@@ -117,7 +117,7 @@ def _metric_names(runs: Sequence[_Run]) -> list[str]:
 
 def _is_curve(name: str) -> bool:
     """Whether a metric belongs in the section on training and validation curves."""
-    if name == "epoch" or name.endswith("/loss_running"):
+    if name == "epoch" or "/loss_running" in name:
         return False
     return not name.startswith(("speed/", "time/", "memory/", "total/"))
 
@@ -193,7 +193,7 @@ def _charts(names: Sequence[str], runs: Sequence[_Run], optimizers: Sequence[str
 
 
 def _curve(name: str, runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
-    is_training_loss = name in [f"{optimizer}/loss" for optimizer in optimizers]
+    is_training_loss = f"{name}/".startswith(tuple(f"{optimizer}/loss/" for optimizer in optimizers))
     lines = []
     marks = []
     for run in runs:

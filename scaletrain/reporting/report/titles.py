@@ -38,6 +38,12 @@ def title(name: str, optimizers: Collection[str]) -> str:
     owner, _, key = name.partition("/")
     if name in _WHOLE or not key:
         return _WHOLE.get(name, name)
+    if owner == "mixture" and key.endswith("/share"):
+        return f"Share of {key.removesuffix('/share')}"
+    if owner == "mixture" and key.endswith("/passes"):
+        return f"Passes over {key.removesuffix('/passes')}"
+    if key.startswith("loss/"):
+        key = key.replace("/", " on ", 1)  # a source of a mixture
     if owner in optimizers:
         words = _OF_AN_OPTIMIZER.get(key, f"Training {key}")
         if len(optimizers) > 1:

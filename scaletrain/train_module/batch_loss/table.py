@@ -23,14 +23,14 @@ class Table:
 
     def __init__(self, own: Sequence[Columns], batch: LocalBatch, world: World) -> None:
         self._world = world
-        indices = [micro.indices[: micro.size] for micro in batch.micro_batches]
+        indices = [micro.keys[: micro.size] for micro in batch.micro_batches]
         layouts = [layout_of(columns) for columns in own]
         everyone = world.all_gather((list(chain.from_iterable(indices)), layouts))
         all_layouts = list(chain.from_iterable(theirs for _, theirs in everyone))
         require_one_layout(all_layouts)
         self.layout = all_layouts[0]
 
-        places = _places([theirs for theirs, _ in everyone], batch.whole.indices)
+        places = _places([theirs for theirs, _ in everyone], batch.whole.keys)
         own_places = torch.tensor(places[world.rank], dtype=torch.int64, device="cpu")
         self._places = own_places.to(world.device, non_blocking=True).split([len(some) for some in indices])
         size = sum(map(len, places))
