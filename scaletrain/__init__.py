@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from scaletrain.callbacks.norms import LogNorms
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
+    from scaletrain.cross_entropy import chunked_cross_entropy
     from scaletrain.data.mixing.mixture import Mixture
     from scaletrain.distributed.heartbeat import report_progress
     from scaletrain.task import Context, Data, Evaluation, Model, Step, Task, Update
@@ -45,6 +46,7 @@ __all__ = [
     "Trainer",
     "Update",
     "UsageError",
+    "chunked_cross_entropy",
     "evaluate",
     "find_batch_size",
     "find_lr",
@@ -71,6 +73,7 @@ _HOMES = {
     "Task": "task",
     "Trainer": "trainer.trainer",
     "Update": "task",
+    "chunked_cross_entropy": "cross_entropy",
     "evaluate": "trainer.standalone",
     "load_weights": "checkpoint.weights.loading",
     "open_weights": "checkpoint.weights.loading",

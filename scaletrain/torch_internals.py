@@ -44,6 +44,7 @@ try:
     SpectralNormParametrization = parametrizations._SpectralNorm
     FakeTensor = fake_tensor.FakeTensor
     FakeTensorMode = fake_tensor.FakeTensorMode
+    is_fake = fake_tensor.is_fake
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
     DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 

@@ -167,7 +167,7 @@ class Lender:
 
     def _needs_no_loan(self, function: Any, args: Any, kwargs: Any) -> bool:
         """A quick answer for the usual case, in which a layer computes with its own gathered parameters."""
-        if not self._in_loss or function.__name__ in ("__get__", "__set__", "detach"):
+        if not self._in_loss or function.__name__ in ("__get__", "__set__", "detach", "view_as"):
             return False
         for value in (*args, *kwargs.values()):
             if isinstance(value, list | tuple) and not all(isinstance(item, int) for item in value):

@@ -61,6 +61,10 @@ class ZeroEngine(Engine):
         self._updates = 0
         self._first_update = True
 
+        self._vocabulary: set[str] = set()
+        if stage == 3:
+            self._vocabulary = _layers_outside_blocks(part)
+
         self._install_hooks()
         keep_recurrent_weights_in_place(part)
         for parameter in self.parameters.values():
@@ -222,6 +226,8 @@ class ZeroEngine(Engine):
 
     def live_parameter(self, name: str, needs_gradient: bool) -> torch.Tensor | None:
         parameter = self.parameters[name]
+        if needs_gradient and name in self._vocabulary and not self._pinned:
+            self._keep_alone(name)
         if needs_gradient and not self._partitions.is_gathered(parameter):  # as in a penalty over parameters()
             self._pin(f"uses {name} outside its module's call")
         if self._partitions.is_gathered(parameter):
@@ -359,6 +365,15 @@ class ZeroEngine(Engine):
             self._pin(f"calls autograd.grad through {self.part.name}")
         return not self._pinned
 
+    def _keep_alone(self, name: str) -> None:
+        """A fused loss reads the head's weight, which is no reason to gather the blocks. It stays until the step."""
+        parameter = self.parameters[name]
+        if not self._partitions.is_gathered(parameter):
+            self.before_gather()
+            self.setting.lockstep.reach(f"uses {name} outside its module's call")
+            self._partitions.gather_now(parameter)
+        self._partitions.keep([parameter])
+
     def _pin(self, event: str) -> None:
         """Keep all parameters gathered for the rest of the pass."""
         if not self._pinned:
@@ -366,3 +381,13 @@ class ZeroEngine(Engine):
             self.setting.lockstep.reach(event)
             self._pinned = True
             self._partitions.hold(list(self.parameters.values()))
+
+
+def _layers_outside_blocks(part: Part) -> set[str]:
+    """The names of the parameters of embeddings and linear layers outside the blocks, such as a head's."""
+    in_blocks = {module for block in part.blocks for module in block.modules()}
+    names = set()
+    for name, (module, _) in part.homes.items():
+        if isinstance(module, torch.nn.Embedding | torch.nn.Linear) and module not in in_blocks:
+            names.add(name)
+    return names

@@ -138,6 +138,16 @@ class Partitions:
             parameter.all_gather()
         self.keep(parameters)
 
+    def gather_now(self, parameter: Any) -> None:
+        """Stage 3: gather one parameter, which a prefetch may have on its way. The recorded order of modules stays."""
+        name = "_DeepSpeedZeRoOffload__inflight_param_registry"
+        self._require(self._zero.parameter_offload, name)
+        in_flight = getattr(self._zero.parameter_offload, name)
+        if parameter in in_flight:
+            in_flight.pop(parameter).wait()
+        else:
+            parameter.all_gather()
+
     @contextmanager
     def without_module_hooks(self) -> Iterator[None]:
         """Stage 3, after `hold`: the hooks have nothing to gather, and would cost more than a small layer's forward."""

@@ -1,0 +1,147 @@
+"""Attention for documents that are packed into one row. Each attends to itself alone, at the cost of its own length.
+
+transformers can mask a packed row too, but that costs the square of the whole row's length, and rules out flash
+attention. Here the documents are taken apart for the attention alone, and the model's usual function runs on them.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+import scaletrain as st
+
+_IMPLEMENTATIONS = ("sdpa", "eager")
+_LEAST_FILLED = 0.8  # of a group. More groups would save padding, and cost kernel launches.
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How a row's documents are laid out for the attention: in padded groups of like length, one call for each."""
+
+    shapes: list[tuple[int, int]]  # of each group: its documents, and its length
+    spread: Tensor  # for each place in the groups, its token in the row
+    collect: Tensor  # for each token in the row, its place in the groups
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> "Documents":
+        sizes = torch.tensor(lengths)
+        starts = sizes.cumsum(0) - sizes
+        shapes = []
+        spread = []
+        real = []
+        for group in _groups(lengths):
+            positions = torch.arange(lengths[group[0]])
+            last = sizes[group, None] - 1
+            shapes.append((len(group), len(positions)))
+            # The padding repeats a document's last token. It follows the text, where causal attention never looks.
+            spread.append((starts[group, None] + positions.minimum(last)).flatten())
+            real.append((positions <= last).flatten())
+        tokens = torch.cat(spread)
+        places = torch.cat(real).nonzero().squeeze(1)
+        return cls(shapes, tokens, places[tokens[places].argsort()])
+
+    @property
+    def longest(self) -> int:
+        return self.shapes[0][1]
+
+    def apart(self, states: Tensor) -> list[Tensor]:
+        """From (1, heads, tokens, width) to each group's (documents, heads, length, width)."""
+        by_token = states.squeeze(0).transpose(0, 1).index_select(0, self.spread)
+        parts = by_token.split([count * length for count, length in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def joined(self, outputs: Sequence[Tensor]) -> Tensor:
+        """From each group's (documents, length, heads, width) to (1, tokens, heads, width)."""
+        by_place = torch.cat([output.flatten(0, 1) for output in outputs])
+        return by_place.index_select(0, self.collect).unsqueeze(0)
+
+
+def separate_documents(model: Any) -> None:
+    """Have the model's attention heed `packed_documents=`. Without that argument it works as before."""
+    usual = model.config._attn_implementation
+    if usual in _IMPLEMENTATIONS and model.is_backend_compatible():
+        name = f"packed_{usual}"
+        AttentionInterface.register(name, partial(_attention, usual))
+        AttentionMaskInterface.register(name, partial(_mask, usual))
+        model.set_attn_implementation(name)
+
+
+def separates_documents(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    return str(getattr(config, "_attn_implementation", "")).startswith("packed_")
+
+
+def packed_inputs(tokens: Tensor, positions: Tensor, documents: Documents) -> dict[str, Any]:
+    """The model's arguments for a packed row."""
+    return {
+        "input_ids": tokens,
+        "position_ids": positions,
+        "attention_mask": tokens.new_ones(1, documents.longest),  # transformers then makes one document's mask
+        "packed_documents": documents,
+    }
+
+
+def _mask(usual: str, *, q_length: int, kv_length: int, **arguments: Any) -> Any:
+    """A packed row has more queries than its mask has keys."""
+    return AttentionMaskInterface()[usual](q_length=min(q_length, kv_length), kv_length=kv_length, **arguments)
+
+
+def _attention(usual: str, module: nn.Module, *tensors: Any, packed_documents: Any = None, **settings: Any) -> Any:
+    if usual == "eager":  # each family has its own
+        attend = sys.modules[_defining_module(module)].eager_attention_forward
+    else:
+        attend = AttentionInterface()[usual]
+    if packed_documents is None:
+        return attend(module, *tensors, **settings)
+    return _by_document(partial(attend, module), packed_documents, *tensors, **settings)
+
+
+@torch.compiler.disable(reason="The documents differ in each micro-batch. For fullgraph, set task_args.pack to false.")
+def _by_document(
+    attend: Any,
+    documents: Documents,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **settings: Any,
+) -> tuple[Tensor, None]:
+    if not query.shape[2] == key.shape[2] == len(documents.collect):
+        raise st.UsageError("This model adds tokens of its own, which packing can't. Set task_args.pack to false.")
+    outputs = []
+    for queries, keys, values in zip(*map(documents.apart, (query, key, value)), strict=True):
+        mask = attention_mask
+        if mask is not None:  # of a sliding window, say. Every document starts at its corner.
+            length = queries.shape[2]
+            mask = mask[..., :length, :length]
+        output, _ = attend(queries, keys, values, mask, **settings)
+        outputs.append(output)
+    return documents.joined(outputs), None
+
+
+def _defining_module(module: nn.Module) -> str:
+    """Where its forward is written. A backend may have given it a subclass."""
+    return type(module).forward.__module__
+
+
+def _groups(lengths: Sequence[int]) -> list[list[int]]:
+    """The documents' numbers, longest first, in groups that need little padding."""
+    longest_first = sorted(range(len(lengths)), key=lambda number: lengths[number], reverse=True)
+    groups: list[list[int]] = []
+    tokens = 0  # in the last group
+    for number in longest_first:
+        if not lengths[number]:
+            break
+        if groups and tokens + lengths[number] >= _LEAST_FILLED * (len(groups[-1]) + 1) * lengths[groups[-1][0]]:
+            groups[-1].append(number)
+            tokens += lengths[number]
+        else:
+            groups.append([number])
+            tokens = lengths[number]
+    return groups

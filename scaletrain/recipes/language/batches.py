@@ -1,0 +1,110 @@
+"""Decides between padding and packing for a language model, and computes its loss on either."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import scaletrain as st
+from scaletrain.recipes.language.attention import separate_documents, separates_documents
+from scaletrain.recipes.language.collating import Batch, Example, model_inputs, packed, padded, sums_by_example
+from scaletrain.recipes.language.head import full_cross_entropy
+from scaletrain.recipes.language.model import LanguageModel
+from scaletrain.recipes.language.probe import Findings, probe
+
+log = logging.getLogger("scaletrain")
+
+
+class Batcher:
+    """Micro-batches for `lm`, and losses on them. With `pack` None, it packs if that changes nothing but the speed."""
+
+    def __init__(self, lm: LanguageModel, pack: bool | None = None) -> None:
+        if not isinstance(pack, bool | None):
+            raise st.UsageError(f"task_args.pack is {pack!r}. Give true or false, or leave it out.")
+        self._lm = lm
+        self._wanted = pack
+        self._said_full_logits = False
+
+    @cached_property
+    def pack(self) -> bool:
+        """Whether examples are packed. The first read tests the model."""
+        findings = self._findings
+        if self._wanted is False:
+            return False
+        name = self._lm.name
+        if findings.packing_problem and self._wanted:
+            raise st.UsageError(f"task_args.pack is true, but {name} {findings.packing_problem}. Set pack to false.")
+        if findings.packing_problem:
+            log.warning("Examples are padded, not packed, because %s %s.", name, findings.packing_problem)
+            return False
+        if not self._wanted and (findings.has_dropout or self._has_lora_dropout()):
+            log.info(
+                "Examples are padded, since packing would draw other dropout masks. task_args.pack=true is faster."
+            )
+            return False
+        log.info("Examples are packed. A test of %s found no leak between documents.", name)
+        return True
+
+    def prepare(self, module: Any) -> None:
+        """Make a newly built module ready for these micro-batches."""
+        if self.pack:
+            separate_documents(_without_adapters(module))
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        if self.pack:
+            return packed(examples)
+        return padded(examples)
+
+    def cross_entropy(self, module: Any, batch: Batch, reduction: str = "mean") -> Tensor:
+        """The loss over the labelled tokens, without logits wherever the head allows it."""
+        if "documents" in batch:
+            _require_prepared(module)
+        problem = self._findings.head_problem or self._changed_head(module)
+        if not problem:
+            return self._findings.head.cross_entropy(module, model_inputs(batch), batch["labels"], reduction)
+        self._say_full_logits(problem)
+        return full_cross_entropy(module, model_inputs(batch), batch["labels"], reduction)
+
+    def log_probabilities(self, module: Any, batch: Batch) -> Tensor:
+        """For each example, in their order, the log-probability of all its labelled tokens."""
+        return -sums_by_example(self.cross_entropy(module, batch, "none"), batch)
+
+    @cached_property
+    def _findings(self) -> Findings:
+        return probe(self._lm.pretrained.blank)
+
+    def _has_lora_dropout(self) -> bool:
+        return self._lm.has_lora and bool(self._lm.lora.get("lora_dropout"))
+
+    def _changed_head(self, module: Any) -> str | None:
+        """The probe has seen the plain model. A task may have built more around it."""
+        model = _without_adapters(module)
+        if type(model).forward is not self._findings.kind.forward:
+            return "is inside a module of the task's own"
+        if type(model.get_output_embeddings()).forward is not nn.Linear.forward:
+            return "has a head that is no plain linear layer, as under an adapter"
+        return None
+
+    @torch.compiler.disable
+    def _say_full_logits(self, problem: str) -> None:
+        if not self._said_full_logits:
+            log.warning("The loss builds all the logits, which takes more memory: %s %s.", self._lm.name, problem)
+            self._said_full_logits = True
+
+
+def _without_adapters(module: Any) -> Any:
+    if hasattr(module, "get_base_model"):
+        return module.get_base_model()
+    return module
+
+
+def _require_prepared(module: Any) -> None:
+    """A model that ignores the documents' bounds would train on, and be wrong."""
+    if not separates_documents(_without_adapters(module)):
+        raise st.UsageError(
+            "The examples are packed, but the task has built a model that doesn't keep them apart. Start from the "
+            "recipe's own build(), and keep its attention, or set task_args.pack to false."
+        )
