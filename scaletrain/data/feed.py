@@ -77,7 +77,7 @@ class Feed(ABC):
         cuts = math.ceil(loading.batch_size / loading.micro_batch_size)
         if self.sources and self.separates:
             # At worst, every source but one has a single example.
-            singles = min(loading.batch_size, sum(share > 0 for share in self.sources.shares)) - 1
+            singles = min(loading.batch_size - 1, self.sources.most_extra_cuts)
             cuts = singles + math.ceil((loading.batch_size - singles) / loading.micro_batch_size)
         return math.ceil(cuts / loading.world.mesh.data_size)
 

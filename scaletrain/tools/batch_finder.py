@@ -111,6 +111,8 @@ def _climb(config: Config, task: Task | type[Task] | None, search: _Search, shar
         size = search.next_size()
         while size:
             rounds = math.ceil(share / size)
+            if examples.extra_cuts and built.feeds["train"].separates:
+                rounds = min(share, rounds + 1)
             try:
                 _try_steps(built, examples, size, min(rounds, most_rounds), whole=rounds <= most_rounds)
             except _NeedsWholeBatch:

@@ -163,7 +163,7 @@ class Estimate:
 
     def _rounds(self, micro: int) -> int:
         """The micro-batches in a step."""
-        return math.ceil(self.share / micro)
+        return min(self.share, math.ceil(self.share / micro) + math.ceil(self.survey.extra_cuts / self.ranks))
 
     def _group_size(self) -> int:
         """The ranks that share one copy under hybrid sharding."""

@@ -1,35 +1,46 @@
 """The most demanding micro-batches and steps of a task."""
 
 import heapq
+import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 from scaletrain.config.schema import Config
 from scaletrain.data.collating import collated, sound_examples
 from scaletrain.data.order import Order, Position
-from scaletrain.data.sets import is_stream
+from scaletrain.data.sets import is_stream, sources_of
 from scaletrain.errors import UsageError
 from scaletrain.task import Data
+from scaletrain.torch_internals import tree_leaves
 
 _MOST_MEASURED = 2_000_000  # examples; a larger set is sampled evenly
+_GLANCED_AT = 8  # examples of each source of a mixture
 
 
 class Demanding:
-    """The longest examples where lengths are known, or else the first."""
+    """The longest examples where lengths are known, or else the first: in a mixture, those of its bulkiest source."""
 
     def __init__(self, data: Data, most: int) -> None:
         self._data = data
         self._examples: list[Any] = []
         self.longest: float | None = None
+        self.extra_cuts = 0  # the micro-batches that a mixture may add to a global batch
         if is_stream(data.dataset):
             self._source: Iterator[Any] = (example for example in data.dataset if example is not None)
             return
         indices = range(0, len(data.dataset), 1 + len(data.dataset) // _MOST_MEASURED)
+        sources = sources_of(data.dataset)
+        if sources:
+            self.extra_cuts = sources.most_extra_cuts
         if data.length:
             longest_first = heapq.nlargest(most, indices, key=data.length)
             self.longest = float(data.length(longest_first[0]))
             self._source = sound_examples(data, longest_first)
+        elif sources:
+            drawn = [indices for indices, share in zip(sources.ranges, sources.shares, strict=True) if share]
+            self._source = sound_examples(data, max(drawn, key=partial(_bulk, data)))
         else:
             self._source = sound_examples(data, indices)
 
@@ -50,3 +61,9 @@ class Demanding:
             order = Order(len(data.dataset), config.batch_size, False, data.drop_last, 0)
             total = order.steps_until(config.epochs, Position(0, 0, 0))
         return [0, max(0, total - 2), total - 1]
+
+
+def _bulk(data: Data, indices: range) -> int:
+    """The most values in any of the first few of these examples."""
+    examples = islice(sound_examples(data, indices), _GLANCED_AT)
+    return max(sum(math.prod(getattr(leaf, "shape", ())) for leaf in tree_leaves(example)) for example in examples)

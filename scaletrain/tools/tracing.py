@@ -51,6 +51,7 @@ class Survey:
     batch_loss_bytes: int = 0  # on every rank, however the batch is cut
     gathers_weights: bool = False  # whether `step.infer` has every model whole for a time
     offloaded: dict[bool, float] = field(default_factory=dict)  # like `activations`, on the host, if any go there
+    extra_cuts: int = 0  # the micro-batches that a mixture may add to a global batch
 
 
 def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
@@ -157,6 +158,7 @@ def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, exa
         updates=busiest.updates,
         optimizers=[(part, optimizers[part.name].plan) for part in models.parts],
         longest=examples.longest,
+        extra_cuts=examples.extra_cuts,
         batch_loss_bytes=max((trace.batch_loss_bytes for trace in traces), default=0),
         gathers_weights=any(step.gathers_weights for step in steps),
         offloaded=offloaded,

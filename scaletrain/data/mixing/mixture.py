@@ -28,6 +28,18 @@ class Sources:
         """The index of each source's first example."""
         return [0, *accumulate(self.sizes[:-1])]
 
+    @property
+    def ranges(self) -> list[range]:
+        """The indices of each source's examples."""
+        return [range(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)]
+
+    @property
+    def most_extra_cuts(self) -> int:
+        """The micro-batches that a global batch may gain when each is to hold one source."""
+        if self.loss_by_source is False:
+            return 0
+        return sum(share > 0 for share in self.shares) - 1
+
     def number_of(self, index: int) -> int:
         """Which source holds the example `index`."""
         return bisect_right(self.starts, index) - 1

@@ -46,8 +46,7 @@ class Pool:
 
 
 def source_pools(sources: Sources) -> list[Pool]:
-    columns = zip(sources.names, sources.shares, sources.starts, sources.sizes, strict=True)
-    return [Pool(name, share, range(start, start + size)) for name, share, start, size in columns]
+    return [Pool(*columns) for columns in zip(sources.names, sources.shares, sources.ranges, strict=True)]
 
 
 def weight_pools(weights: np.ndarray) -> list[Pool]:
