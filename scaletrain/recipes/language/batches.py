@@ -17,6 +17,9 @@ from scaletrain.recipes.language.probe import Findings, probe
 
 log = logging.getLogger("scaletrain")
 
+_LENGTHS_SAMPLED = 1000
+_FULL_ENOUGH = 0.99
+
 
 class Batcher:
     """Micro-batches for `lm`, and losses on them. With `pack` None, it packs if that changes nothing but the speed."""
@@ -27,6 +30,16 @@ class Batcher:
         self._lm = lm
         self._wanted = pack
         self._said_full_logits = False
+
+    def look_at(self, examples: Any) -> None:
+        """Before `pack` is read: examples of one length, as from token files, have no padding to save."""
+        if self._wanted is not None or "pack" in vars(self):
+            return
+        stride = 1 + len(examples) // _LENGTHS_SAMPLED
+        lengths = [examples.length(index) for index in range(0, len(examples), stride)]
+        if sum(lengths) >= _FULL_ENOUGH * len(lengths) * max(lengths):
+            log.info("Examples are not packed, since they need next to no padding.")
+            self._wanted = False
 
     @cached_property
     def pack(self) -> bool:
