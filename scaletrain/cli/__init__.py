@@ -13,6 +13,7 @@ from scaletrain.cli.commands import (
     init,
     inspect,
     plan,
+    preview,
     report,
     submit,
     train,
@@ -22,7 +23,21 @@ from scaletrain.cli.failure import explain
 from scaletrain.version import VERSION
 
 # In the order of the help.
-_COMMANDS = (init, train, submit, eval, report, export, inspect, plan, find_lr, find_batch_size, verify, doctor)
+_COMMANDS = (
+    init,
+    train,
+    submit,
+    eval,
+    report,
+    export,
+    inspect,
+    preview,
+    plan,
+    find_lr,
+    find_batch_size,
+    verify,
+    doctor,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

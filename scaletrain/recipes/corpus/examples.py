@@ -39,10 +39,9 @@ class CachedTokens:
 
 
 class _Dataset:
-    def __init__(self, source: CachedTokens | TokenFiles, tokenizer: Any, summary: str, is_chat: bool) -> None:
+    def __init__(self, source: CachedTokens | TokenFiles, tokenizer: Any, is_chat: bool) -> None:
         self._source = source
         self._tokenizer = tokenizer
-        self.summary = summary
         self.is_chat = is_chat
 
     def __getstate__(self) -> dict[str, Any]:

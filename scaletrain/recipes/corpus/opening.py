@@ -42,9 +42,8 @@ def open_corpus(
         raise st.UsageError(f"Can't read {error.filename or name}: {error.strerror}.") from None
     if not len(source):
         raise st.UsageError(f"{name} holds fewer than two tokens.")
-    summary = f"{name}: {len(source):,} examples from {source.tokens:,} tokens."
-    log.info("%s", summary)
-    return Corpus(source, tokenizer, summary, is_chat=False)
+    log.info("%s", f"{name}: {len(source):,} examples from {source.tokens:,} tokens.")
+    return Corpus(source, tokenizer, is_chat=False)
 
 
 def open_pairs(
@@ -83,7 +82,7 @@ def _vocabulary(tokenizer: Any) -> int:
 
 def _tokenized(
     name: str, files: list[Path], tokenizer: Any, max_length: int, cache: Cache, paired: bool
-) -> tuple[CachedTokens, Any, str, bool]:
+) -> tuple[CachedTokens, Any, bool]:
     """Tokens and examples are entries of their own, so another max_length tokenizes nothing."""
     cache.remove_leftovers()
     stamps = {file: stamp(file) for file in files}
@@ -98,7 +97,7 @@ def _tokenized(
     if not counts:
         raise st.UsageError(f"{name} holds no text.")
     source = CachedTokens(tokens, facts["dtype"], examples)
-    summary = _report(name, len(source) // (1 + paired), counts, max_length)
+    _report(name, len(source) // (1 + paired), counts, max_length)
     if facts["hidden_chats"]:
         log.warning(
             '%s: %d row(s) are read as plain text, though they hold a chat too. To train on the chat, remove "text", '
@@ -106,7 +105,7 @@ def _tokenized(
             name,
             facts["hidden_chats"],
         )
-    return source, tokenizer, summary, counts["chats"] > 0
+    return source, tokenizer, counts["chats"] > 0
 
 
 def _defaults(paired: bool) -> list[Any]:
@@ -153,7 +152,7 @@ def _advance(bar: tqdm, earlier: float, done: int) -> None:
     st.report_progress()
 
 
-def _report(name: str, examples: int, counts: Facts, max_length: int) -> str:
+def _report(name: str, examples: int, counts: Facts, max_length: int) -> None:
     losses = (
         f"{counts['cut']:,} row(s) are longer than max_length, {max_length} tokens, and are cut short. "
         f"{counts['untrained']:,} have nothing to train on"
@@ -162,9 +161,9 @@ def _report(name: str, examples: int, counts: Facts, max_length: int) -> str:
         losses += f", and {counts['left_out']:,} of those are left out"
     if not examples:
         raise st.UsageError(f"{name} gives no example. {losses}. Check the rows' answers, or raise max_length.")
-    summary = f"{name}: {examples:,} examples of {counts['tokens']:,} tokens, from {counts['rows']:,} rows. {losses}."
+    sizes = f"{examples:,} examples of {counts['tokens']:,} tokens in all, from {counts['rows']:,} rows"
     if counts["cut"] or counts["untrained"]:
-        log.warning("%s", summary)
+        log.info("%s: %s.", name, sizes)
+        log.warning("%s: %s.", name, losses)
     else:
-        log.info("%s", summary)
-    return summary
+        log.info("%s: %s. 0 are cut short, and 0 have nothing to train on.", name, sizes)
