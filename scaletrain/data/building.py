@@ -15,7 +15,6 @@ from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, gains_from_workers, mixture_behind, sources_of
 from scaletrain.data.streams.feed import StreamFeed
 from scaletrain.distributed.agreement import require_same
-from scaletrain.distributed.heartbeat import reported_progress
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, abridge
 from scaletrain.task import Data, Task
@@ -118,12 +117,9 @@ def _sampled_parts(data: Data) -> dict[str, Any]:
 
 def _sets_of(task: Task, world: World) -> Any:
     """One rank may prepare data for hours. The others wait outside any collective, which would time out."""
-    world.heartbeat.replayed = reported_progress
-    try:
+    with world.heartbeat.preparing_data():
         sets = task.data()
         world.wait_for_all()
-    finally:
-        world.heartbeat.replayed = None
     return sets
 
 

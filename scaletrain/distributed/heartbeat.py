@@ -9,18 +9,14 @@ import torch
 
 Phase = Literal["starting", "warming up", "training", "evaluating", "saving", "copying the mirror", "done"]
 
-_reports = 0
+_preparing: list["Heartbeat"] = []
 
 
 def report_progress() -> None:
     """Call this now and then during long work in a task's data(), so that no rank's watchdog takes it for a hang."""
-    global _reports
-    _reports += 1
-
-
-def reported_progress() -> int:
-    """How often this process has called `report_progress`."""
-    return _reports
+    for heartbeat in _preparing:
+        heartbeat.check()
+        heartbeat.beat()
 
 
 class Heartbeat:
@@ -49,6 +45,17 @@ class Heartbeat:
         if phase != self.phase:
             self.phase = phase
             self.on_new_phase()
+
+    @contextmanager
+    def preparing_data(self) -> Iterator[None]:
+        """In this block, `report_progress` counts for all ranks, and raises once another rank has failed."""
+        self.replayed = lambda: self.beats
+        _preparing.append(self)
+        try:
+            yield
+        finally:
+            _preparing.remove(self)
+            self.replayed = None
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
