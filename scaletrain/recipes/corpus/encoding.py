@@ -1,5 +1,6 @@
 """Turns records into tokens, a batch at a time. A fast tokenizer spreads each batch over the machine's cores."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -59,11 +60,15 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._template: ChatTemplate | None = None
-        self._start = self._ids([""], add_special_tokens=True)[0]
+        self._start = self._call([""])["input_ids"][0]  # the call also turns the backend's truncation and padding off
+        self._backend = _plain_backend(tokenizer)
         self._end = []
         if tokenizer.eos_token_id is not None:
             self._end = [tokenizer.eos_token_id]
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
         self.hidden_chats = 0
+        self.chats_with_control_tokens = 0
 
     def encode(self, records: Iterable[Record]) -> Iterator[Encoded]:
         with ThreadPoolExecutor(_THREADS, "scaletrain-tokenizer") as pool:
@@ -115,12 +120,17 @@ class Encoder:
             if not self._tokenizer.chat_template:
                 raise st.UsageError(f"{chat.where} is a chat, but the tokenizer has no chat template. {FIX}")
             self._template = ChatTemplate(self._tokenizer)
+        self.chats_with_control_tokens += any(self._control.search(message["content"]) for message in chat.messages)
         return _Rendered(*self._template.render(chat))
 
     def _ids(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         if not texts:
             return []
-        return self._call(texts, add_special_tokens=add_special_tokens)["input_ids"]
+        if self._backend is None:
+            return self._call(texts, add_special_tokens=add_special_tokens)["input_ids"]
+        return [
+            encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        ]
 
     def _call(self, texts: list[str], **options: bool) -> Any:
         return self._tokenizer(
@@ -197,6 +207,16 @@ class Encoder:
         if end < len(through):  # its last characters have merged with the next ones
             end += 1
         return shared_length(before, ids), min(end, len(ids))
+
+
+def _plain_backend(tokenizer: Any) -> Any:
+    """The Rust tokenizer, if the class adds nothing to it. Asked directly, it skips the offsets and is much quicker."""
+    from transformers import PreTrainedTokenizerFast
+
+    for method in ("__call__", "_encode_plus", "_batch_encode_plus"):
+        if getattr(type(tokenizer), method, None) is not getattr(PreTrainedTokenizerFast, method, None):
+            return None
+    return tokenizer.backend_tokenizer
 
 
 def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:

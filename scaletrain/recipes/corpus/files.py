@@ -1,16 +1,14 @@
 """Reads a file's rows, a little at a time, each with the place that an error about it should name.
 
-`datasets` reads the tables. Its JSON reader wants one schema for all rows and names no line, and its text reader
-cuts paragraphs by another rule, so those two are read here.
+The JSON loader of `datasets` wants one schema for all rows and names no line, and its text loader cuts paragraphs by
+another rule, so neither is used.
 """
 
 import codecs
-import glob
 import io
 import json
 import logging
 import re
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -221,34 +219,40 @@ class _JsonArray:
 
 def _table_rows(file: Path, columns: Collection[str], on_read: OnRead) -> Iterator[Row]:
     import pyarrow
+    from datasets import Features
 
-    size = file.stat().st_size
-    done = 0
+    number = 0
     try:
-        with tempfile.TemporaryDirectory() as scratch:  # for the library's lock files
-            table = _open_table(file, columns, scratch)
-            number = 0
-            for batch in table.iter(_TABLE_ROWS):
-                for values in zip(*batch.values(), strict=True):
-                    number += 1
-                    yield Row(_without_nulls(dict(zip(batch, values, strict=True))), f"{file}, row {number}")
-                done += len(repr(batch)) // 2  # a guess at the compression, for the progress bar alone
-                on_read(min(done, size))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise st.UsageError(f"Can't read {file} as {format_of(file).title()}: {error}") from None
+        for batch in _table_batches(file, columns, on_read):
+            decoded = Features.from_arrow_schema(batch.schema).decode_batch(batch.to_pydict())  # as for a Json column
+            for values in zip(*decoded.values(), strict=True):
+                number += 1
+                yield Row(_without_nulls(dict(zip(decoded, values, strict=True))), f"{file}, row {number}")
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise st.UsageError(f"Can't read {file} as {format_of(file).title()} after {number} row(s): {error}") from None
 
 
-def _open_table(file: Path, columns: Collection[str], scratch: str) -> Any:
-    """Streamed, so that `datasets` writes no Arrow copy."""
+def _table_batches(file: Path, columns: Collection[str], on_read: OnRead) -> Iterator[Any]:
+    """The loaders of `datasets` hold a Parquet row group several times over, and keep an Arrow file's pages."""
+    import pyarrow.ipc
     import pyarrow.parquet
-    from datasets import IterableDataset
 
-    if format_of(file) == "arrow":
-        table = IterableDataset.from_file(str(file))
-        return table.select_columns(_wanted(table.column_names, columns, file))
-    wanted = _wanted(pyarrow.parquet.read_schema(file).names, columns, file)
-    pattern = glob.escape(str(file.absolute()))
-    return IterableDataset.from_parquet(pattern, columns=wanted, batch_size=_TABLE_ROWS, cache_dir=scratch)
+    with pyarrow.OSFile(str(file)) as raw:
+        if format_of(file) == "arrow":
+            stream = pyarrow.ipc.open_stream(raw)
+            wanted = _wanted(stream.schema.names, columns, file)
+            for batch in stream:
+                for start in range(0, len(batch), _TABLE_ROWS):
+                    yield batch.select(wanted).slice(start, _TABLE_ROWS)
+                on_read(raw.tell())
+            return
+        table = pyarrow.parquet.ParquetFile(raw, buffer_size=_CHUNK, pre_buffer=False)
+        wanted = _wanted(table.schema_arrow.names, columns, file)
+        done = 0
+        for batch in table.iter_batches(_TABLE_ROWS, columns=wanted, use_threads=False):
+            yield batch
+            done += len(batch)
+            on_read(raw.size() * done // table.metadata.num_rows)
 
 
 def _wanted(names: list[str], columns: Collection[str], file: Path) -> list[str]:

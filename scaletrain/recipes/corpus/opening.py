@@ -17,13 +17,18 @@ from scaletrain.recipes.corpus.examples import CachedTokens, Corpus, Pairs
 from scaletrain.recipes.corpus.records import Record, default_documents, default_pairs, read_pairs, read_records
 from scaletrain.recipes.corpus.sources import Data, find_files, format_of
 from scaletrain.recipes.corpus.storage import ROW, MappedArray, write_examples, write_tokens
+from scaletrain.recipes.corpus.template import FIX
 from scaletrain.recipes.corpus.token_files import TokenFiles
-from scaletrain.recipes.corpus.tokenizer import tokenizer_digest
+from scaletrain.recipes.corpus.tokenizer import end_of_turn_ids, tokenizer_digest
 
 log = logging.getLogger("scaletrain")
 
-_FORMAT = 1  # raise it with any change to the cache's files, or to the tokens that a row gives
+_FORMAT = 2  # raise it with any change to the cache's files, or to the tokens that a row gives
 _QUIET_SECONDS = 30  # between the progress lines of a log file
+_PROBLEMS = {
+    "hidden_chat": 'hold a chat, but are read as text. For the chat, remove "text", or "prompt" and "completion".',
+    "control_token": "spell out a special token in a message. The model gets that token there, and not its letters.",
+}
 
 
 def open_corpus(
@@ -98,13 +103,11 @@ def _tokenized(
         raise st.UsageError(f"{name} holds no text.")
     source = CachedTokens(tokens, facts["dtype"], examples)
     _report(name, len(source) // (1 + paired), counts, max_length)
-    if facts["hidden_chats"]:
-        log.warning(
-            '%s: %d row(s) are read as plain text, though they hold a chat too. To train on the chat, remove "text", '
-            'or "prompt" and "completion".',
-            name,
-            facts["hidden_chats"],
-        )
+    if counts["chats"] and not end_of_turn_ids(tokenizer):
+        log.warning("The chat template ends turns with no special token, so the model can't learn to stop. %s", FIX)
+    for problem, rows in facts["problems"].items():
+        if rows:
+            log.warning("%s: %d row(s) %s", name, rows, _PROBLEMS[problem])
     return source, tokenizer, counts["chats"] > 0
 
 
@@ -125,7 +128,8 @@ def _tokenize(
     for file in files:
         if stamp(file) != stamps[file]:
             raise st.UsageError(f"{file} has changed while it was read. Start again once it is complete.")
-    return {"data": name, "dtype": dtype, "hidden_chats": encoder.hidden_chats}
+    problems = {"hidden_chat": encoder.hidden_chats, "control_token": encoder.chats_with_control_tokens}
+    return {"data": name, "dtype": dtype, "problems": problems}
 
 
 def _records(name: str, files: list[Path], paired: bool) -> Iterator[Record]:
