@@ -13,6 +13,7 @@ from scaletrain.config.loading import load_config
     "page",
     [
         "README.md",
+        "docs/mixtures.md",
         *(
             f"docs/{name}.md"
             for name in ("tasks", "changing-models", "evaluation", "streams", "migrating", "performance", "branching")

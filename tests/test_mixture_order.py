@@ -226,6 +226,7 @@ def test_a_bad_mixture_is_refused_with_the_fix(sources, weights, message):
         (st.Data(st.Mixture(TWO), weights=[1, 1, 1]), "a mixture and has `weights`"),
         (Subset(st.Mixture(TWO), [0, 1]), "inside a Subset"),
         (ConcatDataset([[4], st.Mixture(TWO)]), "inside a ConcatDataset"),
+        (st.Mixture({"some": Subset(st.Mixture(TWO), [0, 1])}), "inside a Subset"),
     ],
 )
 def test_bad_weights_of_examples_are_refused_with_the_fix(data, message):

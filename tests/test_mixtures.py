@@ -1,5 +1,6 @@
 """Training on a mixture or with weights: the same examples, weights and metrics on any layout and across a resume."""
 
+import json
 import random
 from collections import Counter
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from thinning import thinned
+from thinning import diagonal, thinned
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -168,8 +169,8 @@ def test_a_sources_loss_is_the_sum_of_its_terms_means(tmp_path):
     assert_as_plain(tmp_path, run(tmp_path, WithTerms()), terms=True)
 
 
-MOVES = [(backend, cut) for backend in BACKENDS for cut in CUTS]
 USUAL_MOVES = list(zip(ENGINES, ["by size", "left to us", "packed to a budget", "by length"], strict=True))
+MOVES = dict.fromkeys([*USUAL_MOVES, *diagonal(BACKENDS, list(CUTS))])
 
 
 @pytest.mark.parametrize(("backend", "cut"), thinned(MOVES, USUAL_MOVES))
@@ -207,6 +208,28 @@ def test_a_resume_takes_new_weights_and_says_so(tmp_path, capsys):
     assert Counter(name for _, name, _ in later) == {"web": 16, "rare": 16}
     assert len({index for _, name, index in (seen + later) if name == "web"}) == 13
     assert_as_plain(tmp_path, seen + later)
+
+
+def test_a_rare_sources_loss_can_be_watched_in_steps_that_lack_it(tmp_path):
+    seen = run(tmp_path, Mixed(), eval={"every_steps": 3}, checkpoint={"best": {"metric": "net/loss/rare"}})
+    assert {step for step, name, _ in seen if name == "rare"} == {1, 4}
+    best = json.loads((tmp_path / "best.json").read_text())
+    assert best["value"] == rows(tmp_path)[best["step"] - 2]["net/loss/rare"]
+
+
+class Comparing(Mixed):
+    def train_step(self, step):
+        step.update("net", self.outputs, batch_loss=lambda outputs, ctx: neighbours_loss(outputs))
+
+    def outputs(self, batch, ctx):
+        return ctx.models["net"](batch["x"])
+
+
+def test_a_batch_loss_gets_the_rows_in_the_order_of_the_draws_however_they_are_cut(tmp_path, capsys):
+    run(tmp_path / "apart", Comparing())
+    assert capsys.readouterr().out.count("loss_by_source=False") == 1
+    run(tmp_path / "whole", Comparing(loss_by_source=False), micro_batch_size=8)
+    assert distance(weights(tmp_path / "apart"), weights(tmp_path / "whole")) < 1e-6
 
 
 class Renamed(Mixed):
@@ -257,10 +280,11 @@ class Normalised(Mixed):
     ("task", "separate"),
     [(Mixed(loss_by_source=False), False), (Normalised(), False), (Normalised(loss_by_source=True), True)],
 )
-def test_micro_batches_mix_the_sources_on_request_and_for_batch_norm(tmp_path, task, separate):
+def test_micro_batches_mix_the_sources_on_request_and_for_batch_norm(tmp_path, capsys, task, separate):
     run(tmp_path, task, micro_batch_size=None)
     last = rows(tmp_path)[-1]
     assert (len(task.micro_batches) > 6) == ("net/loss/web" in last) == separate
+    assert ("x up to 3 accumulated" in capsys.readouterr().out) == separate
     assert last["mixture/web/share"] == 0.6 and "val/loss/rare" in last
 
 

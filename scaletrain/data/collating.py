@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from scaletrain.data.faults import Fault
 from scaletrain.data.order import Position
+from scaletrain.data.sets import label_of
 from scaletrain.errors import DataError, UsageError
 from scaletrain.health.causes import lineage, standing_for
 from scaletrain.seeds import derive, seed_all
@@ -102,7 +103,7 @@ def sound_examples(data: Data, indices: Iterable[int]) -> Iterator[Any]:
             break
     if faults and not found:
         first = faults[0]
-        message = f"Example {first.indices[0]} of the set 'train' {first.what.rstrip('.')}."
+        message = f"Example {label_of(data.dataset, first.indices[0])} of the set 'train' {first.what.rstrip('.')}."
         raise standing_for(first.lineage, message, DataError, first.error) from first.error
 
 

@@ -33,11 +33,11 @@ class Cutter:
         ordered = [self._longest_first(group.keys) for group in groups]
         if self.pack and self.budget:
             cuts = self._packed_to_budget(ordered, self.budget)
-        elif len(groups) == 1 and self.pack:
-            cuts = [self._evenly(ordered[0], self._fewest(ordered[0]))]
-        elif len(groups) > 1 and self.multiple and not self.budget:
+        elif self.multiple and not self.budget and (self.pack or len(groups) > 1):
             counts = self._in_whole_rounds(ordered, [self._fewest(keys) for keys in ordered], self.multiple)
             cuts = [self._evenly(keys, count) for keys, count in zip(ordered, counts, strict=True)]
+        elif self.pack and len(groups) == 1:
+            cuts = [self._evenly(ordered[0], self._fewest(ordered[0]))]
         else:
             cuts = [self._full_ones_and_rest(keys) for keys in ordered]
         return [Group(group.source, keys) for group, own in zip(groups, cuts, strict=True) for keys in own]

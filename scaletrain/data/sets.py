@@ -184,6 +184,8 @@ def _refuse_hidden_mixture(name: str, wrapper: Any) -> None:
         inner = [wrapper.dataset]
     elif isinstance(wrapper, ConcatDataset):
         inner = wrapper.datasets
+    elif isinstance(wrapper, Mixture):
+        inner = list(wrapper.sources.values())
     for dataset in inner:
         if isinstance(dataset, Mixture):
             raise UsageError(

@@ -45,6 +45,7 @@ class StepServices:
     on_gradients: Callable[[list[str]], None] | None = None  # the callbacks' `before_optimizer_step`
     sums_loss_at_once: bool = False  # so that a single rank may read `update.loss`
     in_step: bool = False
+    told_of_needless_cuts: bool = False
 
 
 class TrainStep(Step):
@@ -140,6 +141,7 @@ class TrainStep(Step):
         elif batch_loss is None:
             update = self._optimize(names, count, partial(self._accumulate, names, fn, count))
         else:
+            self._tell_of_needless_cuts()
             batch_loss = module.models.compiled_loss(batch_loss)
             replay = Replay(module, self._passes, self._services.metrics_log, fn, batch_loss)
             update = self._optimize(names, count, partial(replay.accumulate, names, count))
@@ -148,6 +150,11 @@ class TrainStep(Step):
         self.updates_made += 1
         self.seed_for("between")
         return update
+
+    def _tell_of_needless_cuts(self) -> None:
+        if self._batch.whole.groups and not self._services.told_of_needless_cuts:
+            self._services.told_of_needless_cuts = True
+            log.info("A batch_loss has no loss by source. st.Mixture(..., loss_by_source=False) saves micro-batches.")
 
     def _skip(self, names: list[str]) -> Update:
         log.warning("step %d: the batch's count is zero, so the update of %s is skipped.", self.index + 1, names[0])

@@ -115,7 +115,7 @@ class MetricsLog:
         """Every rank must call this."""
         everyone = self._collect(steps_left, measure=True)
         updates, of_the_run, plain = self._world.on_main(lambda: self._row(everyone))
-        self.latest |= updates
+        self.latest = self._latest_after(updates)
         self._means = {}
         self._facts = {}
         self._logged = {}
@@ -126,6 +126,15 @@ class MetricsLog:
         metrics = _storable(measured | plain)
         self._put({"step": step, **metrics})
         return metrics
+
+    def _latest_after(self, updates: Mapping[str, Figures]) -> dict[str, Figures]:
+        """A rare source's loss stays until there is a newer one, so that it can be watched."""
+        latest = dict(self.latest)
+        for optimizer, figures in updates.items():
+            earlier = self.latest.get(optimizer, {})
+            of_sources = {name: earlier[name] for name in earlier if name.startswith(f"{optimizer}/loss/")}
+            latest[optimizer] = of_sources | figures
+        return latest
 
     def _collect(self, steps_left: int | None = None, measure: bool = False) -> list[_Share]:
         """All ranks' shares on rank 0, and none elsewhere."""
@@ -178,7 +187,7 @@ class MetricsLog:
         everyone = self._collect()
         latest = {}
         if everyone:
-            latest = self.latest | self._updates(everyone)
+            latest = self._latest_after(self._updates(everyone))
         names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
         means = self._losses.state() | self._sources.state()
         return means | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
