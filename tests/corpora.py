@@ -17,7 +17,8 @@ TEMPLATES = {
     "marked": """{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}
 {% generation %}{{ m.content + '<|im_end|>\n' }}{% endgeneration %}{% else %}{{ m.content + '<|im_end|>\n' -}}
 {% endif %}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}""",
-    "promptless": "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}",
+    "promptless": """{% for m in messages %}
+{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}""",
     "llama2": """{% set s = namespace(text='') %}{% for m in messages %}
 {% if m.role == 'system' %}{% set s.text = '<<SYS>>\n' + m.content + '\n<</SYS>>\n\n' %}
 {% elif m.role == 'user' %}{{ bos_token + '[INST] ' + s.text + m.content | trim + ' [/INST]' }}{% set s.text = '' %}
