@@ -8,8 +8,6 @@ from scaletrain.cli.commands import (
     doctor,
     eval,
     export,
-    find_batch_size,
-    find_lr,
     init,
     inspect,
     plan,
@@ -19,6 +17,7 @@ from scaletrain.cli.commands import (
     train,
     verify,
 )
+from scaletrain.cli.commands.finders import find_batch_size, find_lr
 from scaletrain.cli.failure import explain
 from scaletrain.version import VERSION
 
