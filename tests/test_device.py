@@ -1,5 +1,6 @@
 """Runs on the stand-in device of standin.py, which shows misplaced tensors and the host's waits without a GPU."""
 
+import json
 from itertools import product
 
 import numpy as np
@@ -158,6 +159,7 @@ RECIPES = {  # for each: task_args, a backend to start on, and one to resume on
     "vqgan": ({"tile": 8, "width": 4, "discriminator_start": 0}, "ddp-zero1", "zero3"),
     "causal-lm": ({"max_length": 16}, "zero2", "fsdp"),
     "causal-lm-lora": ({"max_length": 16}, "fsdp-offload", "zero3"),
+    "dpo": ({"max_length": 16, "pack": True}, "zero3", "fsdp"),
 }
 
 
@@ -183,6 +185,10 @@ def test_a_recipe_evaluates_resumes_under_autocast_and_exports(ranks, request, t
     arguments, first, second = RECIPES[name]
     if name.startswith("causal-lm"):
         arguments = arguments | request.getfixturevalue("language")
+    if name == "dpo":
+        pairs = [{"prompt": f"{n} and one:", "chosen": f" {n + 1}", "rejected": f" {n}"} for n in range(48)]
+        (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+        arguments = arguments | request.getfixturevalue("language") | {"data": str(tmp_path / "pairs.jsonl")}
     layers = [ROOT / f"configs/{name}.json", SMALL, {"output_dir": tmp_path, "task_args": arguments}]
     start = {"backend": first, "precision": "fp32", "stop_at_step": 1}
     ranks(2).run(on_stand_in, st.train, [*layers, start])
