@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PART ?= 1,2,3
+PART ?= 1,2,3,4
 DEVICE ?= cuda
 LIMIT ?= 450
 REPORT ?= gpu-report.md
@@ -55,6 +55,8 @@ gpu-wheels:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" "deepspeed>=0.20.3,<0.21"
 	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --only-binary :all: --python-version $(NODE_PYTHON) \
 		--platform manylinux_2_28_$(NODE_CPU) --platform manylinux2014_$(NODE_CPU) --requirement tests/gpu/wheels.txt
+	$(PYTHON) -m pip download --quiet --dest "$(WHEELS)" --only-binary :all: --python-version $(NODE_PYTHON) --no-deps \
+		--platform manylinux_2_28_$(NODE_CPU) --platform manylinux2014_$(NODE_CPU) --requirement tests/gpu/wheels-alone.txt
 
 benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/step_time.py

@@ -1,5 +1,6 @@
-"""The speed benchmark runs, and its hand-tuned loops learn what scaletrain learns. Nothing is timed here."""
+"""The benchmarks run, and their other contestants learn what scaletrain learns. Nothing is timed here."""
 
+import re
 import subprocess
 import sys
 
@@ -18,3 +19,25 @@ def test_every_contest_of_the_speed_benchmark_ends_at_one_loss():
     result = subprocess.run(words, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr  # the script itself compares the losses
     assert [line.split()[0] for line in result.stdout.splitlines() if "its ms per step" in line] == WORK
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_fine_tuning_contestants_that_take_the_same_steps_end_at_one_loss():
+    names = ["scaletrain", "hf-singly", "trl-defaults", "trl-padding-free", "hf-grouped", "hf-rebalanced"]
+    tiny = ["--model", "tiny", "--steps", "2", "--precision", "fp32", "--rate", "0.01"]
+    words = [sys.executable, ROOT / "benchmarks/fine_tuning.py", *tiny, "--contestants", ",".join(names)]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0 and "LEAKS" not in result.stdout, result.stdout + result.stderr
+    losses = {name: float(re.search(rf"(?m)^{name}  .* ([\d.]+) *$", result.stdout)[1]) for name in names}
+    start = float(re.search(r"starts at (\d+\.\d+)", result.stdout)[1])
+    assert max(losses.values()) < start - 0.1
+    assert [losses[name] for name in names[1:4]] == pytest.approx([losses["scaletrain"]] * 3, abs=3e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_the_loss_benchmark_learns_alike_with_and_without_logits():
+    tiny = ["--tokens", "512", "--vocabulary", "100", "--steps", "1"]
+    result = subprocess.run([sys.executable, ROOT / "benchmarks/loss_memory.py", *tiny], capture_output=True, text=True)
+    assert result.returncode == 0 and "full logits" in result.stdout, result.stderr  # the script compares the losses

@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 NODE_NEEDS = ["torch", "numpy", "accelerate", "transformers", "sklearn", "matplotlib"]
 CARRIED = ["deepspeed", "pydantic", "pytest", "pytest_timeout", "xdist"]
-TITLES = {1: "The main job", 2: "Parity with plain torch", 3: "Speed and memory"}
+TITLES = {1: "The main job", 2: "Parity with plain torch", 3: "Speed and memory", 4: "Fine-tuning on chats"}
 
 ONE_RANK = "metrics[1-"
 TWO_RANKS = (
@@ -38,7 +38,7 @@ print(f"Python {platform.python_version()}", *versions, sep=", ")
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", default="1,2,3", help="default: %(default)s")
+    parser.add_argument("--part", default="1,2,3,4", help="default: %(default)s")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a rehearsal at tiny sizes")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="from `make gpu-wheels`")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
@@ -46,7 +46,7 @@ def main():
     options = parser.parse_args()
     parts = options.part.replace(",", " ").split()
     if not parts or not set(parts) <= set(map(str, TITLES)):
-        parser.error(f"PART should be 1, 2, 3 or a list such as 1,3, not {options.part!r}")
+        parser.error(f"PART should be 1, 2, 3, 4 or a list such as 1,3, not {options.part!r}")
     on_gpu = options.device == "cuda"
 
     with tempfile.TemporaryDirectory(prefix="scaletrain-check-") as packages:
@@ -96,7 +96,7 @@ def prepend(variable, *folders):
 def run_part(part, on_gpu, seconds, report):
     print(f"Part {part}: {TITLES[part]}", flush=True)
     started = time.monotonic()
-    command, remark = {1: main_job, 2: parity, 3: speed}[part](on_gpu)
+    command, remark = {1: main_job, 2: parity, 3: speed, 4: fine_tuning}[part](on_gpu)
     # A rehearsal shares its cores with other tests, and its time says nothing.
     limit = seconds - (time.monotonic() - started) if on_gpu else None
     passed, output = run(command, limit)
@@ -125,6 +125,14 @@ def parity(on_gpu):
 
 def speed(on_gpu):
     return [sys.executable, "benchmarks/language_models.py", *([] if on_gpu else ["--models", "tiny"])], ""
+
+
+def fine_tuning(on_gpu):
+    command = [sys.executable, "benchmarks/fine_tuning.py"]
+    if not on_gpu:
+        contestants = "scaletrain,hf-defaults,hf-padding-free,trl-defaults,trl-packing"
+        command += ["--model", "tiny", "--steps", "2", "--contestants", contestants]
+    return command, ""
 
 
 def pytest(on_gpu, *arguments):
