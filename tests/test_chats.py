@@ -221,7 +221,7 @@ def test_pairs_of_strings(tmp_path, caplog):
     assert [trained_texts(tokenizer, example) for example in pairs[0]] == [[" blue</s>"], [" black</s>"]]
     assert tokenizer.decode(pairs[0][1][0]) == "It is black</s>"
     assert pairs.length(1) == sum(len(tokens) for tokens, _ in pairs[1])
-    for row in ({"prompt": "a", "chosen": "b"}, {"chosen": "a", "rejected": "b"}):
+    for row in ({"prompt": "a", "chosen": "b"}, {"chosen": " blue", "rejected": " black"}):
         with pytest.raises(st.UsageError, match=r"b\.jsonl, line 1: needs"):
             open_pairs(write_rows(tmp_path / "b.jsonl", [row]), tokenizer, 16)
 
@@ -259,6 +259,6 @@ def test_preview_marks_the_trained_tokens(tmp_path, capsys):
     )
     output = capsys.readouterr().out
     assert "user\\n\nHi\\x1b[2J\\u27e6<|im_end|>\\n\n<|im_start|>assistant\\n\n⟦Héllo<|im_end|>⟧\\n\n" in output
-    assert "== train/web: 1 examples" in output and "a⟦ b</s>⟧" in output and "rejected\na⟦ c</s>⟧" in output
+    assert "== train/web: 1 example(s)" in output and "a⟦ b</s>⟧" in output and "rejected\na⟦ c</s>⟧" in output
     assert "from 2 rows. 0 are cut short" in output and "{'x': '\\x1b'}" in output
     assert "\x1b" not in output and "unseen" not in output and not (tmp_path / "run").exists()

@@ -107,6 +107,7 @@ def test_the_default_text_gives_the_released_examples():
 def test_a_text_without_blank_lines_is_tokenized_in_pieces_to_the_same_tokens(tmp_path, monkeypatch, kind, space):
     monkeypatch.setattr(files, "_CHUNK", 1500)
     monkeypatch.setattr(encoding, "_PIECE", 600)
+    monkeypatch.setattr(encoding, "_UNBROKEN", 800)
     monkeypatch.setattr(encoding, "_BATCH", 1000)
     text = "before\n\n" + space.join(PROSE[:9000].split()) + "\n\nafter"
     (tmp_path / "a.txt").write_text(text)
@@ -121,7 +122,7 @@ def test_a_text_without_blank_lines_is_tokenized_in_pieces_to_the_same_tokens(tm
 
     monkeypatch.setattr(encoding.Encoder, "_ids", watched)
     assert listed(open_corpus(str(tmp_path / "a.txt"), tokenizer, 64)) == expected
-    assert max(sizes) < 1500
+    assert max(sizes) < 1700
 
 
 @pytest.mark.parametrize("opening", ["", "["])
@@ -190,6 +191,9 @@ def test_held_out_files_are_never_trained_on_silently(tmp_path, caplog):
     write_rows(tmp_path / "test.jsonl", ROWS[:2])
     with pytest.raises(st.UsageError, match=f"no split 'train'.*{tmp_path}:test"):
         opened(tmp_path)
+    write_rows(tmp_path / ".hub/train.jsonl", ROWS[2:4])
+    with pytest.raises(st.UsageError, match="no split 'validation', only: train"):
+        opened(tmp_path / ".hub", split="validation")
     write_rows(tmp_path / "train.jsonl", ROWS[2:4])
     assert opened(f"{tmp_path}/*.jsonl") == examples_of(ROWS[:4])
     assert "test.jsonl, which is named like held-out data" in caplog.text

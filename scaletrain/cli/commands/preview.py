@@ -47,9 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _lines(title: str, dataset: Any, count: int) -> Iterator[str]:
     """A dataset marks its own tokens: `preview(index)` gives, by name, lists of (text, whether it is trained on)."""
+    from scaletrain.data.mixing.mixture import Mixture
     from scaletrain.data.sets import is_stream, source_of
 
-    if hasattr(dataset, "locate") and hasattr(dataset, "sources"):
+    if isinstance(dataset, Mixture):
         for name, source in dataset.sources.items():
             yield from _lines(f"{title}/{name}", source, count)
         return
@@ -58,7 +59,7 @@ def _lines(title: str, dataset: Any, count: int) -> Iterator[str]:
         for index, example in enumerate(islice(dataset, count)):
             yield f"-- example {index}\n{_described(example)}"
         return
-    yield f"\n== {title}: {len(dataset):,} examples"
+    yield f"\n== {title}: {len(dataset):,} example(s)"
     for index in range(min(count, len(dataset))):
         source = source_of(dataset, index)
         if not callable(getattr(source.dataset, "preview", None)):

@@ -18,7 +18,9 @@ from scaletrain.recipes.corpus.template import FIX, ChatTemplate, Span
 _BATCH = 2**18  # characters; a tokenizer takes some hundred bytes for each
 _ROW_COST = 32  # what an empty row counts as
 _PIECE = 2**14
+_UNBROKEN = 2**17
 _CONTEXT = 256
+_WORD_END = re.compile(r"(?<=\S)\s")
 _THREADS = 2  # one converts a batch's results while the other waits for the tokenizer
 
 
@@ -95,6 +97,8 @@ class Encoder:
             start = 0
             while len(text) - start > 2 * _PIECE:
                 cut = self._cut(text, start + _PIECE)
+                if cut is None:
+                    break
                 yield _Piece(context, text[start:cut], is_last=False)
                 context = text[cut - _CONTEXT : cut]
                 start = cut
@@ -103,17 +107,22 @@ class Encoder:
                 yield _Piece(context, rest, is_last=True)
                 context = rest = ""
 
-    def _cut(self, text: str, first: int) -> int:
-        """A place from `first` on where a token ends, whatever follows. The start of a space is the likeliest."""
-        places = range(first, first + _PIECE // 2)
-        spaces = (place for place in places if text[place].isspace() and not text[place - 1].isspace())
-        for candidates in (spaces, places[:_CONTEXT]):
-            for place in candidates:
-                context = text[place - _CONTEXT : place]
-                before, across = self._ids([context, context + text[place : place + _CONTEXT]])
-                if across[: len(before)] == before:
-                    return place
+    def _cut(self, text: str, first: int) -> int | None:
+        """A place from `first` on where a token ends. It is before a space, unless none comes for very long."""
+        for space in _WORD_END.finditer(text, first, min(first + _UNBROKEN, len(text) - _CONTEXT)):
+            if self._ends_token(text, space.start()):
+                return space.start()
+        if len(text) < first + _UNBROKEN:
+            return None
+        for place in range(first, first + _CONTEXT):
+            if self._ends_token(text, place):
+                return place
         raise st.UsageError(f"A long text can't be cut between tokens near {text[first : first + 40]!r}. Break it up.")
+
+    def _ends_token(self, text: str, place: int) -> bool:
+        context = text[place - _CONTEXT : place]
+        before, across = self._ids([context, context + text[place : place + _CONTEXT]])
+        return across[: len(before)] == before
 
     def _render(self, chat: Chat) -> _Rendered:
         if self._template is None:

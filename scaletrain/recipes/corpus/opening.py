@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -124,7 +125,8 @@ def _tokenize(
     if _vocabulary(tokenizer) <= 2**16:
         dtype = "<u2"
     encoder = Encoder(tokenizer)
-    write_tokens(folder, encoder.encode(_records(name, files, paired)), dtype)
+    with closing(_records(name, files, paired)) as records:  # so that the bar ends before an error is shown
+        write_tokens(folder, encoder.encode(records), dtype)
     for file in files:
         if stamp(file) != stamps[file]:
             raise st.UsageError(f"{file} has changed while it was read. Start again once it is complete.")
@@ -132,7 +134,7 @@ def _tokenize(
     return {"data": name, "dtype": dtype, "problems": problems}
 
 
-def _records(name: str, files: list[Path], paired: bool) -> Iterator[Record]:
+def _records(name: str, files: list[Path], paired: bool) -> Generator[Record, None, None]:
     if not files:
         yield from _defaults(paired)
         return

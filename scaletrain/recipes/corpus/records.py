@@ -178,12 +178,12 @@ def _chat_prompt(fields: Fields) -> list[Message] | None:
 def _shared_words(chosen: str, rejected: str) -> str:
     """The texts' common start, up to the space before the first word that differs."""
     shared = chosen[: shared_length(chosen, rejected)]
-    if not shared:
-        raise _BadRow('needs a "prompt", or the same start in "chosen" and "rejected".')
     words = re.match(r".*\S(?=\s)", shared, re.DOTALL)
-    if words is None:
-        return shared
-    return words[0]
+    if words:
+        return words[0]
+    if shared.isascii():  # other scripts may have no spaces
+        raise _BadRow('needs a "prompt", or the same first words in "chosen" and "rejected".')
+    return shared
 
 
 def _chat(fields: Fields, context: list[Message], rest: list[Message], where: str) -> Chat:

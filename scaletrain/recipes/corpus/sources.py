@@ -22,6 +22,7 @@ _FORMATS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
+_WHOLE = ""  # the name of the one split of a folder that has none
 _NOT_DATA = re.compile(r"(readme|license)(\..*)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(validation|valid|val|dev|test|eval)(?![a-z])", re.IGNORECASE)
 
@@ -82,8 +83,10 @@ def _folder(folder: Path, split: str, named: bool) -> list[Path]:
     splits = _splits(folder)
     if not splits:
         raise st.UsageError(f"{folder} holds no data files. Their names should end in one of: {' '.join(_FORMATS)}")
-    if list(splits) == ["train"] and not named:  # a folder without splits
-        split = "train"
+    if _WHOLE in splits:
+        splits = {"train": splits[_WHOLE]}
+        if not named:
+            split = "train"
     if split not in splits:
         raise st.UsageError(
             f"{folder} has no split {split!r}, only: {', '.join(splits)}. Name one, as in "
@@ -113,10 +116,10 @@ def _splits(folder: Path) -> dict[str, list[Path]]:
             names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
             return {name: _saved_files(folder / name) for name in names}
         if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-            return {"train": _saved_files(folder)}
+            return {_WHOLE: _saved_files(folder)}
         return _splits_by_name(folder)
-    except (ValueError, KeyError) as error:
-        raise st.UsageError(f"{folder} can't be read as a dataset folder: {error!r}.") from None
+    except Exception as error:  # of JSON, of YAML, or of the library's own checks
+        raise st.UsageError(f"{folder} can't be read as a dataset folder: {error}") from error
 
 
 def _saved_files(folder: Path) -> list[Path]:
@@ -133,6 +136,8 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
         return {}
     base = glob.escape(str(folder))
     patterns = _patterns_in_card(folder) or get_data_patterns(base)
+    if patterns == {"train": ["**"]}:
+        return {_WHOLE: files}
     splits = {}
     for split, split_patterns in patterns.items():
         matches: set[Path] = set()
@@ -148,16 +153,17 @@ def _patterns_in_card(folder: Path) -> dict[str, list[str]] | None:
     """A dataset from the hub lists its splits' files at the top of its README.md."""
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
-    from huggingface_hub import DatasetCard
+    from huggingface_hub import DatasetCardData, metadata_load
 
     if not (folder / "README.md").is_file():
         return None
-    configs = MetadataConfigs.from_dataset_card_data(DatasetCard.load(folder / "README.md").data)
+    card = metadata_load(folder / "README.md") or {}
+    configs = MetadataConfigs.from_dataset_card_data(DatasetCardData(configs=card.get("configs")))
     if not configs:
         return None
     name = configs.get_default_config_name()
     if name is None:
-        raise st.UsageError(f"{folder} holds several datasets: {', '.join(configs)}. Name the subfolder of one.")
+        raise ValueError(f"it holds several, {', '.join(configs)}. Name the subfolder of one, or its files.")
     if "data_files" not in configs[name]:
         return None
     return sanitize_patterns(configs[name]["data_files"])
