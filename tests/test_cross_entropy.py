@@ -212,7 +212,7 @@ KINDS = ["tied", "untied", "frozen", "branching", "also called"]
         [(backend, kind) for backend in ENGINES for kind in KINDS if backend in ("fsdp", "zero3") or kind == "tied"],
     ),
 )
-def test_every_backend_trains_as_with_full_logits_in_one_process(ranks, tmp_path, backend, kind):
+def test_every_backend_trains_as_with_full_logits_in_one_process(ranks, tmp_path, backend, kind, size=2):
     net = Network(kind)
     optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr=0.3, momentum=0.9)
     tokens, labels = examples()
@@ -221,7 +221,7 @@ def test_every_backend_trains_as_with_full_logits_in_one_process(ranks, tmp_path
         with_logits(net(tokens[batch]), net.head.weight, labels[batch], net.head.bias, 3.0).backward()
         optimizer.step()
 
-    loss, gathered_blocks = ranks(2).run(train, kind, tmp_path, backend)[0]
+    loss, gathered_blocks = ranks(size).run(train, kind, tmp_path, backend)[0]
     expected = {f"net/{name}": value for name, value in net.state_dict().items()}
     assert distance(weights(tmp_path), expected) < 2e-6
     assert loss == pytest.approx(with_logits(net(tokens), net.head.weight, labels, net.head.bias, 3.0).item(), rel=1e-5)

@@ -8,6 +8,8 @@ import test_activation_offload
 import test_batch_loss
 import test_batch_norm
 import test_branching
+import test_cross_entropy
+import test_packing
 import test_rollouts
 import test_teachers
 import test_terms
@@ -26,6 +28,10 @@ FEATURES = {
     "teacher": test_teachers.test_a_teacher_ends_where_a_plain_loops_does,
     "whole_tensors": partial(test_whole_tensors.test_same_weights, name="factored"),
     "activation_offload": partial(test_activation_offload.test_same_weights, job="language", recompute=2),
+    "chunked_loss": partial(
+        test_cross_entropy.test_every_backend_trains_as_with_full_logits_in_one_process, kind="tied"
+    ),
+    "packing": partial(test_packing.test_packed_and_padded_give_the_plain_loops_weights, family="gemma2", pack=True),
 }
 
 

@@ -76,12 +76,14 @@ def plain_loss(model):
     return torch.cat(losses).mean()
 
 
-def plain_loop(family):
+def plain_loop(family, dtype=None):
     model = blank(family)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        plain_loss(model).backward()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = plain_loss(model)
+        loss.backward()
         optimizer.step()
     return model
 
@@ -122,10 +124,10 @@ FURTHER = ["gemma3_text", "phi", "cohere", "qwen3_moe"]  # the rest don't take B
         *thinned([(family, "fsdp", True) for family in FURTHER], [("gemma3_text", "fsdp", True)]),
     ],
 )
-def test_packed_and_padded_give_the_plain_loops_weights(ranks, tmp_path, family, backend, pack):
-    ranks(2).run(st.train, config_for(tmp_path, task_args(tmp_path, family) | {"pack": pack}, backend=backend))
-    assert ("Examples are packed" in ranks(2).output) == pack
-    assert "builds all the logits" not in ranks(2).output
+def test_packed_and_padded_give_the_plain_loops_weights(ranks, tmp_path, family, backend, pack, size=2):
+    ranks(size).run(st.train, config_for(tmp_path, task_args(tmp_path, family) | {"pack": pack}, backend=backend))
+    assert ("Examples are packed" in ranks(size).output) == pack
+    assert "builds all the logits" not in ranks(size).output
     assert_trained_as_the_plain_loop(tmp_path, family)
 
 
@@ -145,6 +147,19 @@ def test_packing_is_the_default_and_goes_with_other_settings(ranks, tmp_path, na
     group.run(st.train, config_for(tmp_path, task_args(tmp_path, "llama"), **SETTINGS[name]))
     assert "Examples are packed" in group.output
     assert_trained_as_the_plain_loop(tmp_path, "llama")
+
+
+@pytest.mark.parametrize(("backend", "precision"), matrix(ENGINES[::-1], ["bf16", "fp16"]))
+def test_16_bits_stay_near_the_plain_loop(ranks, tmp_path, backend, precision):
+    """As near as that loop itself comes under autocast."""
+    config = config_for(tmp_path, task_args(tmp_path, "qwen3"), backend=backend, precision=precision)
+    if precision == "fp16":
+        config["loss_scale"] = {"initial": 256}
+    ranks(2).run(st.train, config)
+    exact = plain_loop("qwen3").state_dict()
+    rounded = plain_loop("qwen3", {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]).state_dict()
+    ours = {name.removeprefix("lm/"): value for name, value in weights(tmp_path / "run").items()}
+    assert distance(ours, exact) < 3 * distance(rounded, exact)
 
 
 def test_a_run_goes_from_padded_to_packed_on_another_backend(ranks, tmp_path):
