@@ -34,6 +34,7 @@ class Model:
         follows: Makes this a momentum teacher or target network: the name of the model whose weights it follows.
         momentum: With `follows`, the weight of its own values at each step, or a function `(step, total_steps)` that
             gives it. 0 is a copy.
+        quantize: "nf4" (or "4bit") or "8bit": keep the blocks' frozen linear layers quantized. It implies `meta`.
     """
 
     build: Callable[[], nn.Module] | nn.Module
@@ -49,6 +50,7 @@ class Model:
     branching: bool | None = None
     follows: str | None = None
     momentum: float | Callable[[int, int], float] | None = None
+    quantize: str | None = None
 
 
 @dataclass(frozen=True)
