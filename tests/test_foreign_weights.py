@@ -15,7 +15,7 @@ from torch import nn
 import scaletrain as st
 from architectures import LOSSES, TEXT, bert, lora, prompt_tuning, qwen3_moe, unet, vae
 from harness import distance
-from scaletrain.checkpoint.weights import foreign
+from scaletrain.checkpoint import weight_files
 from scaletrain.cli import main
 from toy import network, train, variant
 
@@ -57,8 +57,8 @@ def test_a_save_pretrained_folder_loads(tmp_path, builder):
 
 def test_a_converted_tensor_reads_only_its_own_parts(tmp_path, monkeypatch):
     (saved := scrambled(qwen3_moe)).save_pretrained(tmp_path)
-    read, mapped = [], foreign._mapped
-    monkeypatch.setattr(foreign, "_mapped", lambda path, name: read.append(name) or mapped(path, name))
+    read, mapped = [], weight_files._mapped
+    monkeypatch.setattr(weight_files, "_mapped", lambda path, name: read.append(name) or mapped(path, name))
     with torch.device("meta"):
         readers = st.open_weights(qwen3_moe(), tmp_path)
     assert readers.keys() == saved.state_dict().keys() and not read

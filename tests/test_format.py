@@ -151,6 +151,6 @@ def test_a_manifest_cannot_point_outside_its_folder(name):
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "run")
-    (tmp_path / "run/checkpoints/step-00000003/manifest.json").write_bytes(seal(manifest_content() | {"version": 2}))
-    with pytest.raises(st.UsageError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "run/checkpoints/step-00000003/manifest.json").write_bytes(seal(manifest_content() | {"version": 3}))
+    with pytest.raises(st.UsageError, match=r"format version 3.*Upgrade"):
         train_job(FIXTURE_JOB, tmp_path / "run")

@@ -8,10 +8,6 @@ from scaletrain.checkpoint.values import decode_value
 from scaletrain.torch_internals import EXTRA_STATE_KEY
 
 
-def is_extra_state(name: str) -> bool:
-    return name.rpartition(".")[2] == EXTRA_STATE_KEY
-
-
 def extra_states(checkpoint: Checkpoint, model: str, arrays: bool = True) -> dict[str, Any]:
     """The extra state of one model's modules. Without `arrays`, a state that holds a NumPy array is left out."""
     module_state = checkpoint.manifest.module_state

@@ -15,7 +15,7 @@ from scaletrain.errors import UsageError
 from scaletrain.pieces import EMA, tensor_key
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a checkpoint without a base is written as version 1, which every release reads
 NAME_PATTERN = r"^\w[\w.-]*$"  # of models and optimizers; a model's name becomes a folder on export
 FILE_PATTERN = r"^rank-\d{5,}\.safetensors$"
 
@@ -49,13 +49,11 @@ class StoredFile(Record):
     header_crc32: Count
 
 
-class StoredTensor(Record):
-    """A whole tensor: its dtype and shape, and which files hold which of its flattened elements."""
+class Described(Record):
+    """A whole tensor's dtype and shape."""
 
     dtype: str
     shape: list[Count]
-    # Each is [length, repeat, file]: the next `repeat` ranges of `length` elements lie in consecutive files.
-    ranges: list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
 
     @property
     def numel(self) -> int:
@@ -64,6 +62,23 @@ class StoredTensor(Record):
     @property
     def nbytes(self) -> int:
         return self.numel * DTYPES[self.dtype].itemsize
+
+
+class BaseTensor(Described):
+    """A tensor that the checkpoint leaves out, since the files of its base model hold it."""
+
+    # Each is [file, name]. The tensor is those of the base, flattened and laid end to end, as experts are stacked.
+    parts: Annotated[list[Annotated[list[str], Field(min_length=2, max_length=2)]], Field(min_length=1)]
+    sha256: str  # of the parts' bytes
+    quantization: Literal["nf4", "8bit"] | None = None  # the values are then what is left of them after that
+    transposed: bool = False  # whether it is the transpose that is quantized
+
+
+class StoredTensor(Described):
+    """A tensor in the checkpoint's own files, and which of those hold which of its flattened elements."""
+
+    # Each is [length, repeat, file]: the next `repeat` ranges of `length` elements lie in consecutive files.
+    ranges: list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
 
     def segments(self, start: int, stop: int) -> Iterator[Segment]:
         """Where the elements from `start` to `stop` are stored, in order."""
@@ -170,6 +185,7 @@ class Progress(Record):
     module_state: Any  # encoded values: each module's get_extra_state()
     loop_state: Any = None  # encoded values: early stopping, the best step, plateaus, totals and running means
     origin: Origin | None = None
+    base: dict[str, BaseTensor] = {}  # by key
 
 
 class Manifest(Progress):
@@ -185,7 +201,10 @@ class Manifest(Progress):
             self._check_tensor(key, tensor)
         if sum(tensor.nbytes for tensor in self.tensors.values()) > self.nbytes:
             raise ValueError("the tensors are larger than the files")
-        absent = self._named_keys() - set(self.tensors)
+        for key, left_out in self.base.items():
+            if left_out.dtype not in DTYPES or key in self.tensors:
+                raise ValueError(f"{key} of the base has an unknown dtype, or is stored too")
+        absent = self._named_keys() - set(self.tensors) - set(self.base)
         if absent:
             raise ValueError(f"{min(absent)} is named but not stored")
         if self.data.size is not None and self.data.offset > self.data.size:
@@ -218,6 +237,12 @@ class Manifest(Progress):
     def nbytes(self) -> int:
         return sum(file.bytes for file in self.files)
 
+    def described(self, key: str) -> Described:
+        """A tensor's dtype and shape, whether it is stored here or in the base."""
+        if key in self.base:
+            return self.base[key]
+        return self.tensors[key]
+
     def slots(self) -> dict[str, list[str]]:
         """The optimizer tensors that each parameter has."""
         weight_keys: set[str] = set()
@@ -247,6 +272,9 @@ class Manifest(Progress):
     def encode(self) -> bytes:
         """The bytes of manifest.json."""
         content = {"format": "scaletrain", "version": FORMAT_VERSION, **self.model_dump()}
+        if not self.base:
+            content["version"] = 1
+            del content["base"]
         return seal(content)
 
 

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import torch
 
+from scaletrain.checkpoint.base.reading import BaseReader
 from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.manifest import MANIFEST, Manifest, Segment, decode_manifest
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError, TensorFile
@@ -16,12 +17,16 @@ from scaletrain.pieces import Piece
 
 
 class Checkpoint:
-    """One checkpoint's folder, opened for reading. The manifest is read at once, and tensors on demand."""
+    """One checkpoint's folder, opened for reading. The manifest is read at once, and tensors on demand.
+
+    `read` and `read_range` also give the tensors that the checkpoint leaves to its base model's files.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open(MANIFEST) as file:
             self.manifest: Manifest = decode_manifest(file.read())
+        self.base = BaseReader(self.manifest.base)
         self._headers: dict[int, TensorFile] = {}
 
     def fill(self, pieces: Iterable[Piece]) -> None:
@@ -41,12 +46,16 @@ class Checkpoint:
 
     def read_range(self, key: str, start: int, stop: int) -> torch.Tensor:
         """The flattened elements from `start` to `stop` of one tensor."""
+        if key in self.manifest.base:
+            return self.base.read_range(key, start, stop)
         values = torch.empty(stop - start, dtype=DTYPES[self.manifest.tensors[key].dtype])
         self._read([(key, start, values)])
         return values
 
     def read(self, key: str) -> torch.Tensor:
         """One whole tensor, on the CPU."""
+        if key in self.manifest.base:
+            return self.base.read(key)
         stored = self.manifest.tensors[key]
         return self.read_range(key, 0, stored.numel).view(stored.shape)
 
@@ -57,7 +66,7 @@ class Checkpoint:
                 self._header(index, file)
 
     def verify(self) -> None:
-        """Check every byte."""
+        """Check every byte of its own files."""
         self.check_files()
         everything = ((key, 0, tensor.numel) for key, tensor in self.manifest.tensors.items())
         for _ in self._runs(everything):

@@ -1,5 +1,6 @@
 """Builds the task's models, the same on every rank, and readies them for a backend."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,12 +12,15 @@ from torch import nn
 from scaletrain.backends import Backend
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.parts import Part
+from scaletrain.checkpoint.weights.loading import Put, put_whole
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.models import checks
 from scaletrain.models.activation_offload import ActivationOffload
+from scaletrain.models.base.origins import Origins, has_lora
+from scaletrain.models.base.quantized import QuantizedWeight, check_quantizing, quantize_blocks
 from scaletrain.models.blocks import checkpoint_in_place, find_blocks, named_classes
 from scaletrain.models.compiling import Compiler
 from scaletrain.models.forwards import temporary_forwards
@@ -30,6 +34,8 @@ from scaletrain.models.teachers.pairing import Pairing, check_following, pair
 from scaletrain.pieces import Piece
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.torch_internals import parameter_table
+
+log = logging.getLogger("scaletrain")
 
 _LARGE = 16_000_000  # parameters; a smaller frozen model would save too little to pay for its traffic
 
@@ -57,6 +63,8 @@ class Models:
     Attributes:
         trained: The models that the training changes and checkpoints hold: by an optimizer, or as teachers.
         optimized: The names of those that have an optimizer.
+        origins: Where the parameters of the LoRA models were read from.
+        quantized: The weights that are kept quantized, by the names that they had as parameters.
 
     Args:
         dtype: What the forward computes in under mixed precision.
@@ -68,6 +76,7 @@ class Models:
         self._config = config
         self.specs = _specs(task)
         check_following(self.specs)
+        check_quantizing(self.specs)
         configured_weights = by_name(config.weights, list(self.specs), "weights", "model")
         # Find a misspelt name before the long builds.
         by_name(config.optimizers, _optimizer_names(self.specs), "optimizers", "trained model or part")
@@ -78,11 +87,16 @@ class Models:
         self._meta_models: dict[str, MetaModel] = {}
         self._weights_to_fill: dict[str, Any] = {}  # by meta-device model, where `fill` gets its weights
         self._starting_as_copies: set[str] = set()  # the teachers that have no weights of their own
+        self._resuming = resuming
+        self._only_to_compare: set[str] = set()  # the LoRA models whose weights a resume reads for their base
+        self.origins = Origins()
+        self.include_base = config.checkpoint.include_base
+        self.quantized: dict[str, QuantizedWeight] = {}
         self._compiler: Compiler | None = None
         self.teachers: list[Teacher] = []
         for name, spec in self.specs.items():
             weights = configured_weights.get(name, spec.weights)
-            self._add_model(name, spec, weights, dtype, resuming, fills)
+            self._add_model(name, spec, weights, dtype, fills)
 
         self.optimized = {name for name, spec in self.specs.items() if _has_optimizer(spec)}
         teachers = [name for name, spec in self.specs.items() if spec.follows]
@@ -93,19 +107,22 @@ class Models:
         self.sizes = {name: _count_parameters(module) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self.files = {
-            name: _files(name, self.specs[name], module, self._pairings.get(name))
-            for name, module in self.trained.items()
+            name: _files(name, self.specs[name], self._unquantized(name), self._pairings.get(name))
+            for name in self.trained
         }
 
         checks.check_parts(self.parts)
         checks.check_blocks(config, self.modules, self.blocks)
         checks.warn_of_stray_parameters(task, self.modules)
 
-    def _add_model(self, name: str, spec: Model, weights: Any, dtype: torch.dtype, resuming: bool, fills: bool) -> None:
+    def _add_model(self, name: str, spec: Model, weights: Any, dtype: torch.dtype, fills: bool) -> None:
         module = build_module(name, spec, dtype)
         self.modules[name] = module
-        if fills and (spec.meta or spec.init) and not any(parameter.is_meta for parameter in module.parameters()):
+        has_values = not any(parameter.is_meta for parameter in module.parameters())
+        if fills and has_values and (spec.meta or spec.init):
             raise UsageError(f"The model {name!r} has values, so `meta` and `init` can't apply. Pass its builder.")
+        if fills and has_values and spec.quantize:
+            raise UsageError(f"The model {name!r} has values, so `quantize` can't apply. Pass its builder and weights.")
 
         block_classes = named_classes(name, module, spec.blocks, self._config.blocks)
         blocks = find_blocks(name, module, block_classes)
@@ -114,21 +131,59 @@ class Models:
         is_meta = fills and any(tensor.is_meta for tensor in named_tensors(module).values())
         if is_meta:
             self._meta_models[name] = MetaModel(name, module, blocks)
+        if is_meta and spec.quantize:
+            for key, weight in quantize_blocks(name, module, blocks, spec.quantize).items():
+                self.quantized[f"{name}/{key}"] = weight
+                self._meta_models[name].quantized[key] = weight.take
+        self._plan_first_weights(name, spec, weights, is_meta)
+        if _has_optimizer(spec):
+            self.parts += divide(name, spec, module, blocks, is_meta)
+
+    def _plan_first_weights(self, name: str, spec: Model, weights: Any, is_meta: bool) -> None:
+        """Load them, or note them for `fill` if the model is on the meta device."""
+        module = self.modules[name]
+        is_saved = not spec.frozen or bool(spec.follows)
+        if is_saved and has_lora(module):
+            self.origins.follow(name)
 
         # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
-        needs_first_weights = not resuming or (spec.frozen and not spec.follows)
+        needs_first_weights = not self._resuming or not is_saved
         if needs_first_weights and spec.follows and weights is None:
             self._starting_as_copies.add(name)
             needs_first_weights = spec.init is not None  # for the buffers that the source lacks
+        elif not needs_first_weights and weights is not None and name in self.origins.models:
+            self._only_to_compare.add(name)
+            needs_first_weights = True
         if needs_first_weights and is_meta:
             if weights is None and spec.init is None:
                 self._meta_models[name].require_filled()  # raises, since nothing would fill it
             self._weights_to_fill[name] = weights
         elif needs_first_weights and weights is not None:
-            load_weights(name, module, weights)
+            self._load(name, weights)
 
-        if _has_optimizer(spec):
-            self.parts += divide(name, spec, module, blocks, is_meta)
+    def _load(self, name: str, weights: Any) -> None:
+        module: nn.Module = self.modules[name]
+        put: Put = put_whole
+        meta_model = self._meta_models.get(name)
+        if meta_model:
+            module, put = meta_model.meta_copy, meta_model.put
+        try:
+            with self.origins.noting(name, module, put, self.quantized) as put:
+                if meta_model and callable(weights):
+                    meta_model.take_from(weights, put)
+                else:
+                    load_weights(name, module, weights, put)
+        except Exception as error:
+            if name not in self._only_to_compare:
+                raise
+            # The checkpoint may hold everything, or know another place for its base.
+            log.info("The first weights of %s can't be read, so the resume does without them: %s", name, error)
+
+    def _unquantized(self, name: str) -> nn.Module:
+        """The model with every weight as a parameter, which is how checkpoints and exports show it."""
+        if self.specs[name].quantize and name in self._meta_models:
+            return self._meta_models[name].meta_copy
+        return self.modules[name]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor's shape, under a description of it, for the ranks to compare."""
@@ -214,14 +269,15 @@ class Models:
         for engine in engines:
             engine_pieces.update(engine.values)
 
+        for weight in self.quantized.values():
+            weight.device = world.device
         for name, weights in self._weights_to_fill.items():
             meta_model = self._meta_models[name]
             meta_model.begin(self._local_pieces(name, engine_pieces, world))
-            if callable(weights):
-                meta_model.take_from(weights)
-            elif weights is not None:
-                load_weights(name, meta_model.meta_copy, weights, meta_model.put)
-            meta_model.finish(self.specs[name].init, seed)
+            if weights is not None:
+                self._load(name, weights)
+            if name not in self._only_to_compare:
+                meta_model.finish(self.specs[name].init, seed)
 
         if self._weights_to_fill:
             for engine in engines:
@@ -235,6 +291,7 @@ class Models:
             if name not in self._starting_as_copies:
                 continue
             self.teachers[-1].move(momentum=0.0)
+            self.origins.note_copies(pairing.parameters)
             if name in self._meta_models:
                 self._meta_models[name].require_filled(besides=[*pairing.parameters, *pairing.buffers])
 

@@ -11,12 +11,14 @@ from typing import Any
 from torch import nn
 
 from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, plan_adapters
-from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, ExportPlan
-from scaletrain.checkpoint.weights.libraries import adapter_configs, is_diffusers, is_peft, is_transformers
+from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, ExportPlan, MergePlan
+from scaletrain.checkpoint.weights.libraries import adapter_configs, base_model, is_diffusers, is_peft, is_transformers
+from scaletrain.checkpoint.weights.merging import plan_merge
 
 log = logging.getLogger("scaletrain")
 
 _OPTIONAL_TOWERS = ("vision_config", "audio_config")
+_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 def pretrained_files(module: Any) -> dict[Any, str]:
@@ -24,6 +26,10 @@ def pretrained_files(module: Any) -> dict[Any, str]:
     # Beside an adapter, a config.json would tell transformers that the folder holds the plain base model.
     if not is_transformers(module) or adapter_configs(module):
         return {}
+    return _transformers_configs(module)
+
+
+def _transformers_configs(module: Any) -> dict[str, str]:
     config, _ = _config_and_code(module)
     settings = json.loads(config.to_json_string()) | {"architectures": [type(module).__name__]}
     files = {"config.json": json.dumps(settings, indent=2)}
@@ -43,19 +49,39 @@ def adapter_files(module: Any) -> dict[str, bytes]:
         for adapter in plan.adapters:
             for name in _running_statistics(module):
                 adapter.tensors[adapter.prefix + name] = name
+        plan.merge = _merge_plan(module)
     elif is_diffusers(module):
-        try:
-            config_name = module.config_name or "config.json"
-            plan.texts = {config_name: module.to_json_string()}
-        except (TypeError, ValueError) as error:
-            log.warning("An export will lack the config of %s: %s", type(module).__name__, error)
-        plan.weights_name = "diffusion_pytorch_model.safetensors"
+        plan.texts = _diffusers_config(module)
+        plan.weights_name = _DIFFUSERS_WEIGHTS
     elif is_transformers(module):
         _, plan.texts = _config_and_code(module)
 
     if plan == ExportPlan():
         return {}
-    return {PLAN_FILE: plan.model_dump_json().encode()}
+    return {PLAN_FILE: plan.model_dump_json(exclude_defaults=True).encode()}
+
+
+def _diffusers_config(module: Any) -> dict[str, str]:
+    try:
+        return {module.config_name or "config.json": module.to_json_string()}
+    except (TypeError, ValueError) as error:
+        log.warning("An export will lack the config of %s: %s", type(module).__name__, error)
+        return {}
+
+
+def _merge_plan(module: Any) -> MergePlan:
+    """With the files by which the base model's library opens the result."""
+    base = base_model(module)
+    try:
+        plan = plan_merge(module)
+        if is_transformers(base) and not plan.obstacle:
+            plan.texts = _transformers_configs(base) | _config_and_code(base)[1]
+    except Exception as error:  # a model that can't be merged can still be trained
+        return MergePlan(obstacle=f"{type(error).__name__}: {error}")
+    if is_diffusers(base):
+        plan.texts = _diffusers_config(base)
+        plan.weights_name = _DIFFUSERS_WEIGHTS
+    return plan
 
 
 def _without_a_plan(module: Any, error: Exception) -> dict[str, bytes]:

@@ -24,7 +24,7 @@ _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 def build_module(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
     """The model's module, on the meta device if `spec` asks for that. `dtype` is what the forward computes in."""
-    if spec.meta or spec.init:
+    if spec.meta or spec.init or spec.quantize:
         with meta_parameters():
             module = _call_builder(spec.build)
     else:
@@ -101,5 +101,5 @@ def load_weights(name: str, module: nn.Module, weights: Any, put: Put | None = N
         raise UsageError(explain(error, f"weights.{name}")) from None
 
     path = Path(source.path).expanduser()
-    load_into(module, path, source.model, name, source.prefix, source.strict, source.ema, put)
+    load_into(module, path, source.model, name, source.prefix, source.strict, source.ema, put, source.base)
     log.info("Loaded the weights of %s from %s.", name, source.path)

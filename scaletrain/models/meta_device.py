@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from scaletrain.checkpoint.weights.loading import Put
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import Piece
 from scaletrain.seeds import derive, seed_all
@@ -43,6 +44,7 @@ class MetaModel:
     Attributes:
         meta_copy: A copy that stays unwrapped and without values, for matching names and for `init`.
         keys: The names of the tensors that were built without values.
+        quantized: For each tensor that the module keeps quantized, the function that takes its values.
     """
 
     def __init__(self, name: str, module: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -60,6 +62,7 @@ class MetaModel:
 
         swap_tensors(list(module.modules()), _materialize)
         self._key_of = {id(tensor): key for key, tensor in named_tensors(self.meta_copy).items()}
+        self.quantized: dict[str, Callable[[torch.Tensor], None]] = {}
         self._filled: set[str] = set()
         self._pieces: Mapping[str, Piece] = {}
 
@@ -70,15 +73,18 @@ class MetaModel:
     def put(self, target: torch.Tensor, values: torch.Tensor) -> None:
         """Copy this rank's range of `values`, the whole of the tensor `target` of `meta_copy`."""
         key = self._key_of[id(target)]
+        self._filled.add(key)
+        if key in self.quantized:
+            self.quantized[key](values)
+            return
         piece = self._pieces[f"{self._name}/{key}"]
         view = piece.view.detach()
         flat = values.detach().reshape(-1)
         stop = piece.start + view.numel()
         view.copy_(flat[piece.start : stop].view(view.shape))
-        self._filled.add(key)
 
-    def take_from(self, source: Callable[[str], torch.Tensor | None]) -> None:
-        """Fill from a `weights` function, which gives the tensor of a name, or None if it has none."""
+    def take_from(self, source: Callable[[str], torch.Tensor | None], put: Put) -> None:
+        """Fill through `put` from a `weights` function, which gives the tensor of a name, or None if it has none."""
         for key, target in self.meta_copy.state_dict(keep_vars=True).items():
             if id(target) not in self._key_of:
                 continue
@@ -89,7 +95,7 @@ class MetaModel:
                 raise UsageError(
                     f"weights gives {self._name}/{key} the shape {tuple(values.shape)}, not {tuple(target.shape)}."
                 )
-            self.put(target, values)
+            put(target, values)
 
         if not self._filled:
             raise UsageError(

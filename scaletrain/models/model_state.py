@@ -10,6 +10,7 @@ from scaletrain.checkpoint.manifest import Manifest
 from scaletrain.checkpoint.tensorfile import DTYPES
 from scaletrain.distributed.world import World
 from scaletrain.errors import abridge
+from scaletrain.models.base.left_out import LeftOut
 from scaletrain.models.buffers import Buffers, persistent_buffers
 from scaletrain.models.building import Models
 from scaletrain.models.changes.audit import Audit
@@ -31,6 +32,8 @@ class ModelState:
         self.fixed = FixedTensors(models, backend, buffers, world)
         self._audit = Audit(models, backend, self.fixed, world)
         self._changed_fixed: list[Piece] = []  # as of the last `state_dict`
+        quantized = {key: weight for key, weight in models.quantized.items() if key.partition("/")[0] in models.trained}
+        self._base = LeftOut(models.origins, quantized, self._frozen_pieces, world, models.include_base)
 
     def check_after_step(self) -> None:
         self.flags.check_resume()
@@ -43,6 +46,7 @@ class ModelState:
         self._changed_fixed = self.fixed.changed_pieces()
         return {
             "keys": keys,
+            "base": self._base.choose(),
             "transformers": self._models.pretrained_files,
             "files": self._models.files,
             "extra_state": {name: module.get_extra_state() for name, module in self._with_extra_state().items()},
@@ -54,6 +58,7 @@ class ModelState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for engine in self._backend.engines.values():
             engine.refresh()
+        self._base.finish_loading()
         self.fixed.note_changed(state["fixed_tensors"])
         self.flags.load_state_dict(state["flags"])
         for name, module in self._with_extra_state().items():
@@ -62,7 +67,7 @@ class ModelState:
 
     def pieces(self) -> list[Piece]:
         changed, self._changed_fixed = self._changed_fixed, []
-        return self._values()[0] + changed
+        return self._base.to_save(self._values()[0]) + changed
 
     def pieces_to_load(self, manifest: Manifest, state: dict[str, Any]) -> list[Piece]:
         for key, (module, attribute) in self._unset_buffers().items():
@@ -70,14 +75,15 @@ class ModelState:
             if stored:
                 room = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=self._world.device)
                 buffer_table(module)[attribute] = room
-        return self._values()[0] + self.fixed.to_restore(manifest, state["fixed_tensors"])
+        return self._base.load(manifest, self._values()[0]) + self.fixed.to_restore(manifest, state["fixed_tensors"])
 
     def misfits(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
         self._buffers.make_room(state["added_buffers"])
         stored: dict[str, tuple[int, ...]] = {}
         for model in manifest.models.values():
-            stored |= {key: tuple(manifest.tensors[key].shape) for key in model.tensors.values()}
+            stored |= {key: tuple(manifest.described(key).shape) for key in model.tensors.values()}
         present = {piece.name: piece.shape for piece in self._values()[0]}
+        present |= self._base.quantized_shapes()
         unset = self._unset_buffers()
         comparable = [key for key in present if key in stored and key not in unset]
         differences = {
@@ -116,7 +122,18 @@ class ModelState:
                     key = key_by_id[id(tensor)] = f"{model_name}/{name}"
                     pieces.append(sharded.get(key) or Piece.whole(key, tensor, self._world.rank, self._world.size))
                 keys[model_name][name] = key_by_id[id(tensor)]
+        for key in self._models.quantized:
+            model_name, _, name = key.partition("/")
+            if model_name in keys:
+                keys[model_name][name] = key
         return pieces, keys
+
+    def _frozen_pieces(self) -> dict[str, Piece]:
+        """Of the trained models' tensors that no optimizer holds."""
+        trainable: set[str] = set()
+        for engine in self._backend.engines.values():
+            trainable.update(engine.trainable)
+        return {piece.name: piece for piece in self._values()[0] if piece.name not in trainable}
 
     def _unset_buffers(self) -> dict[str, tuple[nn.Module, str]]:
         """Buffers that get their shape only once the model has run."""

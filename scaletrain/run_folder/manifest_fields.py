@@ -29,6 +29,7 @@ def encode_states(states: States) -> tuple[dict[str, Any], Tensors]:
         "step": position.pop("step"),
         "data": StoredData(**position),
         "models": {name: _stored_model(name, models, tensors) for name in models["keys"]},
+        "base": models["base"],
         "optimizers": {name: _stored_optimizer(state, tensors) for name, state in optimizers["updaters"].items()},
         "task_state": encode_value(loop.pop("task"), "state_dict()", tensors),
         "module_state": encode_value(models["extra_state"], "get_extra_state()", tensors),

@@ -178,7 +178,9 @@ def _weight_differences(trial: Checkpoint, reference: Checkpoint, start: Checkpo
         keys.update(model.tensors.values())
     squared_distance = squared_movement = largest = 0.0
     for key in keys:
-        stored = reference.manifest.tensors[key]
+        if key in reference.manifest.base and key in trial.manifest.base:  # no run has changed it
+            continue
+        stored = reference.manifest.described(key)
         is_float = stored.dtype.startswith(("F", "BF"))
         has_start = key in start.manifest.tensors and start.manifest.tensors[key].numel == stored.numel
         for first in range(0, stored.numel, _CHUNK):

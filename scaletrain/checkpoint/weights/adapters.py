@@ -23,6 +23,7 @@ DIFFUSERS_ADAPTER_WEIGHTS = "pytorch_lora_weights.safetensors"
 PEFT_PREFIX = "base_model.model."
 _PROMPT = "prompt_embeddings"
 _ENCODERS = "prompt_encoder."
+_WRAPPERS = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 def plan_adapters(module: nn.Module) -> list[AdapterPlan]:
@@ -48,6 +49,15 @@ def _planning_device(name: str) -> str:
 def belongs_to(adapter: str, name: str) -> bool:
     """Whether the tensor `name` is the adapter's own, as "q.lora_A.default.weight" is."""
     return re.search(rf"(_\w+|ranknum)\.{re.escape(adapter)}(\.|$)", name) is not None
+
+
+def in_an_adapter(module: Any, name: str) -> bool:
+    return any(belongs_to(adapter, name) for adapter in adapter_configs(module))
+
+
+def plain_name(name: str) -> str:
+    """What a tensor of the base model was called before peft wrapped its layer."""
+    return _WRAPPERS.sub("", name)
 
 
 def _plan(model: Any, adapter: str) -> AdapterPlan:

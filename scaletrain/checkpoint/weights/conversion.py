@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scaletrain.checkpoint.weights.foreign import Tensors
+from scaletrain.checkpoint.weight_files import Tensors
 from scaletrain.checkpoint.weights.libraries import is_diffusers, is_transformers
 from scaletrain.errors import UsageError, abridge
 

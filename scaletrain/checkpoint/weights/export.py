@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, compute_tenso
 from scaletrain.checkpoint.weights.export_files import (
     Spool,
     cast_floats,
+    computed_entry,
     in_memory_entry,
     optimizer_state_dict,
     split_into_shards,
@@ -31,13 +32,15 @@ from scaletrain.checkpoint.weights.export_files import (
     write_safetensors,
 )
 from scaletrain.checkpoint.weights.export_folder import Mark, outdated_files
-from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, AdapterPlan, ExportPlan, read_plan
+from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, AdapterPlan, ExportPlan, Merged, MergePlan, read_plan
+from scaletrain.checkpoint.weights.merging import merge
 from scaletrain.errors import UsageError, abridge, explained, suggest
 
 log = logging.getLogger("scaletrain")
 
 _SINGLE = "model.safetensors"
 
+Lora = Literal["both", "adapter", "merged"]  # of a model with adapters; "both" is its state dict and its adapters
 Writer = Callable[[Path, str], object]  # takes the path to write to, and the mark
 
 
@@ -51,22 +54,26 @@ def export(
     optimizers: bool = False,
     ema: bool = False,
     overwrite: bool = False,
+    lora: Lora = "both",
 ) -> list[Path]:
     """Write each model to `out`/<model>/, and return the files. Only `overwrite` replaces what no export wrote."""
     stored = checkpoint.manifest.models
     for name in models:
         if name not in stored:
             raise UsageError(f"The checkpoint has no model {name!r}. {suggest(name, stored)}")
+    if lora == "adapter" and file_format == "pt":
+        raise UsageError("An adapter is written as safetensors. Remove --format, or --adapter.")
+    if lora == "merged" and optimizers:
+        raise UsageError("The optimizer's state is the adapter's, and fits no merged model. Remove --optimizer.")
     try:
         with explained(f"export to {out}"):
             exports = []
             for name in dict.fromkeys(models or stored):
-                exports.append(_ModelExport(checkpoint, name, out / name, dtype, ema))
+                exports.append(_ModelExport(checkpoint, name, out / name, dtype, ema, lora))
+            if lora != "both" and not any(model_export.has_adapters for model_export in exports):
+                raise UsageError("No exported model has peft's adapters. Remove --merge and --adapter.")
             for model_export in exports:
-                if file_format == "pt":
-                    model_export.add_state_dict()
-                else:
-                    model_export.add_safetensors(max_shard_bytes)
+                model_export.add_weights(file_format, max_shard_bytes)
                 model_export.add_library_files()
                 if optimizers:
                     model_export.add_optimizers()
@@ -82,7 +89,9 @@ def export(
 class _ModelExport:
     """One model's folder. Its files are listed first, so that the folder can be checked before anything is written."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype | None, ema: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, folder: Path, dtype: torch.dtype | None, ema: bool, lora: Lora
+    ) -> None:
         self._checkpoint = checkpoint
         self._name = name
         self._folder = folder
@@ -95,15 +104,41 @@ class _ModelExport:
         trained = _trained_keys(checkpoint.manifest)
         self._trained = [tensor_name for tensor_name in self._keys if f"{name}/{tensor_name}" in trained]
         self._plan = read_plan(checkpoint, self._model) or self._guess_plan()
+        self.has_adapters = bool(self._plan.adapters)
+        self._adapter_alone = self.has_adapters and lora == "adapter"
+        self._transformers: dict[Any, str] = self._model.transformers
+        self._merged: MergePlan | None = None
+        if self.has_adapters and lora != "both":
+            self._source += f"-{lora}"  # so that it supersedes an export of another kind
+        if self.has_adapters and lora == "merged":
+            self._take_merge_plan()
         self._small: dict[str, bytes] = {}  # configs and the like, by file name
         self._large: dict[str, Writer] = {}  # weight files
         self._links: dict[str, str] = {}  # a second name for a large file
         self._outdated: list[Path] = []
 
-    def add_state_dict(self) -> None:
-        self._large["model.pt"] = partial(write_pt, self._state_dict)
+    def _take_merge_plan(self) -> None:
+        """From here on it is the export of a plain model."""
+        merged = self._plan.merge or MergePlan(obstacle="the checkpoint is from an earlier release")
+        if merged.obstacle:
+            raise UsageError(
+                f"Can't merge the adapters of {self._name}: {merged.obstacle}. Export without --merge, and call peft's "
+                "merge_and_unload on the adapter."
+            )
+        self._merged = merged
+        self._plan = ExportPlan(texts=merged.texts, weights_name=merged.weights_name)
+        if merged.weights_name is None:
+            self._transformers = merged.texts
 
-    def add_safetensors(self, max_shard_bytes: int) -> None:
+    def add_weights(self, file_format: str, max_shard_bytes: int) -> None:
+        if self._adapter_alone:
+            return
+        if file_format == "pt":
+            self._large["model.pt"] = partial(write_pt, self._state_dict)
+        else:
+            self._add_safetensors(max_shard_bytes)
+
+    def _add_safetensors(self, max_shard_bytes: int) -> None:
         entries = self._entries()
         shards = split_into_shards(entries, max_shard_bytes)
         if len(shards) == 1:
@@ -124,11 +159,14 @@ class _ModelExport:
 
     def add_library_files(self) -> None:
         """Configs, adapters, and last the task's own `files`, which take precedence."""
-        texts: dict[str, str] = dict([*self._model.transformers.items(), *self._plan.texts.items()])
-        if "config.json" in self._model.transformers:
+        texts: dict[str, str] = self._transformers | self._plan.texts
+        if "config.json" in self._transformers:
             settings = json.loads(texts["config.json"])
             settings.pop("torch_dtype", None)
             settings["dtype"] = str(self._dtype or torch.float32).removeprefix("torch.")
+            if self._merged and self._merged.unties:
+                settings["tie_word_embeddings"] = False
+                settings.get("text_config", {})["tie_word_embeddings"] = False
             texts["config.json"] = json.dumps(settings, indent=2)
         for adapter in self._plan.adapters:
             config_file = Path(adapter.path).with_name(ADAPTER_CONFIG).as_posix()
@@ -152,6 +190,14 @@ class _ModelExport:
     def check_folder(self, overwrite: bool) -> None:
         large = [*self._large, *self._links]
         self._outdated = outdated_files(self._folder, self._source, self._small, large, list(self._keys), overwrite)
+        # Even `overwrite` must not cost the run the only copy of its base.
+        lost = {path.parent.resolve() / path.name for path in (*self._outdated, *map(self._folder.joinpath, large))}
+        for file in self._checkpoint.base.files():
+            if file in lost:
+                raise UsageError(
+                    f"{file} is the base model, which the checkpoint needs and doesn't hold. Nothing was written. "
+                    "Export to another folder."
+                )
 
     def write(self) -> list[Path]:
         checksums = {file: zlib.crc32(content) for file, content in self._small.items()}
@@ -199,6 +245,8 @@ class _ModelExport:
         return stored_entry(self._checkpoint, exported_name, self._keys[name], self._dtype)
 
     def _entries(self) -> list[Entry]:
+        if self._merged:
+            return [self._merged_entry(name, tensor) for name, tensor in self._merged.tensors.items()]
         # A plain module's load_state_dict wants a tied weight under every name; from_pretrained wants it once.
         settings = json.loads(self._model.transformers.get("config.json", "{}"))
         tied_once = settings.get("tie_word_embeddings", bool(self._model.transformers))
@@ -211,7 +259,21 @@ class _ModelExport:
                 entries.append(in_memory_entry(name, value))
         return entries
 
+    def _merged_entry(self, name: str, tensor: Merged) -> Entry:
+        entry = self._entry(name, tensor.source)
+        if not tensor.additions:
+            return entry
+        dtype = self._dtype or torch.float32  # 16 bits would round much of an adapter away
+
+        def compute() -> torch.Tensor:
+            values = merge(tensor, lambda own_name: self._checkpoint.read(self._keys[own_name]))
+            return cast_floats(name, values, dtype)
+
+        return computed_entry(name, dtype, entry.shape, compute)
+
     def _state_dict(self, spool: Spool) -> dict[str, Any]:
+        if self._merged:
+            return {entry.key: spool(entry) for entry in self._entries()}
         keys = dict.fromkeys(self._keys.values())
         tensors = {key: spool(stored_entry(self._checkpoint, key, key, self._dtype)) for key in keys}
         extra = extra_states(self._checkpoint, self._name, arrays=False)  # torch.load refuses NumPy's arrays

@@ -37,7 +37,7 @@ def cast_floats(name: str, values: torch.Tensor, dtype: torch.dtype | None) -> t
 
 def stored_entry(checkpoint: Checkpoint, name: str, key: str, dtype: torch.dtype | None) -> Entry:
     """An entry called `name` that reads the checkpoint's tensor `key`, cast to `dtype`."""
-    stored = checkpoint.manifest.tensors[key]
+    stored = checkpoint.manifest.described(key)
     exported_dtype = DTYPES[stored.dtype]
     if dtype and exported_dtype.is_floating_point:
         exported_dtype = dtype
@@ -51,6 +51,21 @@ def stored_entry(checkpoint: Checkpoint, name: str, key: str, dtype: torch.dtype
 def in_memory_entry(name: str, values: torch.Tensor) -> Entry:
     flat = values.reshape(-1)
     return Entry(name, values.dtype, tuple(values.shape), lambda start, stop: flat[start:stop])
+
+
+def computed_entry(name: str, dtype: torch.dtype, shape: tuple[int, ...], compute: Callable[[], torch.Tensor]) -> Entry:
+    """Its values are computed when their first range is read, and dropped after their last."""
+    held: list[torch.Tensor] = []
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        if not held:
+            held.append(compute().view(-1))
+        values = held[0][start:stop]
+        if stop == len(held[0]):
+            held.clear()
+        return values
+
+    return Entry(name, dtype, shape, read)
 
 
 def split_into_shards(entries: list[Entry], max_bytes: int) -> list[list[Entry]]:

@@ -1,6 +1,6 @@
 """What an export writes for a model's own library. It is noted when the model is built, and checkpoints carry it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -38,11 +38,40 @@ class AdapterPlan(BaseModel):
     metadata: dict[str, str] = {}
 
 
+class Addition(BaseModel):
+    """What one adapter does to one tensor of the base model. `a`, `b` and `magnitude` are names in the module."""
+
+    kind: Literal["plain", "transposed", "experts", "transposed experts", "bias", "rows"]
+    a: str = ""
+    b: str
+    scaling: float = 1.0
+    magnitude: str = ""  # DoRA's
+    rows: list[int] = []  # those that `b` replaces
+
+
+class Merged(BaseModel):
+    """One tensor of the merged model."""
+
+    source: str
+    additions: list[Addition] = []
+
+
+class MergePlan(BaseModel):
+    """The base model with its LoRA adapters merged in."""
+
+    tensors: dict[str, Merged] = {}  # by the base model's own names
+    texts: dict[RelativePath, str] = {}  # its configs
+    weights_name: RelativePath | None = None
+    unties: bool = False  # the head and the embedding were one tensor, and now differ
+    obstacle: str = ""  # why the adapters can't be merged
+
+
 class ExportPlan(BaseModel):
     """Everything beside the module's own weights."""
 
     texts: dict[RelativePath, str] = {}
     adapters: list[AdapterPlan] = []
+    merge: MergePlan | None = None
     weights_name: RelativePath | None = None  # where the library looks for the weights, if not in model.safetensors
 
 

@@ -1,27 +1,17 @@
 """Opens weights that other tools wrote, without running any code from them."""
 
-import argparse
 import json
 import logging
-import re
-import zipfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-
-from scaletrain.checkpoint.extra_state import is_extra_state
+from scaletrain.checkpoint.weight_files import Tensors, load_torch_file, open_safetensors, tensors_in
 from scaletrain.checkpoint.weights.adapters import ADAPTER_WEIGHTS, DIFFUSERS_ADAPTER_WEIGHTS
 from scaletrain.checkpoint.weights.export_folder import differing_exports
 from scaletrain.errors import UsageError, abridge
 
 log = logging.getLogger("scaletrain")
-
-Tensors = dict[str, Callable[[], Any]]  # read on demand; only a module's extra state may be other than a tensor
 
 ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin", DIFFUSERS_ADAPTER_WEIGHTS, "pytorch_lora_weights.bin")
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
@@ -50,7 +40,7 @@ def open_foreign(path: Path, prefix: str = "") -> Tensors:
         path = file_in(path)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
-        return _open_safetensors(path)
+        return open_safetensors(path)
     if suffix == ".json":
         return _open_index(path)
     if suffix in _TORCH_SUFFIXES:
@@ -92,20 +82,6 @@ def _warn_of_a_second_export(folder: Path, chosen: Path) -> None:
         log.warning("%s holds %s and %s, which may differ. The first is read.", folder, chosen.name, other.name)
 
 
-def _open_safetensors(path: Path) -> Tensors:
-    try:
-        file = safe_open(str(path), "pt")
-    except (SafetensorError, OSError) as error:
-        raise UsageError(f"{path} is not a readable safetensors file ({error}). Was it copied whole?") from None
-    return {name: partial(_mapped, path, name) for name in file.keys()}  # noqa: SIM118
-
-
-def _mapped(path: Path, name: str) -> torch.Tensor:
-    """Opened for each tensor, since every page that was read stays in memory for as long as the file is mapped."""
-    with safe_open(str(path), "pt") as file:
-        return file.get_tensor(name)
-
-
 def _open_index(path: Path) -> Tensors:
     try:
         weight_map = dict(json.loads(path.read_bytes())["weight_map"])
@@ -126,15 +102,19 @@ def _open_index(path: Path) -> Tensors:
 
 
 def _open_torch(path: Path, wanted: str) -> Tensors:
-    content = _unwrap(_load_without_code(path), wanted)
-    tensors = _flatten(content, "")
-    if not tensors:
+    content, wrappers = _unwrap(load_torch_file(path), wanted)
+    tensors = {name.removeprefix(wrappers): read for name, read in tensors_in(path, content, wrappers).items()}
+    if not isinstance(content, Mapping) or not tensors:
         raise UsageError(f"{path} holds no state dict.")
     return tensors
 
 
-def _unwrap(content: Any, wanted: str) -> Any:
-    """Go down through wrappers such as {"state_dict": ...}, but not past one that has `wanted` beside it."""
+def _unwrap(content: Any, wanted: str) -> tuple[Any, str]:
+    """Go down through wrappers such as {"state_dict": ...}, but not past one that has `wanted` beside it.
+
+    Returns what they hold, and their names as a prefix.
+    """
+    passed = ""
     while isinstance(content, Mapping):
         wrappers = [key for key in _WRAPPERS if _is_mapping(content, key)]
         if not wrappers:
@@ -142,64 +122,9 @@ def _unwrap(content: Any, wanted: str) -> Any:
         if wanted != wrappers[0] and _is_mapping(content, wanted):
             break
         content = content[wrappers[0]]
-    return content
-
-
-def _load_without_code(path: Path) -> Any:
-    try:
-        # Leaving the context removes its entries, even those that the caller had added.
-        added = [entry for entry in _plain_data() if entry not in torch.serialization.get_safe_globals()]
-        with torch.serialization.safe_globals(added):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:
-        match = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
-        if match:
-            raise UsageError(
-                f"{path} holds a Python object ({match[1]}), and opening it could run code. "
-                "If you trust the file, load it yourself and save its state dict alone."
-            ) from None
-        raise UsageError(
-            f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
-        ) from None
-
-
-def _plain_data() -> list[Any]:
-    """What training scripts save beside their weights, and what runs no code: NumPy's numbers, and parsed arguments."""
-    array: Any = np.zeros(1).__reduce__()[0]
-    scalar: Any = np.float64(0).__reduce__()[0]
-    allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
-    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"}
-    for home in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
-        allowed += [(array, f"{home}._reconstruct"), (scalar, f"{home}.scalar")]
-    # A pickled generator is of no use here, so it is read as nothing.
-    generators = [f"_pickle.__{kind}_ctor" for kind in ("generator", "bit_generator", "randomstate")]
-    generators += ["bit_generator.SeedSequence", "bit_generator.__pyx_unpickle_SeedSequence"]
-    generators += ["_pcg64.PCG64", "_pcg64.PCG64DXSM", "_mt19937.MT19937", "_philox.Philox", "_sfc64.SFC64"]
-    return allowed + [(_Skipped, f"numpy.random.{name}") for name in generators]
-
-
-class _Skipped:
-    """Stands in for a pickled object, and keeps nothing of it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+        passed += f"{wrappers[0]}."
+    return content, passed
 
 
 def _is_mapping(content: Mapping[Any, Any], key: str) -> bool:
     return isinstance(content.get(key), Mapping)
-
-
-def _flatten(content: Any, prefix: str) -> Tensors:
-    """Dotted names, so that a prefix picks "generator" out of {"generator": {...}, "critic": {...}}."""
-    name = prefix.removesuffix(".")
-    if prefix and (isinstance(content, torch.Tensor) or is_extra_state(name)):
-        return {name: lambda: content}
-    if not isinstance(content, Mapping) or prefix.count(".") > 64:
-        return {}
-    tensors: Tensors = {}
-    for key, value in content.items():
-        tensors |= _flatten(value, f"{prefix}{key}.")
-    return tensors

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from scaletrain.checkpoint.extra_state import is_extra_state
 from scaletrain.checkpoint.folder.store import damage_report
 from scaletrain.checkpoint.tensorfile import DamagedError
-from scaletrain.checkpoint.weights.foreign import Tensors
+from scaletrain.checkpoint.weight_files import Tensors, is_extra_state
 from scaletrain.checkpoint.weights.sources import open_source
 from scaletrain.errors import UsageError, abridge
 
@@ -37,6 +36,7 @@ def load_weights(
     prefix: str = "",
     strict: bool = True,
     ema: bool = False,
+    base: str | os.PathLike[str] | None = None,
 ) -> Loaded:
     """Copy the weights at `path` into `module`, one tensor at a time.
 
@@ -47,8 +47,9 @@ def load_weights(
         prefix: Take only this submodule of the source, such as "encoder".
         strict: False leaves out, and reports, names that are on one side only or differ in shape.
         ema: Take a run's moving average of the weights.
+        base: Where the base model of a LoRA run lies now, if it has moved.
     """
-    return load_into(module, Path(path).expanduser(), model, None, prefix, strict, ema)
+    return load_into(module, Path(path).expanduser(), model, None, prefix, strict, ema, base=base)
 
 
 def load_into(
@@ -60,13 +61,14 @@ def load_into(
     strict: bool,
     ema: bool,
     put: Put | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Loaded:
     """As `load_weights`. Without `model`, a source's model called `namesake` is taken.
 
     `put(target, values)` replaces the copy into each of the module's tensors.
     """
     try:
-        source = open_source(module, path, model, namesake, prefix, ema)
+        source = open_source(module, path, model, namesake, prefix, ema, base)
         state = module.state_dict(keep_vars=True)
         targets = {}
         extra = []
@@ -78,7 +80,7 @@ def load_into(
         tensors = {name: read for name, read in source.tensors.items() if not is_extra_state(name)}
         if put is None and any(targets[name].is_meta for name in tensors if name in targets):
             log.warning("%s is loaded into meta tensors, which keep nothing. Use st.Model(..., weights=...).", path)
-        loaded = _copy(tensors, targets, source.optional, path, strict, put or _put)
+        loaded = _copy(tensors, targets, source.optional, path, strict, put or put_whole)
         _set_extra_state(module, extra, source.tensors, path)
         return loaded
     except DamagedError as error:
@@ -142,7 +144,8 @@ def _unfilled(targets: dict[str, torch.Tensor], filled: Iterable[str]) -> list[s
     return [name for name in names if not name.endswith("num_batches_tracked")]
 
 
-def _put(target: torch.Tensor, values: torch.Tensor) -> None:
+def put_whole(target: torch.Tensor, values: torch.Tensor) -> None:
+    """The `Put` of a plain module."""
     target.detach().copy_(values)
 
 

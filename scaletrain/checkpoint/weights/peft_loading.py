@@ -2,17 +2,24 @@
 
 import json
 import logging
-import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from scaletrain.checkpoint.weights.adapters import ADAPTER_CONFIG, PEFT_PREFIX, belongs_to, local_folder, plan_adapters
+from scaletrain.checkpoint.weight_files import Tensors
+from scaletrain.checkpoint.weights.adapters import (
+    ADAPTER_CONFIG,
+    PEFT_PREFIX,
+    in_an_adapter,
+    local_folder,
+    plain_name,
+    plan_adapters,
+)
 from scaletrain.checkpoint.weights.conversion import Source, from_library
 from scaletrain.checkpoint.weights.export_plan import AdapterPlan
-from scaletrain.checkpoint.weights.foreign import ADAPTER_FILES, Tensors, open_foreign, usual_file
+from scaletrain.checkpoint.weights.foreign import ADAPTER_FILES, open_foreign, usual_file
 from scaletrain.checkpoint.weights.libraries import adapter_configs, base_model, is_diffusers, is_peft, stand_in
 from scaletrain.errors import UsageError, abridge
 from scaletrain.torch_internals import version_of
@@ -22,7 +29,6 @@ log = logging.getLogger("scaletrain")
 # Other methods start from the base model's weights as they were when the adapter was added.
 _INDEPENDENT = {"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA"}
 _INDEPENDENT |= {"P_TUNING", "PREFIX_TUNING", "PROMPT_TUNING"}
-_WRAPPERS = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _SCALING = ("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora")  # settings that no shape gives away
 
 
@@ -31,7 +37,7 @@ def from_peft(module: Any, stored: Tensors, path: Path, file: Path | None) -> So
     names = list(module.state_dict())
     if file is not None and file.name in ADAPTER_FILES:
         return _from_adapter_files(module, stored, path, file)
-    adapter_names = [name for name in names if _in_an_adapter(module, name)]
+    adapter_names = [name for name in names if in_an_adapter(module, name)]
     if stored.keys() <= set(names) or not stored.keys().isdisjoint(adapter_names):
         return Source(stored, set())
     if file is not None and _holds_an_adapter(module, stored):
@@ -47,10 +53,6 @@ def from_peft(module: Any, stored: Tensors, path: Path, file: Path | None) -> So
                 "Load them in the builder, before you add the adapter."
             )
     return source
-
-
-def _in_an_adapter(module: Any, name: str) -> bool:
-    return any(belongs_to(adapter, name) for adapter in adapter_configs(module))
 
 
 def _holds_an_adapter(module: Any, stored: Tensors) -> bool:
@@ -85,8 +87,8 @@ def _plain_names(module: Any) -> dict[str, list[str]]:
         prefix += "."
     names: dict[str, list[str]] = {}
     for name in base.state_dict():
-        plain = _WRAPPERS.sub("", name)
-        if not _in_an_adapter(module, plain):
+        plain = plain_name(name)
+        if not in_an_adapter(module, plain):
             names.setdefault(plain, []).append(prefix + name)
     return names
 
@@ -103,7 +105,7 @@ def _from_base(module: Any, stored: Tensors) -> Source:
     for plain in source.optional:
         optional.update(names[plain])
     for name in module.state_dict():
-        if _in_an_adapter(module, name) and ".modules_to_save." not in name:
+        if in_an_adapter(module, name) and ".modules_to_save." not in name:
             optional.add(name)
     return Source(tensors, optional)
 
@@ -131,7 +133,7 @@ def _from_adapter_files(module: Any, stored: Tensors, path: Path, file: Path) ->
     required = set()
     for adapter in files:
         for name in (*plans[adapter].tensors.values(), *plans[adapter].inputs):
-            if _in_an_adapter(module, name):
+            if in_an_adapter(module, name):
                 tensor, _ = before[name]
                 required.add(id(tensor))
     optional = {name for name, (tensor, _) in before.items() if id(tensor) not in required}

@@ -1,6 +1,7 @@
 """Finds the weights that a path stands for, and gives them the names of the module that they are loaded into."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from copy import deepcopy
@@ -13,8 +14,9 @@ from scaletrain.checkpoint.extra_state import extra_states
 from scaletrain.checkpoint.folder.layout import step_of
 from scaletrain.checkpoint.folder.store import Store, open_newest
 from scaletrain.checkpoint.manifest import MANIFEST
+from scaletrain.checkpoint.weight_files import Tensors
 from scaletrain.checkpoint.weights.conversion import Source, from_library
-from scaletrain.checkpoint.weights.foreign import Tensors, file_in, open_foreign, usual_file
+from scaletrain.checkpoint.weights.foreign import file_in, open_foreign, usual_file
 from scaletrain.checkpoint.weights.libraries import adapter_configs
 from scaletrain.checkpoint.weights.peft_loading import from_peft
 from scaletrain.errors import UsageError, abridge, suggest
@@ -24,14 +26,22 @@ _WRAPPED = re.compile(r"^(?:module\.|_orig_mod\.)")
 
 
 def open_source(
-    module: nn.Module, path: Path, model: str | None, namesake: str | None, prefix: str, ema: bool
+    module: nn.Module,
+    path: Path,
+    model: str | None,
+    namesake: str | None,
+    prefix: str,
+    ema: bool,
+    base: str | os.PathLike[str] | None = None,
 ) -> Source:
     """The tensors at `path`, under the module's names and in its layout. The arguments are those of `load_into`."""
     if not path.exists():
         raise UsageError(f"There are no weights at {str(path)!r}: it does not exist.")
     file = None
     if _is_run_or_checkpoint(path):
-        stored = _open_checkpoint(path, model, namesake, ema)
+        stored = _open_checkpoint(path, model, namesake, ema, base)
+    elif base is not None:
+        raise UsageError(f"{path} is no run or checkpoint, so `base` doesn't apply.")
     elif ema:
         raise UsageError(f"{path} is no run or checkpoint, so `ema` doesn't apply.")
     else:
@@ -54,8 +64,11 @@ def _is_run_or_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).is_file() or bool(Store(path).checkpoints())
 
 
-def _open_checkpoint(path: Path, model: str | None, namesake: str | None, ema: bool) -> Tensors:
+def _open_checkpoint(
+    path: Path, model: str | None, namesake: str | None, ema: bool, base: str | os.PathLike[str] | None
+) -> Tensors:
     checkpoint = open_newest(path)
+    checkpoint.base.look_in(base)
     chosen = _choose_model(list(checkpoint.manifest.models), model, namesake, path)
     tensors: Tensors = {}
     for name, key in checkpoint.manifest.weights(chosen, ema).items():

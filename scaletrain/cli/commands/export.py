@@ -15,6 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-shard-size", default="5GB", metavar="SIZE", help="default: %(default)s")
     parser.add_argument("--best", action="store_true", help="the run's best checkpoint, instead of its newest")
     parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
+    lora = parser.add_mutually_exclusive_group()
+    lora.add_argument("--adapter", dest="lora", action="store_const", const="adapter", help="LoRA's adapter alone")
+    lora.add_argument("--merge", dest="lora", action="store_const", const="merged", help="LoRA merged into its base")
+    parser.add_argument("--base", type=Path, metavar="PATH", help="where LoRA's base model lies now, if it has moved")
     parser.add_argument("--optimizer", action="store_true", help="also write each optimizer as a torch state dict")
     parser.add_argument(
         "--overwrite", action="store_true", help="replace files in the way, even if no export wrote them"
@@ -31,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.best:
         source = best_checkpoint(source)
     checkpoint = open_newest(source)
+    checkpoint.base.look_in(arguments.base)
     files = export(
         checkpoint,
         arguments.out,
@@ -41,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         optimizers=arguments.optimizer,
         ema=arguments.ema,
         overwrite=arguments.overwrite,
+        lora=arguments.lora or "both",
     )
     print(f"Exported step {checkpoint.manifest.step} from {checkpoint.path}:")
     for file in files:
