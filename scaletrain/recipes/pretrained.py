@@ -1,5 +1,6 @@
 """A transformers checkpoint as a source of single tensors, so that no rank has to hold the whole model."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 import scaletrain as st
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 
 
 class Pretrained:
@@ -26,7 +29,8 @@ class Pretrained:
         if any(self.folder.glob("model.safetensors*")) and not getattr(model.config, "quantization_config", None):
             self.readers = st.open_weights(model, self.folder)
         tensors = model.state_dict(keep_vars=True)
-        stored = {id(tensors[key]) for key in self.readers}  # a tied weight is stored under one of its names
+        stored = {id(tensors[key]): key for key in self.readers}  # a tied weight is stored under one of its names
+        self._tied = {key: stored[id(tensor)] for key, tensor in tensors.items() if id(tensor) in stored}
         self.complete = all(id(parameter) in stored for parameter in model.parameters())
 
     def blank(self) -> PreTrainedModel:
@@ -37,7 +41,10 @@ class Pretrained:
         return model
 
     def __call__(self, key: str) -> torch.Tensor | None:
-        key = key.removeprefix("base_model.model.").replace(".base_layer", "")  # peft's additions
+        is_copy = ".modules_to_save." in key
+        key = _PEFT_WRAPPERS.sub("", key.removeprefix("base_model.model."))
+        if is_copy:  # it is no longer tied, so nothing else fills it
+            key = self._tied.get(key, key)
         if key not in self.readers:
             return None
         return self.readers[key]()
