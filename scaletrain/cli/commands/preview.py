@@ -34,8 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
         seed_all(config.seed, torch.device("cpu"))
         task = build_task(config, None, needs_step=False)
         seed_all(config.seed, torch.device("cpu"))
+        given = task.data()
+        checked_sets(given, config, config.seed)  # what a run would refuse
         # Unsplit, so that the examples come in the order of their files.
-        sets = checked_sets(task.data(), config.model_copy(update={"validation_split": None}), config.seed)
+        sets = checked_sets(given, config.model_copy(update={"validation_split": None}), config.seed)
     for name, data in sets.items():
         for line in _lines(name, data.dataset, arguments.examples):
             encoding = sys.stdout.encoding or "utf-8"
