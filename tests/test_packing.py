@@ -206,12 +206,12 @@ def test_the_attentions_groups_hold_each_document_alone_in_a_row(seed):
     draw = random.Random(seed)
     lengths = [1 + draw.randrange(5)] + [int(draw.expovariate(0.1)) for _ in range(draw.randrange(30))]
     documents = Documents.of(lengths)
-    row = torch.arange(sum(lengths))
+    row = 1 + torch.arange(sum(lengths))  # the padding is 0
     groups = documents.apart(row.view(1, 1, -1, 1))
-    found = sorted(tokens.unique().tolist() for group in groups for tokens in group)
+    found = sorted(tokens[tokens > 0].tolist() for group in groups for tokens in group)
     assert found == [document.tolist() for document in row.split(lengths) if len(document)]
     assert torch.equal(documents.joined([group.transpose(1, 2) for group in groups]).flatten(), row)
-    assert len(documents.spread) <= 1.25 * len(row)
+    assert sum(group.numel() for group in groups) <= 1.25 * len(row)
 
 
 def is_packed(task):

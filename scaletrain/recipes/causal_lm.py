@@ -30,6 +30,7 @@ class CausalLM(st.Task):
         *,
         validation_data: Files | None = None,
         mixture: dict[str, float] | None = None,
+        loss_by_source: bool | None = None,
         chat_template: str | None = None,
         pack: bool | None = None,
         lora: dict[str, Any] | None = None,
@@ -48,6 +49,7 @@ class CausalLM(st.Task):
         self.sample_prompt = sample_prompt
         self.validation_files = validation_data
         self.mixture = mixture
+        self.loss_by_source = loss_by_source
         self.cache_dir = cache_dir
         self.is_chat = False  # until the data has been read
         self.lm = LanguageModel(model, lora_rank, lora, quantize)
@@ -77,7 +79,7 @@ class CausalLM(st.Task):
         return read_documents(self.files)  # type: ignore[arg-type]  # which refuses several sources
 
     def data(self) -> dict[str, st.Data]:
-        corpora = Corpora(self.tokenizer, self.max_length, self.cache_dir)
+        corpora = Corpora(self.tokenizer, self.max_length, self.cache_dir, self.loss_by_source)
         opened: dict[str, Any] = {}
         if "documents" in vars(self):
             opened["train"] = corpora.of_documents(self.documents)

@@ -25,41 +25,67 @@ class Documents:
     """How a row's documents are laid out for the attention: in padded groups of like length, one call for each."""
 
     shapes: list[tuple[int, int]]  # of each group: its documents, and its length
-    spread: Tensor  # for each place in the groups, its token in the row
-    collect: Tensor  # for each token in the row, its place in the groups
+    places: Tensor  # for each token in the row, its place in the groups
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> "Documents":
-        sizes = torch.tensor(lengths)
-        starts = sizes.cumsum(0) - sizes
         shapes = []
-        spread = []
-        real = []
+        starts = [0] * len(lengths)
+        start = 0
         for group in _groups(lengths):
-            positions = torch.arange(lengths[group[0]])
-            last = sizes[group, None] - 1
-            shapes.append((len(group), len(positions)))
-            # The padding repeats a document's last token. It follows the text, where causal attention never looks.
-            spread.append((starts[group, None] + positions.minimum(last)).flatten())
-            real.append((positions <= last).flatten())
-        tokens = torch.cat(spread)
-        places = torch.cat(real).nonzero().squeeze(1)
-        return cls(shapes, tokens, places[tokens[places].argsort()])
+            longest = lengths[group[0]]
+            shapes.append((len(group), longest))
+            for number in group:
+                starts[number] = start
+                start += longest
+        places = [torch.arange(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+        return cls(shapes, torch.cat(places))
 
     @property
     def longest(self) -> int:
         return self.shapes[0][1]
 
     def apart(self, states: Tensor) -> list[Tensor]:
-        """From (1, heads, tokens, width) to each group's (documents, heads, length, width)."""
-        by_token = states.squeeze(0).transpose(0, 1).index_select(0, self.spread)
-        parts = by_token.split([count * length for count, length in self.shapes])
-        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+        """From (1, heads, tokens, width) to each group's (documents, heads, length, width).
+
+        The padding follows the text, where causal attention never looks.
+        """
+        sizes = [count * length for count, length in self.shapes]
+        by_place = _Spread.apply(states.squeeze(0).transpose(0, 1), self.places, sum(sizes))
+        parts = zip(by_place.split(sizes), self.shapes, strict=True)
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in parts]
 
     def joined(self, outputs: Sequence[Tensor]) -> Tensor:
         """From each group's (documents, length, heads, width) to (1, tokens, heads, width)."""
         by_place = torch.cat([output.flatten(0, 1) for output in outputs])
-        return by_place.index_select(0, self.collect).unsqueeze(0)
+        return _Collect.apply(by_place, self.places).unsqueeze(0)
+
+
+class _Spread(torch.autograd.Function):
+    """Moves rows to their places among zeros. No two share a place, so neither direction needs torch's slow sums."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor, size: int) -> Tensor:
+        ctx.places = places
+        return rows.new_zeros(size, *rows.shape[1:]).index_copy_(0, places, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Collect.apply(gradient, ctx.places), None, None
+
+
+class _Collect(torch.autograd.Function):
+    """The reverse of `_Spread`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.places = places
+        ctx.size = len(rows)
+        return rows.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Spread.apply(gradient, ctx.places, ctx.size), None
 
 
 def separate_documents(model: Any) -> None:
@@ -112,7 +138,7 @@ def _by_document(
     attention_mask: Tensor | None,
     **settings: Any,
 ) -> tuple[Tensor, None]:
-    if not query.shape[2] == key.shape[2] == len(documents.collect):
+    if not query.shape[2] == key.shape[2] == len(documents.places):
         raise st.UsageError("This model adds tokens of its own, which packing can't. Set task_args.pack to false.")
     outputs = []
     for queries, keys, values in zip(*map(documents.apart, (query, key, value)), strict=True):

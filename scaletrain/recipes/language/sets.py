@@ -16,8 +16,10 @@ Files = str | list[str] | dict[str, str | list[str]]  # a dict names the sources
 class MixedCorpora(st.Mixture):
     """A mixture that knows its examples' lengths, as a corpus does."""
 
-    def __init__(self, corpora: dict[str, Corpus], weights: dict[str, float] | None) -> None:
-        super().__init__(corpora, weights=weights)
+    def __init__(
+        self, corpora: dict[str, Corpus], weights: dict[str, float] | None, loss_by_source: bool | None
+    ) -> None:
+        super().__init__(corpora, weights=weights, loss_by_source=loss_by_source)
         self._corpora = corpora
 
     def length(self, index: int) -> int:
@@ -28,11 +30,12 @@ class MixedCorpora(st.Mixture):
 class Corpora:
     """Opens a task's corpora, and notes whether any of them holds chats."""
 
-    def __init__(self, tokenizer: Any, max_length: int, cache_dir: str | None) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, cache_dir: str | None, loss_by_source: bool | None) -> None:
         self.has_chats = False
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._cache_dir = cache_dir
+        self._loss_by_source = loss_by_source
 
     def open(
         self, files: Files | None, weights: dict[str, float] | None = None, split: str = "train"
@@ -46,7 +49,8 @@ class Corpora:
             return self._corpus(files, split)
         if weights is not None:  # a mistake in the weights shouldn't wait for hours of tokenizing
             st.Mixture({name: [None] for name in files}, weights=weights)
-        return MixedCorpora({name: self._corpus(source, split) for name, source in files.items()}, weights)
+        corpora = {name: self._corpus(source, split) for name, source in files.items()}
+        return MixedCorpora(corpora, weights, self._loss_by_source)
 
     def of_documents(self, documents: Iterable[Document]) -> Corpus:
         with tempfile.TemporaryDirectory() as folder:
