@@ -148,6 +148,7 @@ def test_one_process_trains_and_a_checkpoint_is_evaluated_on_its_own(tmp_path):
 
 
 SMALL = {"steps": 2, "batch_size": 4, "micro_batch_size": 2, "loader": {"workers": 0}, "eval": {"max_examples": 3}}
+TERSE = "{% for m in messages %}{{ m.role[0] + m.content + eos_token }}{% endfor %}{{ 'a' if add_generation_prompt }}"
 RECIPES = {  # for each: task_args, a backend to start on, and one to resume on
     "gpt": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "zero3-offload", "hsdp"),
     "gpt-muon": ({"layers": 1, "heads": 2, "width": 8, "context": 8}, "fsdp", "zero2-offload"),
@@ -159,6 +160,7 @@ RECIPES = {  # for each: task_args, a backend to start on, and one to resume on
     "vqgan": ({"tile": 8, "width": 4, "discriminator_start": 0}, "ddp-zero1", "zero3"),
     "causal-lm": ({"max_length": 16}, "zero2", "fsdp"),
     "causal-lm-lora": ({"max_length": 16}, "fsdp-offload", "zero3"),
+    "chat": ({"max_length": 16, "pack": True, "chat_template": TERSE, "sample_prompt": "1"}, "zero3", "ddp"),
     "dpo": ({"max_length": 16, "pack": True}, "zero3", "fsdp"),
 }
 
@@ -189,6 +191,10 @@ def test_a_recipe_evaluates_resumes_under_autocast_and_exports(ranks, request, t
         pairs = [{"prompt": f"{n} and one:", "chosen": f" {n + 1}", "rejected": f" {n}"} for n in range(48)]
         (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
         arguments = arguments | request.getfixturevalue("language") | {"data": str(tmp_path / "pairs.jsonl")}
+    if name == "chat":
+        chats = [{"instruction": f"{n}+1", "output": f"{n + 1}"} for n in range(48)]
+        (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+        arguments = arguments | request.getfixturevalue("language") | {"data": str(tmp_path / "chats.jsonl")}
     layers = [ROOT / f"configs/{name}.json", SMALL, {"output_dir": tmp_path, "task_args": arguments}]
     start = {"backend": first, "precision": "fp32", "stop_at_step": 1}
     ranks(2).run(on_stand_in, st.train, [*layers, start])

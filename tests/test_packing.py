@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from thinning import matrix, thinned
 from transformers import AutoConfig, AutoModelForCausalLM, ByT5Tokenizer
 
 import scaletrain as st
@@ -15,7 +16,6 @@ from ranks import BACKENDS, ENGINES
 from scaletrain.recipes.causal_lm import CausalLM
 from scaletrain.recipes.language.attention import Documents
 from scaletrain.recipes.language.probe import probe
-from thinning import matrix, thinned
 
 SMALL = {"vocab_size": 384, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3, "max_position_embeddings": 64}
