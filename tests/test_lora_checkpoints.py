@@ -11,10 +11,11 @@ import torch
 from lora_jobs import Tuning, from_path, from_path_on_meta, from_recipe, tune
 from safetensors.torch import load_file, save_file
 from thinning import thinned
+from transformers import ByT5Tokenizer
 
 import architectures
 import scaletrain as st
-from harness import ROOT, checkpoints, distance, newest, weights
+from harness import ROOT, checkpoints, command, distance, newest, weights
 from ranks import BACKENDS
 from scaletrain.cli import main
 
@@ -319,3 +320,16 @@ def test_a_released_checkpoint_opens_and_resumes_and_becomes_small(tmp_path):
     plain = jobs.plain_loop(jobs.with_lora(jobs.open_model(base), **settings), 4)
     assert distance(weights(run), whole(plain)) < 1e-5
     assert stored_weights(run) == jobs.trainable(plain).keys()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_verify_compares_small_checkpoints(tmp_path, quantize):
+    base = jobs.save_base(tmp_path / "base", partial(jobs.llama, vocab_size=384))
+    ByT5Tokenizer().save_pretrained(base)
+    (tmp_path / "text.txt").write_text("".join(f"{n} and one is {n + 1}.\n\n" for n in range(30)))
+    arguments = {"model": str(base), "data": str(tmp_path / "text.txt"), "lora_rank": 2, "quantize": quantize}
+    task = {"task": "scaletrain.recipes.causal_lm:CausalLM", "task_args": arguments | {"cache_dir": str(tmp_path)}}
+    (tmp_path / "config.json").write_text(json.dumps(jobs.config(tmp_path / "run", 2, **task)))
+    result = command("verify", tmp_path / "config.json", "--backends", "fsdp", "--steps", 2)
+    assert result.returncode == 0, result.stdout + result.stderr

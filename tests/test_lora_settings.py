@@ -10,6 +10,7 @@ import torch
 from lora_jobs import TARGETS, from_recipe, tune
 from safetensors.torch import load_file
 from thinning import thinned
+from transformers import ByT5Tokenizer, MixtralConfig, MixtralForCausalLM
 
 import architectures
 import scaletrain as st
@@ -26,6 +27,7 @@ MODELS = {
     "gemma": architectures.gemma,
     "moe": architectures.qwen3_moe,
     "mamba": architectures.mamba,
+    "mixtral": lambda: MixtralForCausalLM(MixtralConfig(**architectures.TEXT, num_key_value_heads=1)),
 }
 # By case: the model, and its settings beside the rank.
 CASES = {
@@ -68,7 +70,7 @@ def prepared(tmp_path, case):
 def declare(base, settings):
     """Where the model is loaded whole, no `init` runs."""
     lm = LanguageModel(str(base), lora=settings)
-    tokenizer = jobs.transformers.ByT5Tokenizer()
+    tokenizer = ByT5Tokenizer()
     return lm.declare(tokenizer, build=lambda: lm.build().apply(jobs.start_adapters), init=jobs.start_adapters)
 
 
@@ -106,7 +108,7 @@ def test_a_setting_trains_alike_when_sharded(ranks, tmp_path, case, backend):
     assert distance(weights(tmp_path / "run"), {f"lm/{k}": v for k, v in plain.state_dict().items()}) < 1e-5
 
 
-@pytest.mark.parametrize("model", ["llama", "gpt2", "moe", "mamba"])
+@pytest.mark.parametrize("model", ["llama", "gpt2", "moe", "mixtral", "mamba"])
 def test_the_defaults_start_as_the_base_and_train_every_adapter(tmp_path, model):
     base = jobs.save_base(tmp_path / "base", MODELS[model])
     tune(tmp_path / "still", 1, from_recipe, base, {}, None, None, optimizer={"type": "SGD", "lr": 0.0})

@@ -153,3 +153,21 @@ def test_a_frozen_model_can_be_quantized(tmp_path, base):
 def test_what_cant_be_quantized_says_why(tmp_path, base, models, message):
     with pytest.raises(st.UsageError, match=message):
         tune(tmp_path / "run", 1, models, base)
+
+
+def test_the_plan_counts_the_quantized_weights_whole_on_every_rank(tmp_path, base):
+    report = st.plan(jobs.config(tmp_path / "run", 1), jobs.Tuning(from_recipe, base, None, "nf4"), ranks=4)
+    tensors = dict(jobs.blank().named_parameters())
+    quantized = sum(t.numel() for name, t in tensors.items() if t.ndim == 2 and "proj" in name and "lora" not in name)
+    others = sum(tensor.numel() for tensor in tensors.values()) - quantized
+    assert "note" not in report
+    assert report["ddp"]["weights_bytes"] == quantized * 4.5 / 8 + others * 4
+    assert report["fsdp"]["weights_bytes"] == quantized * 4.5 / 8 + others * 4 / 4
+
+
+@pytest.mark.parametrize(
+    "changes", [{"activation_offload": True}, pytest.param({"compile": True}, marks=pytest.mark.full)]
+)
+def test_it_trains_alike_with_other_settings(tmp_path, base, changes):
+    tune(tmp_path / "run", 2, from_recipe, base, None, "nf4", **changes)
+    assert distance(adapters(tmp_path / "run"), jobs.trainable(expected(base, "nf4", 2))) < 1e-6

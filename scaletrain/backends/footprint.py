@@ -37,6 +37,7 @@ class Sizes:
     branching: bool = False
     penalised: bool = False  # a loss calls autograd.grad through it, which keeps it gathered
     teacher: bool = False  # it has no optimizer, but checkpoints hold it
+    quantized_bytes: float = 0  # of weights that are not in `total`, and that every rank holds whole
 
 
 @dataclass(frozen=True)

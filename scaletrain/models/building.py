@@ -104,7 +104,7 @@ class Models:
         checks.check_no_shared_parameters(self.modules, self.optimized, teachers)
         self._pairings = {name: pair(name, self.specs, self.modules) for name in teachers}
         self.branching = any(_branches(self.specs[name], module) for name, module in self.modules.items())
-        self.sizes = {name: _count_parameters(module) for name, module in self.modules.items()}
+        self.sizes = {name: _count_parameters(module, self.quantized_in(name)) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self.files = {
             name: _files(name, self.specs[name], self._unquantized(name), self._pairings.get(name))
@@ -116,7 +116,7 @@ class Models:
         checks.warn_of_stray_parameters(task, self.modules)
 
     def _add_model(self, name: str, spec: Model, weights: Any, dtype: torch.dtype, fills: bool) -> None:
-        module = build_module(name, spec, dtype)
+        module = build_module(name, spec, dtype, fills)
         self.modules[name] = module
         has_values = not any(parameter.is_meta for parameter in module.parameters())
         if fills and has_values and (spec.meta or spec.init):
@@ -131,13 +131,22 @@ class Models:
         is_meta = fills and any(tensor.is_meta for tensor in named_tensors(module).values())
         if is_meta:
             self._meta_models[name] = MetaModel(name, module, blocks)
-        if is_meta and spec.quantize:
-            for key, weight in quantize_blocks(name, module, blocks, spec.quantize).items():
-                self.quantized[f"{name}/{key}"] = weight
-                self._meta_models[name].quantized[key] = weight.take
+        if spec.quantize:
+            self._quantize(name, spec.quantize, fills)
         self._plan_first_weights(name, spec, weights, is_meta)
         if _has_optimizer(spec):
             self.parts += divide(name, spec, module, blocks, is_meta)
+
+    def _quantize(self, name: str, kind: str, fills: bool) -> None:
+        for key, weight in quantize_blocks(name, self.modules[name], self.blocks[name], kind).items():
+            self.quantized[f"{name}/{key}"] = weight
+            if fills:
+                self._meta_models[name].quantized[key] = weight.take
+            else:
+                weight.leave_blank()
+
+    def quantized_in(self, name: str) -> list[QuantizedWeight]:
+        return [weight for key, weight in self.quantized.items() if key.startswith(f"{name}/")]
 
     def _plan_first_weights(self, name: str, spec: Model, weights: Any, is_meta: bool) -> None:
         """Load them, or note them for `fill` if the model is on the meta device."""
@@ -384,8 +393,8 @@ def _frozen_parameters(models: Mapping[str, nn.Module]) -> list[tuple[str, nn.Mo
     return frozen
 
 
-def _count_parameters(module: nn.Module) -> tuple[int, int]:
+def _count_parameters(module: nn.Module, quantized: list[QuantizedWeight]) -> tuple[int, int]:
     """All parameters, and the trainable ones."""
-    total = sum(parameter.numel() for parameter in module.parameters())
+    total = sum(parameter.numel() for parameter in module.parameters()) + sum(weight.numel for weight in quantized)
     trainable = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
     return total, trainable

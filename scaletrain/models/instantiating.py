@@ -22,9 +22,9 @@ log = logging.getLogger("scaletrain")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def build_module(name: str, spec: Model, dtype: torch.dtype) -> nn.Module:
+def build_module(name: str, spec: Model, dtype: torch.dtype, fills: bool = True) -> nn.Module:
     """The model's module, on the meta device if `spec` asks for that. `dtype` is what the forward computes in."""
-    if spec.meta or spec.init or spec.quantize:
+    if spec.meta or spec.init or (spec.quantize and fills):
         with meta_parameters():
             module = _call_builder(spec.build)
     else:

@@ -150,7 +150,7 @@ class Estimate:
             if not sizes.trainable and not shards_frozen(backend, self.ranks):
                 backend = BackendConfig()
             usual = footprint(backend, sizes, self.ranks, group, self.mixed, rounds, self.gather_once)
-            footprints[name] = usual + on_owners
+            footprints[name] = usual + on_owners + Footprint(weights=sizes.quantized_bytes)
         return footprints
 
     @cached_property

@@ -199,6 +199,9 @@ def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) ->
         sizes[name] = replace(
             _sizes(part, slot_bytes=0, ema=False), shard=name in sharded, teacher=name in models.trained
         )
+    for name, spec in models.specs.items():
+        first = next(iter(spec.parts or [name]))
+        sizes[first] = replace(sizes[first], quantized_bytes=sum(weight.nbytes for weight in models.quantized_in(name)))
     return sizes
 
 

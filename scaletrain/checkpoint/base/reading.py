@@ -85,7 +85,7 @@ class BaseReader:
             state = f"no longer has {name}"
         raise UsageError(
             f"The checkpoint leaves out its base model, and that model's file {recorded} {state}. "
-            f"{_way_back(recorded)}, or {_WAYS_TO_NAME}."
+            f"{_way_back(recorded)} {_WAYS_TO_NAME}."
         )
 
     def _candidates(self, recorded: Path) -> list[Path]:
@@ -126,7 +126,7 @@ def other_base(expected: BaseTensor, found_in: str) -> UsageError:
     recorded, name = expected.parts[0]
     return UsageError(
         f"The base model has changed: {name} in {found_in} is not the one that the checkpoint was trained on, which "
-        f"was read from {recorded}. {_way_back(recorded)}, or {_WAYS_TO_NAME}. To train on another base, export the "
+        f"was read from {recorded}. {_way_back(recorded)} {_WAYS_TO_NAME}. To train on another base, export the "
         "adapter and start a new run."
     )
 
@@ -134,9 +134,9 @@ def other_base(expected: BaseTensor, found_in: str) -> UsageError:
 def _way_back(recorded: str) -> str:
     match = _IN_HUB_CACHE.search(recorded)
     if not match:
-        return "Put the original back"
+        return "Put the original back, or"
     name = match["name"].replace("--", "/")
-    return f"`hf download {name} --revision {match['revision']}` fetches the original and prints its folder. Run that"
+    return f"`hf download {name} --revision {match['revision']}` fetches the original. If this error stays,"
 
 
 def _in_this_hub_cache(recorded: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from scaletrain.task import Model
 log = logging.getLogger("scaletrain")
 
 _KINDS: dict[str, Quantization] = {"nf4": "nf4", "4bit": "nf4", "8bit": "8bit"}
+_BITS = {"nf4": 4.5, "8bit": 8}
 
 
 class QuantizedWeight:
@@ -27,7 +28,23 @@ class QuantizedWeight:
         self.shape = shape
         self.transposed = transposed  # it has a column for each output, as in transformers' Conv1D
         self.device = torch.device("cpu")
-        self.matrix: Quantized | None = None
+        self.matrix: Any = None  # a Quantized, once it has values
+        self.product = torch.compiler.disable(_Product.apply)
+
+    @property
+    def numel(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def nbytes(self) -> float:
+        """With the scales, but for the few of 8bit."""
+        return self.numel * _BITS[self.kind] / 8
+
+    def leave_blank(self) -> None:
+        """For the tools that trace a step without values."""
+        self.matrix = _Blank(self.shape)
+        if self.transposed:
+            self.matrix = _Blank(self.shape[::-1])
 
     def take(self, values: torch.Tensor) -> None:
         if self.transposed:
@@ -36,7 +53,6 @@ class QuantizedWeight:
 
     def values(self) -> torch.Tensor:
         """What the layer computes with, in fp32 and in the shape of the parameter that it had."""
-        assert self.matrix is not None
         if self.transposed:
             return self.matrix.values().T
         return self.matrix.values()
@@ -61,7 +77,7 @@ class QuantizedLinear(nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-        outputs = _product(inputs, self.quantized.matrix)
+        outputs = self.quantized.product(inputs, self.quantized.matrix)
         if self.bias is None:
             return outputs
         return outputs + self.bias.to(outputs.dtype)
@@ -80,7 +96,14 @@ class _Product(torch.autograd.Function):
         return gradient @ ctx.matrix.values(gradient.dtype), None
 
 
-_product = torch.compiler.disable(_Product.apply)
+class _Blank:
+    """Stands in for the quantized values where only shapes and memory matter."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def values(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.zeros(self._shape, dtype=dtype)
 
 
 def check_quantizing(specs: Mapping[str, Model]) -> None:
@@ -109,7 +132,7 @@ def quantize_blocks(name: str, model: nn.Module, blocks: Sequence[nn.Module], ki
             f"The blocks of the model {name!r} have no frozen linear layer to quantize, and a quantized weight can't "
             "train. Add LoRA adapters, or remove quantize."
         )
-    count = sum(weight.shape[0] * weight.shape[1] for weight in weights.values())
+    count = sum(weight.numel for weight in weights.values())
     others = sum(parameter.numel() for parameter in model.parameters())
     log.info("%s has %s weights in %s, whole on every rank, and %s others.", name, f"{count:,}", kind, f"{others:,}")
     return weights

@@ -124,12 +124,13 @@ def _hint(name: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}."
 
 
-def lora_targets(model: Any) -> list[str] | str | None:
-    """None takes peft's choice. For a family that it doesn't list, we make its usual one."""
+def lora_targets(model: Any) -> list[str] | str:
+    """peft's choice, spelt out, since it finds none for Mixtral if left to itself. Otherwise, its usual one."""
     listed = _peft().utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type, ())
-    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    if names.intersection(listed):
-        return None
+    layers = [(name.rpartition(".")[2], layer) for name, layer in model.named_modules()]
+    if isinstance(listed, str) or any(name in listed for name, _ in layers):
+        return deepcopy(listed)
+    names = {name for name, layer in layers if not list(layer.children())}  # peft can't adapt a layer's wrapper
     targets: list[str] | str = "all-linear"
     if {"q_proj", "v_proj"} <= names:
         targets = ["q_proj", "v_proj"]
