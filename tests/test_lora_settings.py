@@ -53,6 +53,7 @@ CASES = {
     "pissa": ("llama", {"target_modules": TARGETS, "init_lora_weights": "pissa"}),
     "olora": ("llama", {"target_modules": TARGETS, "init_lora_weights": "olora"}),
     "experts": ("moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+    "experts and router": ("mixtral", {"target_modules": "all-linear"}),
     "mamba": ("mamba", {"target_modules": ["in_proj", "x_proj"]}),
 }
 UNTIED_BY_LORA = ("scaled and tied embedding", "tied head", "saved tied head")
@@ -101,10 +102,10 @@ def test_a_setting_trains_and_merges_as_in_peft(tmp_path, case):
 SHARDED = [(case, backend) for case in CASES for backend in ("fsdp", "zero3")]
 
 
-@pytest.mark.parametrize(("case", "backend"), thinned(SHARDED, [("saved tied head", "fsdp"), ("dora", "zero3")]))
+@pytest.mark.parametrize(("case", "backend"), thinned(SHARDED, [("saved tied head", "fsdp"), ("experts", "zero3")]))
 def test_a_setting_trains_alike_when_sharded(ranks, tmp_path, case, backend):
     base, settings, plain = prepared(tmp_path, case)
-    ranks(2).run(tune, tmp_path / "run", 2, declare, base, settings, backend=backend)
+    ranks(2).run(tune, tmp_path / "run", 2, declare, base, settings, backend=backend, activation_checkpointing=True)
     assert distance(weights(tmp_path / "run"), {f"lm/{k}": v for k, v in plain.state_dict().items()}) < 1e-5
 
 

@@ -88,14 +88,15 @@ def _kind(path: str, layer: Any, adapter: str) -> Any:
     if layer.use_dora.get(adapter) and len(layer.active_adapters) > 1:
         raise _Unmergeable(f"{path} has DoRA among several active adapters")
     title = type(layer).__name__
-    if title == "ParamWrapper" and layer.num_experts > 1:
+    wraps_parameter = hasattr(layer, "parameter_name")
+    if wraps_parameter and layer.num_experts > 1:
         if getattr(layer, "_did_swap_in_out_features", False):
             return "experts"
         return "transposed experts"
     if title == "Embedding":
         return "transposed"
     is_convolution = title in ("Conv1d", "Conv2d", "Conv3d") and layer.get_base_layer().groups == 1
-    if title not in ("Linear", "ParamWrapper") and not is_convolution:
+    if not (title == "Linear" or wraps_parameter or is_convolution):
         raise _Unmergeable(f"{path} is a {type(layer.get_base_layer()).__name__} with an adapter")
     if getattr(layer, "fan_in_fan_out", False):
         return "transposed"

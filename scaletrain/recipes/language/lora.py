@@ -104,6 +104,11 @@ def add_lora(model: Any, settings: Settings) -> Any:
     # peft is content if any one target matches. It has by now turned those among fused experts into parameters.
     if isinstance(settings.target_modules, list):
         _require_matches("target_modules", sorted(adapted.active_peft_config.target_modules), layers)
+    for layer in adapted.modules():
+        if type(layer).__name__ == "ParamWrapper":  # which an older peft doesn't have
+            from scaletrain.recipes.language.experts import ShardableParamWrapper
+
+            layer.__class__ = ShardableParamWrapper
     return adapted
 
 

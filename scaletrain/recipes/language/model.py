@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM
 
 import scaletrain as st
@@ -53,7 +52,7 @@ class LanguageModel:
         if not self._why_whole:
             model = self.pretrained.blank()
         elif self._settings.needing_values():  # PiSSA's remainder would be rounded in 16 bits
-            model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+            model = AutoModelForCausalLM.from_pretrained(self.name).float()
         else:
             model = AutoModelForCausalLM.from_pretrained(self.name)
         model.name_or_path = model.config.name_or_path = self.name  # an adapter's export points there
