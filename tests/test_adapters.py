@@ -314,3 +314,20 @@ def test_an_adapter_that_does_not_fit_is_named(tmp_path, caplog):
     fresh = adapted("LORA", LORA | {"init_lora_weights": True})
     assert st.load_weights(fresh, tmp_path / "a.pt") == ([], [])
     assert distance(fresh.state_dict(), saved.state_dict()) == 0
+
+
+@pytest.mark.parametrize(("build", "targets"), [(llama, ["q_proj"]), (vae, ["conv1", "conv_in", "to_q"])])
+def test_adapters_added_in_place_merge_into_a_plain_model(tmp_path, build, targets):
+    def with_adapter():
+        torch.manual_seed(0)
+        model = build()
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+        return model
+
+    module = trained(with_adapter, tmp_path)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"]) == 0
+    for layer in module.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.merge()
+    expected = {name.replace(".base_layer", ""): v for name, v in module.state_dict().items() if "lora_" not in name}
+    assert distance(type(module).from_pretrained(tmp_path / "merged/net").state_dict(), expected) < 1e-5
