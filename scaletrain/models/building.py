@@ -279,7 +279,7 @@ class Models:
             engine_pieces.update(engine.values)
 
         for weight in self.quantized.values():
-            weight.device = world.device
+            weight.reserve(world.device)
         for name, weights in self._weights_to_fill.items():
             meta_model = self._meta_models[name]
             meta_model.begin(self._local_pieces(name, engine_pieces, world))

@@ -1,5 +1,6 @@
 """A weight matrix in bitsandbytes' 4-bit or 8-bit form."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,6 +28,18 @@ class Quantized:
             return functional.int8_vectorwise_dequant(self.codes, self.scales).to(dtype)
         state = functional.QuantState(self.scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
         return functional.dequantize_4bit(self.codes, state).view(self.shape)
+
+
+def room_for(shape: tuple[int, ...], kind: Quantization, device: torch.device) -> Quantized:
+    """Memory for what `quantize` makes of a matrix of this shape."""
+    numel = math.prod(shape)
+    if kind == "8bit":
+        codes = torch.empty(shape, dtype=torch.int8, device=device)
+        scales = shape[0]
+    else:
+        codes = torch.empty(math.ceil(numel / 2), 1, dtype=torch.uint8, device=device)
+        scales = math.ceil(numel / _BLOCK)
+    return Quantized(kind, torch.Size(shape), codes, torch.empty(scales, dtype=torch.float32, device=device))
 
 
 def quantize(matrix: torch.Tensor, kind: Quantization) -> Quantized:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from scaletrain.checkpoint.base.quantization import Quantization, Quantized, bitsandbytes, quantize
+from scaletrain.checkpoint.base.quantization import Quantization, Quantized, bitsandbytes, quantize, room_for
 from scaletrain.checksums import checksum
 from scaletrain.errors import UsageError
 from scaletrain.task import Model
@@ -27,8 +27,8 @@ class QuantizedWeight:
         self.kind = kind
         self.shape = shape
         self.transposed = transposed  # it has a column for each output, as in transformers' Conv1D
-        self.device = torch.device("cpu")
-        self.matrix: Any = None  # a Quantized, once it has values
+        self._outputs_first = shape[::-1] if transposed else shape
+        self.matrix: Any = None  # a Quantized, once it is reserved
         self.product = torch.compiler.disable(_Product.apply)
 
     @property
@@ -40,16 +40,20 @@ class QuantizedWeight:
         """With the scales, but for the few of 8bit."""
         return self.numel * _BITS[self.kind] / 8
 
+    def reserve(self, device: torch.device) -> None:
+        """Ahead of all loading. Made among its large temporaries, these would keep that memory from being reused."""
+        self.matrix = room_for(self._outputs_first, self.kind, device)
+
     def leave_blank(self) -> None:
         """For the tools that trace a step without values."""
-        self.matrix = _Blank(self.shape)
-        if self.transposed:
-            self.matrix = _Blank(self.shape[::-1])
+        self.matrix = _Blank(self._outputs_first)
 
     def take(self, values: torch.Tensor) -> None:
         if self.transposed:
             values = values.T
-        self.matrix = quantize(values.to(self.device), self.kind)
+        made = quantize(values.to(self.matrix.codes.device), self.kind)
+        self.matrix.codes.copy_(made.codes.view_as(self.matrix.codes))
+        self.matrix.scales.copy_(made.scales)
 
     def values(self) -> torch.Tensor:
         """What the layer computes with, in fp32 and in the shape of the parameter that it had."""
@@ -58,8 +62,6 @@ class QuantizedWeight:
         return self.matrix.values()
 
     def checksum(self) -> int:
-        if self.matrix is None:
-            return 0
         return hash((checksum(self.matrix.codes), checksum(self.matrix.scales)))
 
 
