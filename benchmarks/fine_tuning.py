@@ -8,6 +8,7 @@ import argparse
 import importlib.metadata
 import importlib.util
 import json
+import logging
 import os
 import shutil
 import statistics
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -24,16 +26,20 @@ import torch
 import transformers
 from fine_tuning_contestants import MODES, OURS, PEERS, Job
 
+import scaletrain as st
 from common import hardware
+from scaletrain.cli import main as command_line
+from scaletrain.recipes.causal_lm import CausalLM
 from scaletrain.reporting.console import table
 
 SIZES = {
-    "cpu": {"batch": 8, "warm_up": 1, "steps": 6, "micro_tokens": 1024, "micro_chats": 2, "validation": 12},
+    "cpu": {"batch": 8, "warm_up": 1, "steps": 5, "micro_tokens": 1024, "micro_chats": 4, "validation": 12},
     "cuda": {"batch": 32, "warm_up": 5, "steps": 30, "micro_tokens": 8192, "micro_chats": 32, "validation": 64},
 }
 SPEED_TARGETS = {"defaults": 1.5, "best": 1.1}
 SAME_LOSS = 0.02  # contestants that take the chats in another order end a little apart
 QUESTION = "What does os.getcwd do?"
+EXTRA_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,6 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"there is no contestant {min(unknown)!r}; see --help")
     if min(getattr(options, key) for key in meanings) < 1 or options.batch % options.micro_chats or options.batch % 8:
         parser.error("every size must be 1 or more, and --batch a multiple of 8 and of --micro-chats")
-    if device == "cuda" and options.contestants == [OURS, *PEERS]:
-        options.contestants = [name for name in options.contestants if "singly" not in name]  # it would idle a GPU
     return options
 
 
@@ -103,8 +107,12 @@ def prepare(options: argparse.Namespace, folder: Path) -> tuple[Job, list[chats.
     print(f"A micro-batch has {job.micro_tokens:,} tokens for us, and {job.micro_chats} chats for a tuned peer.")
     (folder / "job.json").write_text(json.dumps(asdict(job)))
     (folder / "examples.json").write_text(json.dumps(examples))
-    (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in training))
+    write_chats(folder / "chats.jsonl", training)
     return job, [chats.encode(chat, tokenizer) for chat in validation], is_pretrained
+
+
+def write_chats(file: Path, rows: list[chats.Chat]) -> None:
+    file.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in rows))
 
 
 def describe_chats(examples: list[chats.Example]) -> str:
@@ -147,7 +155,12 @@ def describe_results(results: dict[str, Result], device: str) -> str:
     for name, result in results.items():
         padding = 1 - result.tokens / result.places
         row = [name, f"{result.speed:,.0f}", f"{padding:.0%}", f"{result.peak_bytes / 2**20:,.0f}"]
-        rows.append([*row, f"{result.loss:.4f}", "LEAKS between chats" if result.leaks else ""])
+        remark = ""
+        if name.endswith(("grouped", "packing")):
+            remark = "other chats share a step"
+        if result.leaks:
+            remark = "LEAKS between chats"
+        rows.append([*row, f"{result.loss:.4f}", remark])
     return table(rows)
 
 
@@ -205,9 +218,10 @@ def main() -> bool:
                 else:
                     not_run[name] = "it failed"
                     failed = True
-                if result and name == OURS:
-                    failed |= not export_answers(job, is_pretrained)
-                shutil.rmtree(Path(folder, name), ignore_errors=True)
+                if name != OURS:
+                    shutil.rmtree(Path(folder, name), ignore_errors=True)
+            if OURS in results:
+                failed |= not export_answers(job, is_pretrained)
         except KeyboardInterrupt:  # out of time; what there is is still worth having
             not_run = {name: "interrupted" for name in options.contestants if name not in results} | not_run
             failed = True
@@ -219,12 +233,31 @@ def main() -> bool:
     return failed
 
 
+def teach_ends_of_turns(job: Job) -> Path:
+    """The base model's <|im_end|> is untrained, and a contest is too short to change that. Returns a new export."""
+    print(f"Our export trains for {EXTRA_STEPS} more steps on short chats, with ten times the rate for its embedding.")
+    logging.getLogger("scaletrain").setLevel(logging.ERROR)
+    folder = Path(job.folder, "answering")
+    folder.mkdir()
+    candidates, _ = chats.make_chats(transformers.AutoTokenizer.from_pretrained(job.model), 16 * EXTRA_STEPS, 0)
+    write_chats(folder / "chats.jsonl", sorted(candidates, key=lambda chat: len(str(chat)))[: 4 * EXTRA_STEPS])
+    optimizer = {"lr": job.rate, "clip_norm": 1, "schedule": "linear"}
+    optimizer["groups"] = [{"match": "*embed_tokens*", "lr_scale": 10}]
+    config = {"output_dir": folder / "run", "precision": job.precision, "loader": {"workers": 0}}
+    config |= {"steps": EXTRA_STEPS, "batch_size": 4, "optimizer": optimizer}
+    task = CausalLM(str(job.weights(OURS)), str(folder / "chats.jsonl"), chats.LONGEST, cache_dir=str(folder / "cache"))
+    st.train(config, task)
+    with redirect_stdout(None):
+        assert command_line(["export", str(folder / "run"), str(folder / "export")]) == 0
+    return folder / "export/lm"
+
+
 def export_answers(job: Job, is_pretrained: bool) -> bool:
-    text, has_stopped = chats.answer(job.weights(OURS), QUESTION, job.device)
+    text, has_stopped = chats.answer(teach_ends_of_turns(job), QUESTION, job.device)
     ending = "It stopped at the end of its turn." if has_stopped else "It DID NOT END its turn."
     if not is_pretrained:
         ending += " With random weights, that says nothing."
-    print(f"Our export, asked {QUESTION!r} through from_pretrained: {text[:300]!r}. {ending}")
+    print(f"Our export, asked {QUESTION!r} through from_pretrained: {text[:120]!r}. {ending}")
     return has_stopped or not is_pretrained
 
 

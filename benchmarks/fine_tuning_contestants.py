@@ -18,7 +18,6 @@ MODES = {
     "grouped": "group_by_length, which changes the chats that share a step",
     "rebalanced": "batch_rebalance: each step's chats are sorted and cut into micro-batches of like cost",
     "padding-free": "each micro-batch is one row",
-    "singly": "one chat at a time, so there is no padding either",
     "packing": "TRL's rows of 1,024 tokens, so a step has only about as many chats",
 }
 PEERS = [f"{library}-{mode}" for library in ("hf", "trl") for mode in MODES if (library, mode) != ("hf", "packing")]
@@ -135,13 +134,13 @@ def peer_settings(job: Job, library: str, mode: str) -> dict[str, Any]:
         "report_to": [],
         "disable_tqdm": True,
     }
-    micro = {"defaults": min(8, job.batch), "singly": 1}.get(mode, job.micro_chats)
+    micro = 8 if mode == "defaults" else job.micro_chats
     rounds = job.batch // micro
     if mode != "defaults":
         settings["gradient_checkpointing"] = False
     if mode == "rebalanced":
         settings["train_sampling_strategy"] = "batch_rebalance"
-        rounds = max(2, rounds)  # with one, it would have nothing to balance
+        rounds = min(2 * rounds, job.batch)  # it saves padding only by cutting a step
         micro = job.batch // rounds
     if mode == "padding-free" and library == "trl":
         settings["padding_free"] = True
@@ -164,6 +163,7 @@ def grouped(examples: list[Any], batch: int) -> list[Any]:
 
 
 def run_peer(job: Job, name: str) -> dict[str, Any]:
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]  # Accelerate would import it, at the peer's cost
     library, mode = name.split("-", 1)
     settings = peer_settings(job, library, mode)
     examples = job.examples()
@@ -190,6 +190,10 @@ def run_peer(job: Job, name: str) -> dict[str, Any]:
             collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=attention != "sdpa")
         trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), collator, examples)
 
+    if mode == "rebalanced":
+        sampler = trainer._get_train_sampler()
+        sampler.shuffle = False  # so that it takes the others' steps
+        trainer._get_train_sampler = lambda *_: sampler
     figures = train_peer(trainer, job, tokenizer.pad_token_id)
     model.save_pretrained(job.weights(name))
     return figures

@@ -24,15 +24,15 @@ def test_every_contest_of_the_speed_benchmark_ends_at_one_loss():
 @pytest.mark.slow
 @pytest.mark.full
 def test_fine_tuning_contestants_that_take_the_same_steps_end_at_one_loss():
-    names = ["scaletrain", "hf-singly", "trl-defaults", "trl-padding-free", "hf-grouped", "hf-rebalanced"]
-    tiny = ["--model", "tiny", "--steps", "2", "--precision", "fp32", "--rate", "0.01"]
+    names = ["scaletrain", "hf-padding-free", "trl-defaults", "trl-padding-free", "hf-rebalanced", "hf-grouped"]
+    tiny = ["--model", "tiny", "--steps", "2", "--precision", "fp32", "--rate", "0.003"]
     words = [sys.executable, ROOT / "benchmarks/fine_tuning.py", *tiny, "--contestants", ",".join(names)]
     result = subprocess.run(words, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0 and "LEAKS" not in result.stdout, result.stdout + result.stderr
-    losses = {name: float(re.search(rf"(?m)^{name}  .* ([\d.]+) *$", result.stdout)[1]) for name in names}
+    losses = {name: float(re.search(rf"(?m)^{name}  .* (\d+\.\d{{4}})", result.stdout)[1]) for name in names}
     start = float(re.search(r"starts at (\d+\.\d+)", result.stdout)[1])
     assert max(losses.values()) < start - 0.1
-    assert [losses[name] for name in names[1:4]] == pytest.approx([losses["scaletrain"]] * 3, abs=3e-4)
+    assert [losses[name] for name in names[1:5]] == pytest.approx([losses["scaletrain"]] * 4, abs=3e-4)
 
 
 @pytest.mark.slow

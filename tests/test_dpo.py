@@ -135,6 +135,28 @@ def test_same_weights_and_metrics(ranks, tmp_path, files, backend, shape, pack):
     assert_parity(tmp_path, *plain_models(files, shape))
 
 
+@pytest.mark.parametrize(("backend", "recompute"), thinned([(b, r) for b in BACKENDS for r in (False, True)], []))
+def test_with_activation_offload(ranks, tmp_path, files, backend, recompute):
+    changes = {"activation_offload": True, "activation_checkpointing": recompute}
+    ranks(2).run(train, files, tmp_path, "llama", backend, {"pack": True}, **changes)
+    assert_parity(tmp_path, *plain_models(files, "llama"))
+
+
+def test_after_chats_the_export_stops_at_the_end_of_a_turn(ranks, tmp_path, files):
+    tokenizer = transformers.ByT5Tokenizer(extra_ids=0, additional_special_tokens=["<|im_end|>"])
+    tokenizer.save_pretrained(tmp_path / "base")
+    plain_models(files, "llama")[0].save_pretrained(tmp_path / "base")
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    chats = [{key: [{"role": role, "content": pair[key]}] for key, role in roles.items()} for pair in PAIRS["train"]]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    arguments = {"data": str(tmp_path / "chats.jsonl"), "validation_data": None, "chat_template": "chatml"}
+    (metrics,) = ranks(1).run(train, tmp_path, tmp_path / "run", "base", "ddp", arguments | {"max_length": 128})
+    assert metrics["lm/margin"] > 0
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path / "out/lm").eos_token_id
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in stops
+
+
 def test_it_resumes_on_other_backends_and_stores_no_reference(ranks, tmp_path, files):
     run = tmp_path / "run"
     for size, backend, stop in [(2, "zero3", 1), (1, "ddp", 2), (2, "fsdp", 4)]:
