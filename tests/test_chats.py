@@ -209,6 +209,40 @@ def test_a_pair_of_chats_trains_on_the_answers_that_differ(tmp_path, row):
         assert trained_texts(tokenizer, example) == [chat[-1]["content"] + "<|eot_id|>"]
 
 
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+SYSTEM, QUESTION = turn("system", "Be brief."), turn("user", "Its colour?")
+BLUE, BLACK = turn("assistant", "It is blue"), turn("assistant", "It is black")
+SIDES = {"chosen": "It is blue", "rejected": "It is black"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "Be brief.", "prompt": "Its colour?", **SIDES},
+        {"system": "Be brief.", "question": "Its colour?", **SIDES},
+        {"system": "Be brief.", "input": "Its colour?", **SIDES},
+        {"prompt": [SYSTEM, QUESTION], "chosen": [QUESTION, BLUE], "rejected": [QUESTION, BLACK]},
+    ],
+)
+def test_no_part_of_a_pairs_prompt_is_dropped(tmp_path, row):
+    tokenizer = tokenizer_of("bytes", "chatml")
+    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
+    (pair,) = open_pairs(tmp_path / "a.parquet", tokenizer, 99)
+    for example, answer in zip(pair, (BLUE, BLACK), strict=True):
+        assert example[0].tolist() == tokenizer.apply_chat_template([SYSTEM, QUESTION, answer], return_dict=False)
+        assert trained_texts(tokenizer, example) == [answer["content"] + "<|im_end|>"]
+
+
+@pytest.mark.parametrize("rejected", ["It is black", [SYSTEM, QUESTION, BLACK], [turn("user", "Colour?"), BLACK]])
+def test_a_pair_whose_sides_differ_before_the_answers_is_refused(tmp_path, rejected):
+    row = {"prompt": "Its colour?", "chosen": [QUESTION, BLUE], "rejected": rejected}
+    with pytest.raises(st.UsageError, match=r"a\.jsonl, line 1: .* differ before their answers"):
+        open_pairs(write_rows(tmp_path / "a.jsonl", [row]), tokenizer_of("bytes", "chatml"), 99)
+
+
 def test_pairs_of_strings(tmp_path, caplog):
     rows = [
         {"prompt": "It is", "chosen": " blue", "rejected": " black"},

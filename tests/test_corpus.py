@@ -199,6 +199,33 @@ def test_held_out_files_are_never_trained_on_silently(tmp_path, caplog):
     assert "test.jsonl, which is named like held-out data" in caplog.text
 
 
+def test_the_split_that_is_suggested_suits_its_use(tmp_path):
+    for name in ("test_sft", "train_sft"):
+        write_rows(tmp_path / f"data/{name}-00000-of-00001.jsonl", ROWS[:2])
+    for split, suggested in [("train", "train_sft"), ("validation", "test_sft")]:
+        with pytest.raises(st.UsageError, match=f'as in "{tmp_path}:{suggested}"'):
+            opened(tmp_path, split=split)
+
+
+def test_files_that_are_in_no_split_get_a_warning(tmp_path, caplog):
+    write_rows(tmp_path / "how-to-train-a-dog.jsonl", ROWS[:2])
+    opened(tmp_path)
+    assert "are not read" not in caplog.text
+    write_rows(tmp_path / "cats.jsonl", ROWS[2:4])
+    assert opened(tmp_path) == examples_of(ROWS[:2])
+    assert "1 file(s) are in none and are not read, such as cats.jsonl" in caplog.text
+
+
+def test_a_subfolder_may_be_named_like_a_file(tmp_path):
+    write_rows(tmp_path / "table.json/part-0.json", ROWS[:2])
+    assert opened(tmp_path) == examples_of(ROWS[:2])
+
+
+def test_a_row_with_a_prompt_and_a_text_is_told_both_ways_out(tmp_path):
+    with pytest.raises(st.UsageError, match=r'line 1: has both "prompt" and "text". Remove .* or rename'):
+        opened(write_rows(tmp_path / "a.jsonl", [{"prompt": "Write a story.", "text": "Once"}]))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [

@@ -24,7 +24,7 @@ from scaletrain.recipes.corpus.tokenizer import end_of_turn_ids, tokenizer_diges
 
 log = logging.getLogger("scaletrain")
 
-_FORMAT = 2  # raise it with any change to the cache's files, or to the tokens that a row gives
+_FORMAT = 3  # raise it with any change to the cache's files, or to the tokens that a row gives
 _QUIET_SECONDS = 30  # between the progress lines of a log file
 _PROBLEMS = {
     "hidden_chat": 'hold a chat, but are read as text. For the chat, remove "text", or "prompt" and "completion".',

@@ -15,7 +15,7 @@ Message = dict[str, Any]
 
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _COLUMNS = {"text", "prompt", "completion", "chosen", "rejected", "system", "tools", *_CHAT_KEYS}
-_COLUMNS |= {"instruction", "input", "context", "output", "response", "history"}
+_COLUMNS |= {"instruction", "input", "context", "output", "response", "history", "question"}
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
@@ -132,6 +132,11 @@ def _records(fields: Fields, where: str) -> list[Record]:
         if not isinstance(output, str):
             raise _BadRow('has an "instruction", so it needs a string under "output".')
         return [_chat(fields, [], _alpaca_prompt(fields) + _messages(output, "assistant"), where)]
+    if isinstance(fields.get("text"), str) and isinstance(prompt, str):
+        raise _BadRow(
+            'has both "prompt" and "text". Remove "prompt" to train on the text alone, or rename "text" to '
+            '"completion" to train on it after the prompt.'
+        )
     raise _BadRow(
         'needs a string under "text", or under both "prompt" and "completion"; or a chat under "messages" or '
         '"conversations"; or "instruction" and "output".'
@@ -146,6 +151,11 @@ def _sides(fields: Fields, where: str) -> list[Record]:
     prompt = fields.get("prompt")
     if prompt is None:
         prompt = _chat_prompt(fields)
+    if prompt is None:
+        parts = [fields.get(key) for key in ("question", "input", "context")]
+        prompt = "\n\n".join(part for part in parts if part and isinstance(part, str)) or None
+    if isinstance(prompt, str) and "system" in fields:  # only a chat has a place for it
+        prompt = _messages(prompt, "user")
     if isinstance(chosen, str) and isinstance(rejected, str) and isinstance(prompt, str | None):
         if prompt is None:
             prompt = _shared_words(chosen, rejected)
@@ -156,12 +166,25 @@ def _sides(fields: Fields, where: str) -> list[Record]:
     chosen = _messages(chosen, "assistant")
     rejected = _messages(rejected, "assistant")
     shared = shared_length(chosen[:-1], rejected[:-1])
-    context = chosen[:shared]
-    if not any(message["role"] == "user" for message in context):  # or else "prompt" only repeats the chats' start
-        if prompt is None:
-            raise _BadRow('needs a "prompt", or the same first messages in "chosen" and "rejected".')
-        context = _messages(prompt, "user") + context
-    return [_chat(fields, context, side[shared:], where) for side in (chosen, rejected)]
+    answers = [chosen[shared:], rejected[shared:]]
+    context = _pair_context(prompt, chosen[:shared], answers)
+    return [_chat(fields, context, answer, where) for answer in answers]
+
+
+def _pair_context(prompt: Any, shared: list[Message], answers: list[list[Message]]) -> list[Message]:
+    """The messages before both answers. `shared` are those that "chosen" and "rejected" both begin with."""
+    if any(message["role"] == "user" for message in shared):  # "prompt" repeats them, and may go further back
+        if isinstance(prompt, list) and _messages(prompt, "user")[-len(shared) :] == shared:
+            return _messages(prompt, "user")
+        return shared
+    if prompt is None:
+        raise _BadRow('needs a "prompt", or the same first messages in "chosen" and "rejected".')
+    if any(answer and answer[0]["role"] != "assistant" for answer in answers):
+        raise _BadRow(
+            '"chosen" and "rejected" differ before their answers. Give both the same first messages, or leave those '
+            'to "prompt".'
+        )
+    return _messages(prompt, "user") + shared
 
 
 def _chat_prompt(fields: Fields) -> list[Message] | None:

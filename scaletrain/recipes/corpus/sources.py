@@ -90,7 +90,7 @@ def _folder(folder: Path, split: str, named: bool) -> list[Path]:
     if split not in splits:
         raise st.UsageError(
             f"{folder} has no split {split!r}, only: {', '.join(splits)}. Name one, as in "
-            f'"{folder}:{next(iter(splits))}", or choose the files with a glob.'
+            f'"{folder}:{_likeliest(list(splits), split)}", or choose the files with a glob.'
         )
     files = splits[split]
     others = set(_data_files(folder)) - set(files)
@@ -102,10 +102,17 @@ def _folder(folder: Path, split: str, named: bool) -> list[Path]:
     return files
 
 
+def _likeliest(names: list[str], wanted: str) -> str:
+    """The split to suggest: a held-out one for validation, and another for training, where there is one."""
+    alike = [name for name in names if bool(_HELD_OUT.search(name)) == bool(_HELD_OUT.search(wanted))]
+    return (alike or names)[0]
+
+
 def _data_files(folder: Path) -> list[Path]:
     pattern = os.path.join(glob.escape(os.path.abspath(folder)), "**")
     files = sorted(Path(match) for match in glob.glob(pattern, recursive=True))
-    return [file for file in files if _suffix(file) in _FORMATS and not _NOT_DATA.fullmatch(file.name)]
+    named_as_data = [file for file in files if _suffix(file) in _FORMATS and not _NOT_DATA.fullmatch(file.name)]
+    return [file for file in named_as_data if not file.is_dir()]  # Spark writes a table as a folder "name.parquet"
 
 
 def _splits(folder: Path) -> dict[str, list[Path]]:
@@ -135,7 +142,8 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
     if not files:
         return {}
     base = glob.escape(str(folder))
-    patterns = _patterns_in_card(folder) or get_data_patterns(base)
+    declared = _patterns_in_card(folder)
+    patterns = declared or get_data_patterns(base)
     if patterns == {"train": ["**"]}:
         return {_WHOLE: files}
     splits = {}
@@ -146,7 +154,24 @@ def _splits_by_name(folder: Path) -> dict[str, list[Path]]:
         found = [file for file in files if file in matches]
         if found:
             splits[str(split)] = found
+    if not declared:
+        _warn_of_strays(folder, files, splits)
     return splits
+
+
+def _warn_of_strays(folder: Path, files: list[Path], splits: dict[str, list[Path]]) -> None:
+    """One file such as "how-to-train-a-dog.txt" makes a split, and hides all the others."""
+    in_splits = {file for own in splits.values() for file in own}
+    formats = set(map(format_of, in_splits))
+    strays = [file for file in files if file not in in_splits and format_of(file) in formats]
+    if strays:
+        log.warning(
+            "%s has splits by its files' names, and %d file(s) are in none and are not read, such as %s. "
+            "To read them, choose the files with a glob.",
+            folder,
+            len(strays),
+            strays[0].relative_to(folder),
+        )
 
 
 def _patterns_in_card(folder: Path) -> dict[str, list[str]] | None:
