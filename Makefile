@@ -67,6 +67,10 @@ benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/save_stall.py
 	$(BIN)/python benchmarks/manifest_scale.py
 	$(BIN)/python benchmarks/muon.py
+	$(BIN)/python benchmarks/loss_memory.py
+	$(BIN)/python benchmarks/corpus_memory.py
+	$(BIN)/python benchmarks/mixtures.py
+	$(BIN)/python benchmarks/fine_tuning.py
 
 .venv/.recipes .venv/.benchmarks .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -193,3 +193,8 @@ def test_lora_across_a_resume(ranks, tmp_path, files, backend):
 def test_beta_must_be_positive(beta):
     with pytest.raises(st.UsageError, match="beta must be above 0"):
         DPO(beta=beta)
+
+
+def test_random_adapters_are_refused_since_the_reference_would_get_others():
+    with pytest.raises(st.UsageError, match="init_lora_weights"):
+        DPO(lora={"init_lora_weights": False})

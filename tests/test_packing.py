@@ -15,6 +15,7 @@ from harness import distance, rows, weights
 from ranks import BACKENDS, ENGINES
 from scaletrain.recipes.causal_lm import CausalLM
 from scaletrain.recipes.language.attention import Documents
+from scaletrain.recipes.language.head import Head
 from scaletrain.recipes.language.probe import probe
 
 SMALL = {"vocab_size": 384, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
@@ -183,7 +184,7 @@ def test_a_model_that_leaks_is_refused_if_asked_to_pack_and_padded_otherwise(ran
 def test_the_probe_finds_the_leaks_and_leaves_the_random_numbers_alone(family):
     config = blank(family).config
     before = torch.get_rng_state()
-    findings = probe(lambda: AutoModelForCausalLM.from_config(config))
+    findings = probe(lambda: AutoModelForCausalLM.from_config(config), 48)
     assert torch.equal(torch.get_rng_state(), before)
     assert findings.head_problem is None
     assert (findings.packing_problem is not None) == (family in LEAKING)
@@ -196,7 +197,7 @@ def test_the_probe_finds_positions_that_are_ignored_and_logits_that_are_changed(
             output.logits = output.logits.clamp(max=2.0)
             return output
 
-    findings = probe(lambda: Careless(blank("gpt2").config))
+    findings = probe(lambda: Careless(blank("gpt2").config), 48)
     assert "leak" in findings.packing_problem
     assert findings.head_problem == "changes its logits after its head"
 
@@ -247,6 +248,44 @@ def test_a_subclass_of_the_released_recipe_trains_as_it_did(tmp_path):
     longer.write_text('{"prompt": "left out", "completion": "x"}\n' + (tmp_path / "pairs.jsonl").read_text())
     st.train(config_for(tmp_path, {}, task=None), OwnLoss(**arguments | {"data": str(longer)}))
     assert_trained_as_the_plain_loop(tmp_path, "llama")
+
+
+@pytest.mark.parametrize(("change", "pack"), [("hook", None), ("config", None), ("config", True)])
+def test_what_a_subclass_does_to_the_logits_counts(tmp_path, change, pack):
+    def changed(model):
+        if change == "hook":
+            model.lm_head.register_forward_hook(lambda layer, inputs, logits: logits / 2)
+        else:
+            model.config.final_logit_softcapping = None
+        return model
+
+    class Changing(CausalLM):
+        def build(self):
+            return changed(super().build())
+
+    st.train(config_for(tmp_path, {}, task=None, steps=1), Changing(**task_args(tmp_path, "gemma2"), pack=pack))
+    assert rows(tmp_path / "run")[0]["lm/loss"] == pytest.approx(plain_loss(changed(blank("gemma2"))).item(), rel=1e-5)
+
+
+def test_a_rotary_embedding_that_follows_the_longest_document_is_a_leak():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    config = blank("llama", rope_parameters=rope | {"original_max_position_embeddings": 16}).config
+    short, long = (probe(lambda: AutoModelForCausalLM.from_config(config), length) for length in (17, 18))
+    assert short.packing_problem is None
+    assert "one of over 16 tokens" in long.packing_problem
+
+
+def test_a_word_under_a_scales_key_is_no_scale():
+    assert Head.from_config(AutoConfig.for_model("mpt", logit_scale="inv_sqrt_d_model")) == Head(1.0, None)
+
+
+def test_validating_on_training_files_is_pointed_out(ranks, tmp_path):
+    arguments = task_args(tmp_path, "llama")
+    ranks(1).run(st.train, config_for(tmp_path, arguments, steps=1))
+    assert "pairs.jsonl, which is trained on" in ranks(1).output
+    (tmp_path / "other.txt").write_text("Held out.")
+    ranks(1).run(st.train, config_for(tmp_path, arguments | {"validation_data": str(tmp_path / "other.txt")}))
+    assert "which is trained on" not in ranks(1).output
 
 
 def test_a_model_of_the_tasks_own_is_never_given_packed_rows_unprepared(tmp_path):

@@ -39,9 +39,11 @@ class CausalLM(st.Task):
     ) -> None:
         if max_length < 2 or lora_rank < 0:
             raise st.UsageError("task_args: max_length must be 2 or more, and lora_rank 0 or more.")
+        own_model = False
         if pack is None and type(self) is not CausalLM:
             log.info("Examples are padded, as a subclass may expect. If it takes packed ones, give it pack=True.")
             pack = False
+            own_model = (type(self).build, type(self).models) != (CausalLM.build, CausalLM.models)
         self.name = model
         self.files = data
         self.max_length = max_length
@@ -55,7 +57,7 @@ class CausalLM(st.Task):
         self.lm = LanguageModel(model, lora_rank, lora, quantize)
         self.pretrained = self.lm.pretrained
         self.tokenizer = open_tokenizer(model, chat_template)
-        self.batcher = Batcher(self.lm, pack)
+        self.batcher = Batcher(self.lm, max_length, pack, own_model=own_model)
 
     def build(self) -> Any:
         model = self.lm.build()

@@ -33,6 +33,8 @@ class DPO(st.Task):
     ) -> None:
         if not 0 < beta < torch.inf:
             raise st.UsageError(f"task_args.beta must be above 0, such as 0.1, not {beta}.")
+        if lora and lora.get("init_lora_weights") is False:
+            raise st.UsageError("Remove task_args.lora.init_lora_weights: random adapters would change the reference.")
         self.beta = beta
         self.files = data
         self.validation_files = validation_data
@@ -41,7 +43,7 @@ class DPO(st.Task):
         self.is_chat = False  # until the data has been read
         self.lm = LanguageModel(model, lora_rank, lora, quantize)
         self.tokenizer = open_tokenizer(model, chat_template)
-        self.batcher = Batcher(self.lm, pack)
+        self.batcher = Batcher(self.lm, max_length, pack, dropout=False)
 
     def build(self) -> Any:
         module = self.lm.build()

@@ -39,7 +39,8 @@ class CachedTokens:
 
 
 class _Dataset:
-    def __init__(self, source: CachedTokens | TokenFiles, tokenizer: Any, is_chat: bool) -> None:
+    def __init__(self, files: list[Path], source: CachedTokens | TokenFiles, tokenizer: Any, is_chat: bool) -> None:
+        self.files = files
         self._source = source
         self._tokenizer = tokenizer
         self.is_chat = is_chat

@@ -39,7 +39,7 @@ def open_corpus(
     files = _files(data, split, max_length)
     name = _name(data)
     if not any(format_of(file) == "tokens" for file in files):
-        return Corpus(*_tokenized(name, files, tokenizer, max_length, Cache(cache_dir), paired=False))
+        return Corpus(files, *_tokenized(name, files, tokenizer, max_length, Cache(cache_dir), paired=False))
     if not all(format_of(file) == "tokens" for file in files):
         raise st.UsageError(f"{name} has both token files and text. Name one kind, or make them a mixture's sources.")
     try:
@@ -49,7 +49,7 @@ def open_corpus(
     if not len(source):
         raise st.UsageError(f"{name} holds fewer than two tokens.")
     log.info("%s", f"{name}: {len(source):,} examples from {source.tokens:,} tokens.")
-    return Corpus(source, tokenizer, is_chat=False)
+    return Corpus(files, source, tokenizer, is_chat=False)
 
 
 def open_pairs(
@@ -57,7 +57,7 @@ def open_pairs(
 ) -> Pairs:
     """The "chosen" and "rejected" rows in `data`, by default pairs that are made from Python's reference text."""
     files = _files(data, split, max_length)
-    return Pairs(*_tokenized(_name(data), files, tokenizer, max_length, Cache(cache_dir), paired=True))
+    return Pairs(files, *_tokenized(_name(data), files, tokenizer, max_length, Cache(cache_dir), paired=True))
 
 
 def _files(data: Data | None, split: str, max_length: int) -> list[Path]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import scaletrain as st
 from scaletrain.recipes.language.attention import separate_documents, separates_documents
 from scaletrain.recipes.language.collating import Batch, Example, model_inputs, packed, padded, sums_by_example
-from scaletrain.recipes.language.head import full_cross_entropy
+from scaletrain.recipes.language.head import Head, full_cross_entropy
 from scaletrain.recipes.language.model import LanguageModel
 from scaletrain.recipes.language.probe import Findings, probe
 
@@ -22,13 +22,30 @@ _FULL_ENOUGH = 0.99
 
 
 class Batcher:
-    """Micro-batches for `lm`, and losses on them. With `pack` None, it packs if that changes nothing but the speed."""
+    """Micro-batches for `lm`, and losses on them.
 
-    def __init__(self, lm: LanguageModel, pack: bool | None = None) -> None:
+    Args:
+        pack: None packs if that changes nothing but the speed.
+        own_model: The task builds the model in its own way, which may change the logits, so the loss uses them all.
+        dropout: False says that the task runs the model in eval mode.
+    """
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        max_length: int,
+        pack: bool | None = None,
+        *,
+        own_model: bool = False,
+        dropout: bool = True,
+    ) -> None:
         if not isinstance(pack, bool | None):
             raise st.UsageError(f"task_args.pack is {pack!r}. Give true or false, or leave it out.")
         self._lm = lm
+        self._max_length = max_length
         self._wanted = pack
+        self._own_model = own_model
+        self._dropout = dropout
         self._said_full_logits = False
 
     def look_at(self, examples: Any) -> None:
@@ -53,7 +70,7 @@ class Batcher:
         if findings.packing_problem:
             log.warning("Examples are padded, not packed, because %s %s.", name, findings.packing_problem)
             return False
-        if not self._wanted and (findings.has_dropout or self._has_lora_dropout()):
+        if not self._wanted and self._has_dropout():
             log.info(
                 "Examples are padded, since packing would draw other dropout masks. task_args.pack=true is faster."
             )
@@ -87,18 +104,23 @@ class Batcher:
 
     @cached_property
     def _findings(self) -> Findings:
-        return probe(self._lm.pretrained.blank)
+        return probe(self._lm.pretrained.blank, self._max_length)
 
-    def _has_lora_dropout(self) -> bool:
-        return self._lm.has_lora and bool(self._lm.lora.get("lora_dropout"))
+    def _has_dropout(self) -> bool:
+        in_adapters = bool(self._lm.lora.get("lora_dropout"))
+        return self._dropout and (self._findings.has_dropout or in_adapters)
 
     def _changed_head(self, module: Any) -> str | None:
         """The probe has seen the plain model. A task may have built more around it."""
+        if self._own_model:
+            return "is built by a subclass. If that leaves the logits alone, give pack as true or false"
         model = _without_adapters(module)
         if type(model).forward is not self._findings.kind.forward:
             return "is inside a module of the task's own"
         if type(model.get_output_embeddings()).forward is not nn.Linear.forward:
             return "has a head that is no plain linear layer, as under an adapter"
+        if Head.from_config(model.config) != self._findings.head:
+            return "has another scale or soft cap than its stored config"
         return None
 
     @torch.compiler.disable

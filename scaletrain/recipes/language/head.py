@@ -21,9 +21,9 @@ class Head:
     def from_config(cls, config: Any) -> "Head":
         """By the keys of Gemma, Cohere, Granite and Falcon-H1. The probe checks the result against the model."""
         text = config.get_text_config()
-        scale = getattr(text, "logit_scale", None) or getattr(text, "lm_head_multiplier", None) or 1.0
-        scale /= getattr(text, "logits_scaling", None) or 1.0
-        return cls(scale, getattr(text, "final_logit_softcapping", None))
+        scale = _number(text, "logit_scale") or _number(text, "lm_head_multiplier") or 1.0
+        scale /= _number(text, "logits_scaling") or 1.0
+        return cls(scale, _number(text, "final_logit_softcapping"))
 
     @torch.compiler.disable
     def cross_entropy(self, model: Any, inputs: dict[str, Any], labels: Tensor, reduction: Any) -> Tensor:
@@ -58,3 +58,11 @@ def full_cross_entropy(model: Any, inputs: dict[str, Any], labels: Tensor, reduc
     if reduction == "none":
         return losses.view_as(labels)
     return losses
+
+
+def _number(config: Any, key: str) -> float | None:
+    """Some families have a word under the same key."""
+    value = getattr(config, key, None)
+    if isinstance(value, int | float) and value:
+        return float(value)
+    return None

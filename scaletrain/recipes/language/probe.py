@@ -35,7 +35,7 @@ class Findings:
     has_dropout: bool
 
 
-def probe(blank: Callable[[], Any]) -> Findings:
+def probe(blank: Callable[[], Any], max_length: int) -> Findings:
     """Test the model that `blank` builds. It draws nothing from the run's random numbers."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
@@ -55,14 +55,28 @@ def probe(blank: Callable[[], Any]) -> Findings:
             kind=type(model),
             head=head,
             head_problem=_head_problem(model, head, padded(examples), expected),
-            packing_problem=_packing_problem(model, packed(examples), expected),
+            packing_problem=_problem_of_long_rows(model.config, max_length)
+            or _packing_problem(model, packed(examples), expected),
             has_dropout=not torch.allclose(with_dropout, expected, rtol=0, atol=_ROUNDING),
         )
 
 
-def _packing_problem(model: Any, batch: Batch, expected: Tensor) -> str | None:
-    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):  # it shows only after 8,192 tokens
+def _problem_of_long_rows(config: Any, max_length: int) -> str | None:
+    """These show only after thousands of tokens, so they are looked up instead of tested."""
+    text = config.get_text_config()
+    if getattr(text, "attn_temperature_tuning", False):
         return "leaks between packed documents: it scales its attention by a token's place in the whole row"
+    rope = getattr(text, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings") or getattr(text, "original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and max_length - 1 > switch:  # an example's last token is no input
+        return (
+            f"leaks between documents: one of over {switch:,} tokens changes the rotary embedding of its whole "
+            "micro-batch, padded too. A lower max_length avoids that, and so does micro_batch_size 1"
+        )
+    return None
+
+
+def _packing_problem(model: Any, batch: Batch, expected: Tensor) -> str | None:
     try:
         separate_documents(model)
         difference = (_losses(model, batch) - expected).abs().max()

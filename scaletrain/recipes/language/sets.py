@@ -1,6 +1,7 @@
 """Opens what `task_args.data` names: one corpus, or a mixture of several."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import scaletrain as st
 from scaletrain.recipes.corpus import Corpus, open_corpus
 from scaletrain.recipes.texts import Document
+
+log = logging.getLogger("scaletrain")
 
 Files = str | list[str] | dict[str, str | list[str]]  # a dict names the sources of a mixture
 
@@ -35,6 +38,7 @@ class Corpora:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._cache_dir = cache_dir
+        self._training_files: set[Path] = set()
         self._loss_by_source = loss_by_source
 
     def open(
@@ -62,4 +66,15 @@ class Corpora:
     def _corpus(self, files: str | list[str] | None, split: str) -> Corpus:
         corpus = open_corpus(files, self._tokenizer, self._max_length, self._cache_dir, split=split)
         self.has_chats |= corpus.is_chat
+        self._note_files(corpus.files, split)
         return corpus
+
+    def _note_files(self, files: list[Path], split: str) -> None:
+        paths = {file.resolve() for file in files}
+        if split == "train":
+            self._training_files |= paths
+        elif paths & self._training_files:
+            log.warning(
+                "task_args.validation_data includes %s, which is trained on. To hold out a share, set validation_split.",
+                min(paths & self._training_files),
+            )
