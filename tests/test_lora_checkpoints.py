@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import shutil
+import tempfile
 from functools import partial
 
 import lora_jobs as jobs
@@ -185,6 +187,64 @@ def test_a_frozen_tensor_that_the_task_writes_to_is_stored_from_then_on(ranks, t
     assert torch.equal(loaded(run)[f"lm/{NORM}"], plain.get_parameter(NORM))
 
 
+def with_a_later_builder_that_writes(base):
+    module = jobs.blank()
+
+    def build_other():
+        module.get_parameter(NORM).detach()[-1] += 1
+        return torch.nn.Linear(1, 1)
+
+    return {"lm": st.Model(module, weights=base), "other": st.Model(build_other, frozen=True)}
+
+
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero2", "zero3"], ["zero3"]))
+def test_a_write_between_the_loading_and_the_first_step_is_stored(ranks, tmp_path, base, backend):
+    ranks(2).run(tune, tmp_path / "run", 1, with_a_later_builder_that_writes, base, backend=backend)
+    plain = jobs.with_lora(jobs.open_model(base))
+    assert stored_weights(tmp_path / "run") == {*jobs.trainable(plain), f"lm/{NORM}"}
+    plain.get_parameter(NORM)[-1] += 1
+    assert torch.equal(loaded(tmp_path / "run")[f"lm/{NORM}"], plain.get_parameter(NORM))
+
+
+def test_a_file_that_changes_before_the_first_step_is_not_relied_on(tmp_path, base):
+    def build_other():
+        change_one_element(base)
+        return torch.nn.Linear(1, 1)
+
+    plain = expected(shutil.copytree(base, tmp_path / "original"), 1)
+    tune(tmp_path / "run", 1, lambda: {"lm": from_path(base), "other": st.Model(build_other, frozen=True)})
+    assert distance(loaded(tmp_path / "run"), whole(plain)) < 1e-5
+
+
+def test_a_base_in_a_temporary_folder_is_stored_unless_told_otherwise(tmp_path, base, capsys):
+    with tempfile.TemporaryDirectory() as folder:
+        staged = shutil.copytree(base, f"{folder}/base")
+        tune(tmp_path / "run", 1, from_path, staged)
+        assert f"lies in the temporary folder {folder}" in "".join(capsys.readouterr())
+        tune(tmp_path / "small", 1, from_path, staged, checkpoint={"include_base": False})
+    plain = expected(base, 1)
+    assert distance(loaded(tmp_path / "run"), whole(plain)) < 1e-5
+    assert stored_weights(tmp_path / "small") == jobs.trainable(plain).keys()
+    assert distance(loaded(tmp_path / "small", base=base), whole(plain)) < 1e-5
+
+
+def test_a_base_that_has_moved_with_its_run_is_found(tmp_path):
+    tune(tmp_path / "project/runs/a", 1, from_path, jobs.save_base(tmp_path / "project/base"))
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    assert distance(loaded(moved / "runs/a"), whole(expected(moved / "base", 1))) < 1e-5
+
+
+def test_a_name_that_only_contains_lora_is_no_adapter(tmp_path):
+    def build():
+        module = jobs.llama()
+        module.flora_scale = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+        return module
+
+    torch.save(build().state_dict(), tmp_path / "base.pt")
+    tune(tmp_path / "run", 1, lambda: st.Model(build, weights=tmp_path / "base.pt"))
+    assert "base" not in manifest(tmp_path / "run")
+
+
 def with_the_norm_thawed(base):
     module = jobs.blank()
     module.get_parameter(NORM).requires_grad = True
@@ -299,14 +359,63 @@ def test_a_teacher_shares_the_base(ranks, tmp_path, base, backend):
     assert distance(weights(tmp_path / "run"), weights(tmp_path / "whole")) < 1e-5
 
 
-def test_an_export_never_replaces_the_base(tmp_path, capsys):
-    base = jobs.save_base(tmp_path / "out/lm")
+@pytest.mark.parametrize("how", ["read from there", "linked to there", "moved there"])
+def test_an_export_never_replaces_the_base(tmp_path, capsys, how):
+    place = tmp_path / "out/lm"
+    base = jobs.save_base(place)
+    if how == "linked to there":
+        base = shutil.copytree(place, tmp_path / "base", copy_function=os.symlink)
+    elif how == "moved there":
+        base = place.rename(tmp_path / "base")
     tune(tmp_path / "run", 1, from_recipe, base)
     saved = loaded(tmp_path / "run")
+    if how == "moved there":
+        base.rename(place)
     for kind in ("--merge", "--adapter"):
         assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), kind, "--overwrite"]) != 0
         assert "is the base model" in capsys.readouterr().err
-    assert distance(loaded(tmp_path / "run"), saved) == 0
+    assert distance(loaded(tmp_path / "run", base=place), saved) == 0
+
+
+def test_an_export_that_is_another_runs_base_is_kept_when_it_is_replaced(tmp_path, base):
+    first, second, out = tmp_path / "first", tmp_path / "second", tmp_path / "out"
+    tune(first, 1, lambda: jobs.open_model(base))
+    assert main(["export", str(first), str(out)]) == 0
+    tune(second, 1, from_path, out / "lm")
+    plain = expected(shutil.copytree(out / "lm", tmp_path / "copy"), 2)
+    assert main(["export", str(first), str(out)]) == 0
+    assert not (out / "lm/.earlier-exports").exists()  # the same weights again
+
+    for steps in (2, 3):
+        tune(first, steps, lambda: jobs.open_model(base))
+        assert main(["export", str(first), str(out)]) == 0
+    (kept,) = (out / "lm/.earlier-exports").iterdir()
+    with pytest.raises(st.UsageError, match=f"set the original aside, in {kept}"):
+        tune(second, 2, from_path, out / "lm")
+    tune(second, 2, from_path, kept)
+    assert distance(loaded(second), whole(plain)) < 1e-5
+
+
+class Rescaling(Tuning):
+    def train_step(self, step):
+        if step.index == 1:
+            for layer in step.models["lm"].modules():
+                if hasattr(layer, "set_scale"):
+                    layer.set_scale("default", 0.5)
+        super().train_step(step)
+
+
+def test_adapters_that_the_task_has_rescaled_are_not_merged_as_they_were_built(tmp_path, base, capsys):
+    tune(tmp_path / "run", 2, from_path, base, task=Rescaling)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--merge"]) != 0
+    assert "or their scale" in capsys.readouterr().err
+
+
+def test_the_folder_of_an_adapter_export_loads_as_any_export_does(tmp_path, base):
+    tune(tmp_path / "run", 1, from_path, base)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--adapter"]) == 0
+    st.load_weights(module := jobs.with_lora(jobs.open_model(base)), tmp_path / "out")
+    assert distance(whole(module), loaded(tmp_path / "run")) == 0
 
 
 def test_a_released_checkpoint_opens_and_resumes_and_becomes_small(tmp_path):

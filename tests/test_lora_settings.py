@@ -184,7 +184,7 @@ def test_each_kind_of_export_supersedes_the_last(tmp_path):
     ("build", "options", "message"),
     [
         (jobs.llama, ["--merge"], "No exported model has peft's adapters"),
-        (lambda: peft.get_peft_model(jobs.llama(), peft.IA3Config()), ["--merge"], "is not LoRA.*merge_and_unload"),
+        (lambda: peft.get_peft_model(jobs.llama(), peft.IA3Config()), ["--merge"], "is not LoRA.*--adapter instead"),
         (jobs.blank, ["--merge", "--optimizer"], "Remove --optimizer"),
         (jobs.blank, ["--adapter", "--format", "pt"], "Remove --format"),
     ],

@@ -26,7 +26,10 @@ class Checkpoint:
         self.path = path
         with self._open(MANIFEST) as file:
             self.manifest: Manifest = decode_manifest(file.read())
-        self.base = BaseReader(self.manifest.base)
+        run_moved = None
+        if self.manifest.origin:
+            run_moved = Path(self.manifest.origin.folder), path.resolve().parent.parent
+        self.base = BaseReader(self.manifest.base, run_moved)
         self._headers: dict[int, TensorFile] = {}
 
     def fill(self, pieces: Iterable[Piece]) -> None:

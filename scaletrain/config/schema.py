@@ -158,8 +158,9 @@ class CheckpointConfig(Section):
     """`false` writes while training waits, and needs no host copy of the state."""
     mirror: PathText | None = None
     """A folder or fsspec URL for a [second copy](checkpoints.md#mirror)."""
-    include_base: bool = False
-    """`true` also stores the [base model under LoRA](lora.md#checkpoints), so that a checkpoint needs no other file."""
+    include_base: bool | None = None
+    """`true` also stores the [base model under LoRA](lora.md#checkpoints), so that a checkpoint needs no other file.
+    Default: only if the base lies in a temporary folder."""
 
     def is_milestone(self, step: int) -> bool:
         return step in self.milestones or is_due(step, self.milestone_every_steps)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +18,7 @@ from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.models import checks
 from scaletrain.models.activation_offload import ActivationOffload
+from scaletrain.models.base.export_files import ExportFiles
 from scaletrain.models.base.origins import Origins, has_lora
 from scaletrain.models.base.quantized import QuantizedWeight, check_quantizing, quantize_blocks
 from scaletrain.models.blocks import checkpoint_in_place, find_blocks, named_classes
@@ -90,7 +90,6 @@ class Models:
         self._resuming = resuming
         self._only_to_compare: set[str] = set()  # the LoRA models whose weights a resume reads for their base
         self.origins = Origins()
-        self.include_base = config.checkpoint.include_base
         self.quantized: dict[str, QuantizedWeight] = {}
         self._compiler: Compiler | None = None
         self.teachers: list[Teacher] = []
@@ -107,8 +106,8 @@ class Models:
         self.sizes = {name: _count_parameters(module, self.quantized_in(name)) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
         self.files = {
-            name: _files(name, self.specs[name], self._unquantized(name), self._pairings.get(name))
-            for name in self.trained
+            name: ExportFiles(_files(name, self.specs[name], self._unquantized(name), self._pairings.get(name)), module)
+            for name, module in self.trained.items()
         }
 
         checks.check_parts(self.parts)
@@ -367,8 +366,8 @@ def _optimizer_names(specs: Mapping[str, Model]) -> list[str]:
     return names
 
 
-def _files(name: str, spec: Model, module: nn.Module, pairing: Pairing | None) -> dict[str, torch.Tensor]:
-    """The files that checkpoints carry for a model's export, as tensors of bytes."""
+def _files(name: str, spec: Model, module: nn.Module, pairing: Pairing | None) -> dict[str, bytes]:
+    """The files that checkpoints carry for a model's export."""
     files = adapter_files(module)
     if pairing:
         files = with_moving_tensors(files, pairing)
@@ -379,7 +378,7 @@ def _files(name: str, spec: Model, module: nn.Module, pairing: Pairing | None) -
             raise UsageError(
                 f"files of the model {name!r}: {file!r} should hold bytes, and not be named as weights are."
             )
-    return {file: torch.from_numpy(np.frombuffer(content, np.uint8).copy()) for file, content in files.items()}
+    return files
 
 
 def _frozen_parameters(models: Mapping[str, nn.Module]) -> list[tuple[str, nn.Module, str]]:

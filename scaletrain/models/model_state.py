@@ -8,6 +8,7 @@ from torch import nn
 from scaletrain.backends import Backend
 from scaletrain.checkpoint.manifest import Manifest
 from scaletrain.checkpoint.tensorfile import DTYPES
+from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import abridge
 from scaletrain.models.base.left_out import LeftOut
@@ -23,7 +24,9 @@ from scaletrain.torch_internals import buffer_table
 class ModelState:
     """Saves and restores the models, and checks between steps that they can still be saved."""
 
-    def __init__(self, models: Models, backend: Backend, buffers: Buffers, flags: Flags, world: World) -> None:
+    def __init__(
+        self, models: Models, backend: Backend, buffers: Buffers, flags: Flags, world: World, config: Config
+    ) -> None:
         self._models = models
         self._backend = backend
         self._buffers = buffers
@@ -33,7 +36,7 @@ class ModelState:
         self._audit = Audit(models, backend, self.fixed, world)
         self._changed_fixed: list[Piece] = []  # as of the last `state_dict`
         quantized = {key: weight for key, weight in models.quantized.items() if key.partition("/")[0] in models.trained}
-        self._base = LeftOut(models.origins, quantized, self._frozen_pieces, world, models.include_base)
+        self._base = LeftOut(models.origins, quantized, self._frozen_pieces, world, config)
 
     def check_after_step(self) -> None:
         self.flags.check_resume()
@@ -48,7 +51,7 @@ class ModelState:
             "keys": keys,
             "base": self._base.choose(),
             "transformers": self._models.pretrained_files,
-            "files": self._models.files,
+            "files": {name: files.present() for name, files in self._models.files.items()},
             "extra_state": {name: module.get_extra_state() for name, module in self._with_extra_state().items()},
             "flags": self.flags.state_dict(),
             "fixed_tensors": [piece.name for piece in self._changed_fixed],

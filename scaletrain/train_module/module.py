@@ -87,7 +87,7 @@ class TrainModule:
         views.refuse_stale_ones(cleanup)
         self.buffers = Buffers(self.models.trained, world)
         flags.start(self.backend)
-        self.model_state = ModelState(self.models, self.backend, self.buffers, flags, world)
+        self.model_state = ModelState(self.models, self.backend, self.buffers, flags, world, config)
 
         scaling = None
         if self.precision == "fp16":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from scaletrain.checkpoint.base.kept_exports import kept_in
 from scaletrain.checkpoint.base.quantization import rounded
 from scaletrain.checkpoint.manifest import BaseTensor
 from scaletrain.checkpoint.tensorfile import DTYPES
@@ -22,10 +23,15 @@ _WAYS_TO_NAME = (
 
 
 class BaseReader:
-    """A fault of the base is a UsageError and never damage, so no checkpoint is set aside for it."""
+    """A fault of the base is a UsageError and never damage, so no checkpoint is set aside for it.
 
-    def __init__(self, tensors: Mapping[str, BaseTensor]) -> None:
+    Args:
+        run_moved: Where the run was at the save, and where it is now. Its base may have moved with it.
+    """
+
+    def __init__(self, tensors: Mapping[str, BaseTensor], run_moved: tuple[Path, Path] | None = None) -> None:
         self._tensors = tensors
+        self._run_moved = run_moved
         self._named: Path | None = None
         self._opened: dict[Path, Tensors] = {}
         self._last: tuple[str, torch.Tensor] | None = None
@@ -63,12 +69,34 @@ class BaseReader:
         parts = [[str(self._find(file, name)), name] for file, name in tensor.parts]
         return tensor.model_copy(update={"parts": parts})
 
-    def files(self) -> set[Path]:
-        """Every file that may be the base's: where it was at the save, and where it has been said to be."""
-        files = {Path(file) for file in recorded_files(self._tensors)}
-        if self._named:
-            files |= {place.parent.resolve() / place.name for file in files for place in self._candidates(file)}
-        return files
+    def read_part(self, key: str, start: int, stop: int) -> torch.Tensor:
+        """The flattened elements from `start` to `stop`, unchecked, so that the rest need not be read."""
+        tensor = self._tensors[key]
+        ranges = []
+        begin = 0
+        for file, name in tensor.parts:
+            part = self._open(Path(file))[name]().reshape(-1)
+            ranges.append(part[max(start - begin, 0) : max(stop - begin, 0)])
+            begin += len(part)
+        return torch.cat(ranges).to(DTYPES[tensor.dtype])
+
+    def is_at(self, file: Path) -> bool:
+        """Whether the base is read from `file`, or was at the save."""
+        recorded = [Path(name) for name in recorded_files(self._tensors)]
+        places = [*recorded, *(place for name in recorded for place in self._candidates(name))]
+        return file.resolve() in {place.resolve() for place in places}
+
+    def is_copied_in(self, file: Path) -> bool:
+        """Whether `file` has some of the base's tensors, and no other values under their names."""
+        if not self._tensors:
+            return False
+        try:
+            stored = self._open(file)
+        except UsageError:  # it holds no weights
+            return False
+        found = [tensor for tensor in self._tensors.values() if all(name in stored for _, name in tensor.parts)]
+        matches = (sha256_of(stored[name]() for _, name in tensor.parts) == tensor.sha256 for tensor in found)
+        return bool(found) and all(matches)
 
     def _find(self, recorded: str, name: str) -> Path:
         candidates = self._candidates(Path(recorded))
@@ -93,12 +121,18 @@ class BaseReader:
         if self._named is None:
             places = [recorded]
             if not recorded.is_file():
-                places = _in_this_hub_cache(recorded)
+                places = [*self._moved_with_the_run(recorded), *_in_this_hub_cache(recorded)]
         elif self._named.is_dir():
             places = [self._named / recorded.name, *sorted(self._named.glob("*.safetensors"))]
         else:
             places = [self._named]
         return [place for place in places if place.is_file()]
+
+    def _moved_with_the_run(self, recorded: Path) -> list[Path]:
+        if self._run_moved is None:
+            return []
+        before, now = self._run_moved
+        return [Path(os.path.normpath(now / os.path.relpath(recorded, before)))]
 
     def _open(self, file: Path) -> Tensors:
         if file.suffix != ".safetensors" and file not in self._opened:
@@ -131,7 +165,14 @@ def other_base(expected: BaseTensor, found_in: str) -> UsageError:
     )
 
 
+def is_in_hub_cache(file: Path) -> bool:
+    return _IN_HUB_CACHE.search(file.as_posix()) is not None
+
+
 def _way_back(recorded: str) -> str:
+    kept = kept_in(Path(recorded).parent)
+    if kept:
+        return f"A later export has set the original aside, in {' or '.join(map(str, kept))}. To use it,"
     match = _IN_HUB_CACHE.search(recorded)
     if not match:
         return "Put the original back, or"

@@ -1,5 +1,6 @@
 """Exports a consolidated checkpoint: plain weight files, written by one CPU process a little at a time."""
 
+import filecmp
 import hashlib
 import json
 import logging
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from scaletrain.checkpoint.base import kept_exports
 from scaletrain.checkpoint.disk import link_or_copy, replacing
 from scaletrain.checkpoint.extra_state import extra_states
 from scaletrain.checkpoint.folder.store import damage_report
@@ -31,7 +33,7 @@ from scaletrain.checkpoint.weights.export_files import (
     write_pt,
     write_safetensors,
 )
-from scaletrain.checkpoint.weights.export_folder import Mark, outdated_files
+from scaletrain.checkpoint.weights.export_folder import Mark, outdated_files, read_mark
 from scaletrain.checkpoint.weights.export_plan import PLAN_FILE, AdapterPlan, ExportPlan, Merged, MergePlan, read_plan
 from scaletrain.checkpoint.weights.merging import merge
 from scaletrain.errors import UsageError, abridge, explained, suggest
@@ -122,8 +124,8 @@ class _ModelExport:
         merged = self._plan.merge or MergePlan(obstacle="the checkpoint is from an earlier release")
         if merged.obstacle:
             raise UsageError(
-                f"Can't merge the adapters of {self._name}: {merged.obstacle}. Export without --merge, and call peft's "
-                "merge_and_unload on the adapter."
+                f"Can't merge the adapters of {self._name}: {merged.obstacle}. Export with --adapter instead, and "
+                "load that with peft."
             )
         self._merged = merged
         self._plan = ExportPlan(texts=merged.texts, weights_name=merged.weights_name)
@@ -191,9 +193,9 @@ class _ModelExport:
         large = [*self._large, *self._links]
         self._outdated = outdated_files(self._folder, self._source, self._small, large, list(self._keys), overwrite)
         # Even `overwrite` must not cost the run the only copy of its base.
-        lost = {path.parent.resolve() / path.name for path in (*self._outdated, *map(self._folder.joinpath, large))}
-        for file in self._checkpoint.base.files():
-            if file in lost:
+        base = self._checkpoint.base
+        for file in filter(Path.exists, (*self._outdated, *map(self._folder.joinpath, large))):
+            if base.is_at(file) or (read_mark(file) is None and base.is_copied_in(file)):
                 raise UsageError(
                     f"{file} is the base model, which the checkpoint needs and doesn't hold. Nothing was written. "
                     "Export to another folder."
@@ -216,12 +218,20 @@ class _ModelExport:
                     link_or_copy(partials[self._links[file]], partials[file])
                 else:
                     self._large[file](partials[file], mark)
+            if kept_exports.is_used(self._folder) and self._changes_weights(partials):
+                kept_exports.set_aside(self._folder)
         for path in self._outdated:
             path.unlink()
         if self._outdated:
             names = [str(path.relative_to(self._folder)) for path in self._outdated]
             log.warning("Removed %s from %s, since this export supersedes them.", abridge(names), self._folder)
         return [self._folder / file for file in files]
+
+    def _changes_weights(self, partials: dict[str, Path]) -> bool:
+        """Whether a weight file in the folder is about to go, or to get other content."""
+        replaced = [file for file in self._large if (self._folder / file).exists()]
+        are_same = (filecmp.cmp(self._folder / file, partials[file], shallow=False) for file in replaced)
+        return bool(self._outdated) or not all(are_same)
 
     def _guess_plan(self) -> ExportPlan:
         if ADAPTER_CONFIG not in self._model.files:

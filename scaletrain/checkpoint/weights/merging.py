@@ -41,6 +41,18 @@ def plan_merge(module: Any) -> MergePlan:
     return _with_head_tied_or_not(base, tensors)
 
 
+def switches(module: Any) -> list[tuple[Any, ...]]:
+    """What a plan depends on and a task may change: each layer's active adapters, and their scales."""
+    if not adapter_configs(module):
+        return []
+    layers = [layer for layer in module.modules() if hasattr(layer, "lora_embedding_A")]
+    return [(list(layer.active_adapters), dict(layer.scaling), _is_bypassed(layer)) for layer in layers]
+
+
+def _is_bypassed(layer: Any) -> bool:
+    return bool(layer.merged or layer.disable_adapters)
+
+
 def _require_lora(module: Any) -> None:
     for name, config in adapter_configs(module).items():
         if config.peft_type != "LORA":
@@ -64,6 +76,8 @@ def _additions(path: str, layer: Any, names: dict[int, str]) -> Iterator[tuple[s
             yield "weight", Addition(kind="rows", b=rows, rows=layer.token_indices[adapter])
     if not hasattr(layer, "lora_embedding_A"):
         return
+    if _is_bypassed(layer):
+        raise _Unmergeable(f"the adapters of {path} are turned off, or merged already")
     for adapter in layer.active_adapters:
         if adapter not in layer.scaling:
             continue

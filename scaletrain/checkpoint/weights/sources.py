@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,9 @@ from scaletrain.checkpoint.folder.layout import step_of
 from scaletrain.checkpoint.folder.store import Store, open_newest
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.weight_files import Tensors
+from scaletrain.checkpoint.weights.adapters import ADAPTER_WEIGHTS, DIFFUSERS_ADAPTER_WEIGHTS
 from scaletrain.checkpoint.weights.conversion import Source, from_library
+from scaletrain.checkpoint.weights.export_folder import read_mark
 from scaletrain.checkpoint.weights.foreign import file_in, open_foreign, usual_file
 from scaletrain.checkpoint.weights.libraries import adapter_configs
 from scaletrain.checkpoint.weights.peft_loading import from_peft
@@ -80,7 +82,7 @@ def _open_checkpoint(
 
 def _weight_file(module: nn.Module, path: Path, model: str | None, namesake: str | None) -> Path:
     """An export and a diffusers pipeline hold a folder for each model. peft has one for each named adapter."""
-    models = _exported_models(path)
+    models = _exported_models(path, adapter_configs(module))
     if (path / _PIPELINE_INDEX).is_file():
         models = sorted(folder.name for folder in path.iterdir() if usual_file(folder))
         of_same_class = [name for name in models if _class_in(path / name) == type(module).__name__]
@@ -100,8 +102,10 @@ def _weight_file(module: nn.Module, path: Path, model: str | None, namesake: str
     return file_in(path)
 
 
-def _exported_models(path: Path) -> list[str]:
+def _exported_models(path: Path, adapters: Container[str]) -> list[str]:
     files = [*path.glob("*/model.safetensors*"), *path.glob("*/model.pt")]
+    for pattern in (ADAPTER_WEIGHTS, DIFFUSERS_ADAPTER_WEIGHTS):
+        files += [file for file in path.glob(f"*/{pattern}") if file.parent.name not in adapters and read_mark(file)]
     return sorted({file.parent.name for file in files})
 
 

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import torch
 
+from scaletrain.checkpoint.base.kept_exports import note_use
 from scaletrain.checkpoint.base.reading import BaseReader, other_base, recorded_files
 from scaletrain.checkpoint.manifest import BaseTensor, Manifest
+from scaletrain.checkpoint.weights.export_folder import read_mark
 from scaletrain.checksums import checksum
+from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, abridge
-from scaletrain.models.base.origins import Origins
+from scaletrain.models.base.origins import Origins, stamp
 from scaletrain.models.base.quantized import QuantizedWeight
+from scaletrain.models.base.temporary import temporary_folder_of
 from scaletrain.pieces import Piece
 
 log = logging.getLogger("scaletrain")
@@ -23,7 +27,6 @@ class LeftOut:
 
     Args:
         frozen_pieces: Gives this rank's pieces of the tensors that no optimizer holds, by name.
-        include_base: Leave nothing out, but still resume from checkpoints that do.
     """
 
     def __init__(
@@ -32,15 +35,21 @@ class LeftOut:
         quantized: Mapping[str, QuantizedWeight],
         frozen_pieces: Callable[[], Mapping[str, Piece]],
         world: World,
-        include_base: bool,
+        config: Config,
     ) -> None:
         self._origins = dict(origins.tensors)
-        self._leaves_out = bool(origins.models) and not include_base
+        self._include_base = config.checkpoint.include_base
+        self._leaves_out = bool(origins.models) and not self._include_base
+        self._run = Path(config.output_dir)
         self._quantized = quantized
         self._frozen_pieces = frozen_pieces
         self._world = world
+        self._stamps = {file: origins.stamps[file] for file in recorded_files(self._origins)}
+        self._forget_changed_files()
         self._as_read = self._checksums()  # of the tensors when they had their origins' values
-        self._stamps = {file: _stamp(file) for file in recorded_files(self._origins)}
+        for key in self._written_since_reading():
+            del self._as_read[key]
+        self._is_lasting: dict[str, bool] = {}  # by file
         self._chosen: dict[str, BaseTensor] = {}  # for the checkpoint that is being saved
         self._to_quantize: list[Piece] = []  # from the checkpoint that is being loaded
 
@@ -50,7 +59,8 @@ class LeftOut:
             return {}
         self._forget_changed_files()
         unchanged = self._checksums().items() & self._as_read.items()
-        own = {(key, self._origins[key].sha256) for key, _ in unchanged}
+        self._look_at_new_files(recorded_files({key: self._origins[key] for key, _ in unchanged}))
+        own = {(key, self._origins[key].sha256) for key, _ in unchanged if self._has_lasting_files(key)}
         everywhere = own.intersection(*self._world.all_gather(own))
         self._chosen = {key: self._origins[key] for key, _ in sorted(everywhere)}
         return self._chosen
@@ -111,6 +121,8 @@ class LeftOut:
         if not tensors:
             return
         reader = BaseReader(tensors)
+        located = {key: reader.located(key) for key in tensors}
+        self._stamps = {file: stamp(file) for file in recorded_files(located)} | self._stamps
         for key in tensors:
             values = reader.read(key)
             if key in self._quantized:
@@ -118,9 +130,50 @@ class LeftOut:
             else:
                 view, start = pieces[key].view.detach(), pieces[key].start
                 view.copy_(values.view(-1)[start : start + view.numel()].view(view.shape))
-        self._origins |= {key: reader.located(key) for key in tensors}
+        self._origins |= located
         self._as_read |= {key: value for key, value in self._checksums().items() if key in tensors}
-        self._stamps = {file: _stamp(file) for file in recorded_files(self._origins)} | self._stamps
+
+    def _written_since_reading(self) -> list[str]:
+        """The task's code runs between the loading and now: later builders, `set_extra_state` and `optimizer`."""
+        if not self._origins:
+            return []
+        reader = BaseReader(self._origins)
+        written = []
+        for key, piece in self._frozen_pieces().items():
+            if key not in self._origins:
+                continue
+            if list(piece.shape) != self._origins[key].shape:
+                written.append(key)
+                continue
+            held = piece.view.detach().cpu().reshape(-1)
+            stored = reader.read_part(key, piece.start, piece.start + len(held))
+            if not torch.equal(held, stored.to(held.dtype)):
+                written.append(key)
+        return written
+
+    def _look_at_new_files(self, files: list[str]) -> None:
+        """Decide whether checkpoints may depend on them, and say so once."""
+        new = [file for file in files if file not in self._is_lasting]
+        temporary = set()
+        for file in new:
+            folder = temporary_folder_of(Path(file), self._run) if self._include_base is None else None
+            self._is_lasting[file] = folder is None
+            if folder:
+                temporary.add(str(folder))
+            elif self._world.rank == 0 and read_mark(Path(file)):
+                note_use(Path(file).resolve().parent)
+        if temporary:
+            log.warning(
+                "Checkpoints hold the base model too, since it lies in the temporary folder %s. If you keep a copy of "
+                "it, set checkpoint.include_base to false.",
+                abridge(sorted(temporary)),
+            )
+        needed = [file for file in new if self._is_lasting[file]]
+        if needed:
+            log.info("Checkpoints leave the base model out. Keep %s for as long as the run.", abridge(needed, 2))
+
+    def _has_lasting_files(self, key: str) -> bool:
+        return all(self._is_lasting[file] for file, _ in self._origins[key].parts)
 
     def _checksums(self) -> dict[str, int]:
         """Of what this rank holds of each frozen tensor that has an origin."""
@@ -134,19 +187,11 @@ class LeftOut:
 
     def _forget_changed_files(self) -> None:
         """The run still has what such a file held, and its checkpoints may be the only copy from now on."""
-        changed = {file for file, stamp in self._stamps.items() if stamp is None or _stamp(file) != stamp}
+        changed = {file for file, first in self._stamps.items() if first is None or stamp(file) != first}
         if not changed:
             return
         log.warning("%s has changed or is gone, so checkpoints now hold its weights too.", abridge(sorted(changed)))
-        self._stamps = {file: stamp for file, stamp in self._stamps.items() if file not in changed}
+        self._stamps = {file: first for file, first in self._stamps.items() if file not in changed}
         for key, origin in list(self._origins.items()):
             if any(file in changed for file, _ in origin.parts):
                 del self._origins[key]
-
-
-def _stamp(file: str) -> tuple[int, int] | None:
-    try:
-        status = Path(file).stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns

@@ -19,11 +19,22 @@ from scaletrain.models.base.quantized import QuantizedWeight
 
 # Trainers delete their older checkpoints: Lightning's files, and the folders of HF Trainer and Accelerate.
 _PRUNED = re.compile(r"\.ckpt$|/checkpoint[-_]\d+/[^/]+$")
+_LORA_NAME = re.compile(r"(^|[._])lora_", re.IGNORECASE)
+
+Stamp = tuple[int, int] | None  # a file's size and time, or None if it is gone
+
+
+def stamp(file: str) -> Stamp:
+    try:
+        status = Path(file).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def has_lora(module: nn.Module) -> bool:
     """Whether it has peft's adapters, or parameters named as loralib names its own."""
-    return bool(adapter_configs(module)) or any("lora_" in name.lower() for name, _ in module.named_parameters())
+    return bool(adapter_configs(module)) or any(_LORA_NAME.search(name) for name, _ in module.named_parameters())
 
 
 class Origins:
@@ -32,11 +43,13 @@ class Origins:
     Attributes:
         models: The names of the models whose parameters it follows.
         tensors: The origins, by "<model>/<parameter>".
+        stamps: Of each file, from before its first fingerprint was taken.
     """
 
     def __init__(self) -> None:
         self.models: set[str] = set()
         self.tensors: dict[str, BaseTensor] = {}
+        self.stamps: dict[str, Stamp] = {}
         self._opened: dict[Path, Tensors] = {}
 
     def follow(self, model: str) -> None:
@@ -81,6 +94,8 @@ class Origins:
         files = [read.file.parent.resolve() / read.file.name for read in reads]  # the hub's files are links
         if not reads or dtype not in DTYPES.values() or any(_PRUNED.search(file.as_posix()) for file in files):
             return None
+        for file in map(str, files):
+            self.stamps.setdefault(file, stamp(file))
         parts = [self._open(read.file)[read.name]() for read in reads]  # anew, since they may have been written to
         origin = BaseTensor(
             dtype=dtype_code(dtype, reads[0].name),

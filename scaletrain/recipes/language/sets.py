@@ -75,6 +75,6 @@ class Corpora:
             self._training_files |= paths
         elif paths & self._training_files:
             log.warning(
-                "task_args.validation_data includes %s, which is trained on. To hold out a share, set validation_split.",
+                "task_args.validation_data includes %s, which is trained on. For a share, set validation_split.",
                 min(paths & self._training_files),
             )
