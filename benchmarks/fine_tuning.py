@@ -33,7 +33,7 @@ from scaletrain.recipes.causal_lm import CausalLM
 from scaletrain.reporting.console import table
 
 SIZES = {
-    "cpu": {"batch": 8, "warm_up": 1, "steps": 5, "micro_tokens": 1024, "micro_chats": 4, "validation": 12},
+    "cpu": {"batch": 8, "warm_up": 1, "steps": 5, "micro_tokens": 512, "micro_chats": 2, "validation": 12},
     "cuda": {"batch": 32, "warm_up": 5, "steps": 30, "micro_tokens": 8192, "micro_chats": 32, "validation": 64},
 }
 SPEED_TARGETS = {"defaults": 1.5, "best": 1.1}
@@ -64,7 +64,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The peers' modes. {modes}.")
     parser.add_argument("--model", choices=list(chats.SHAPES), default=chats.SMOL)
     parser.add_argument("--contestants", default=",".join([OURS, *PEERS]), help="default: %(default)s")
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    precision = "bf16" if device == "cuda" else "fp32"  # many CPUs only emulate bf16
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default=precision, help="default: %(default)s")
     parser.add_argument("--rate", type=float, default=3e-4, help="the first learning rate; default: %(default)s")
     meanings = {
         "batch": "chats in a step",
