@@ -32,6 +32,16 @@ class Piece:
     def key(self) -> str:
         return tensor_key(self.name, self.slot)
 
+    def range_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The elements of `whole` that correspond to this piece, in its shape."""
+        flat = whole.detach().reshape(-1)
+        stop = self.start + self.view.numel()
+        return flat[self.start : stop].view(self.view.shape)
+
+    def fill_from(self, whole: torch.Tensor) -> None:
+        """Copy this piece's range of `whole` into the live memory."""
+        self.view.detach().copy_(self.range_of(whole))
+
 
 def tensor_key(name: str, slot: str) -> str:
     """The name under which a checkpoint stores a tensor, such as "net/weight@exp_avg"."""

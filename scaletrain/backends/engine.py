@@ -176,10 +176,7 @@ class Engine(ABC):
 
     def own_range(self, name: str, whole: torch.Tensor) -> torch.Tensor:
         """The elements of `whole` that correspond to this rank's piece, in that piece's shape."""
-        value = self.values[name]
-        flat = whole.detach().reshape(-1)
-        end = value.start + value.view.numel()
-        return flat[value.start : end].view(value.view.shape)
+        return self.values[name].range_of(whole)
 
     def overwrite(self, name: str, whole: torch.Tensor) -> None:
         """Give a parameter new values, which every rank has whole. It needs no collective."""

@@ -67,12 +67,17 @@ def check_blocks(config: Config, models: Mapping[str, nn.Module], blocks: Mappin
             raise UsageError(f"{key} found no blocks. Name them: st.Model(..., blocks=[Block]).")
 
 
+def training_batch_norms(model: nn.Module) -> list[nn.Module]:
+    """The BatchNorm layers in training mode, which take their statistics from the micro-batch."""
+    return [layer for layer in model.modules() if isinstance(layer, BatchNormBase) and layer.training]
+
+
 def check_batch_norm(config: Config, trained: Mapping[str, nn.Module], synced: SyncedLayers, accumulates: bool) -> None:
     """Warn once, of the first model with a BatchNorm in training mode that doesn't see the whole batch."""
     if synced.communicates and config.compile and config.compile_options.fullgraph:
         raise UsageError("Synchronised BatchNorm breaks the graph at each layer. Remove compile_options.fullgraph.")
     for name, model in trained.items():
-        layers = [layer for layer in model.modules() if isinstance(layer, BatchNormBase) and layer.training]
+        layers = training_batch_norms(model)
         if any(layer not in synced.titles for layer in layers):
             log.warning(
                 "The model %r uses BatchNorm, which sees one micro-batch at a time: its training depends on "

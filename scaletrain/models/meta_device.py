@@ -77,11 +77,7 @@ class MetaModel:
         if key in self.quantized:
             self.quantized[key](values)
             return
-        piece = self._pieces[f"{self._name}/{key}"]
-        view = piece.view.detach()
-        flat = values.detach().reshape(-1)
-        stop = piece.start + view.numel()
-        view.copy_(flat[piece.start : stop].view(view.shape))
+        self._pieces[f"{self._name}/{key}"].fill_from(values)
 
     def take_from(self, source: Callable[[str], torch.Tensor | None], put: Put) -> None:
         """Fill through `put` from a `weights` function, which gives the tensor of a name, or None if it has none."""

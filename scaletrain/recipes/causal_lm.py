@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 import scaletrain as st
-from scaletrain.recipes.corpus import end_of_turn_ids, open_tokenizer
+from scaletrain.recipes.corpus import open_tokenizer
+from scaletrain.recipes.corpus.examples import IGNORED, Example
 from scaletrain.recipes.language.batches import Batcher
-from scaletrain.recipes.language.collating import IGNORED, Batch, Example
+from scaletrain.recipes.language.collating import Batch
 from scaletrain.recipes.language.model import LanguageModel
 from scaletrain.recipes.language.sets import Corpora, Files
 from scaletrain.recipes.texts import Document, read_documents
@@ -60,12 +61,7 @@ class CausalLM(st.Task):
         self.batcher = Batcher(self.lm, max_length, pack, own_model=own_model)
 
     def build(self) -> Any:
-        model = self.lm.build()
-        limit = getattr(model.config, "max_position_embeddings", self.max_length)
-        if self.max_length > limit:
-            raise st.UsageError(f"task_args.max_length is {self.max_length}, but {self.name} takes {limit} at most.")
-        if self.is_chat:
-            stop_at(model.generation_config, end_of_turn_ids(self.tokenizer))
+        model = self.lm.build_for(self.max_length, self.tokenizer, self.is_chat)
         self.batcher.prepare(model)
         return model
 
@@ -121,11 +117,3 @@ class CausalLM(st.Task):
             **prompt.to(ev.device), max_length=length, do_sample=True, pad_token_id=self.tokenizer.eos_token_id
         )
         ev.text("sample", self.tokenizer.decode(tokens[0], skip_special_tokens=True))
-
-
-def stop_at(generation_config: Any, ids: list[int]) -> None:
-    """A base model knows only the end of a text, and would go on after the end of its turn."""
-    known = generation_config.eos_token_id
-    if isinstance(known, int):
-        known = [known]
-    generation_config.eos_token_id = list(dict.fromkeys([*(known or []), *ids])) or None

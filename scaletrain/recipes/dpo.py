@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import scaletrain as st
-from scaletrain.recipes.causal_lm import stop_at
-from scaletrain.recipes.corpus import end_of_turn_ids, open_pairs, open_tokenizer
+from scaletrain.recipes.corpus import open_pairs, open_tokenizer
+from scaletrain.recipes.corpus.examples import Example
 from scaletrain.recipes.language.batches import Batcher
-from scaletrain.recipes.language.collating import Batch, Example
+from scaletrain.recipes.language.collating import Batch
 from scaletrain.recipes.language.model import LanguageModel
 
 
@@ -46,12 +46,7 @@ class DPO(st.Task):
         self.batcher = Batcher(self.lm, max_length, pack, dropout=False)
 
     def build(self) -> Any:
-        module = self.lm.build()
-        limit = getattr(module.config, "max_position_embeddings", self.max_length)
-        if self.max_length > limit:
-            raise st.UsageError(f"task_args.max_length is {self.max_length}, but {self.lm.name} takes {limit} at most.")
-        if self.is_chat:
-            stop_at(module.generation_config, end_of_turn_ids(self.tokenizer))
+        module = self.lm.build_for(self.max_length, self.tokenizer, self.is_chat)
         self.batcher.prepare(module)
         return module
 

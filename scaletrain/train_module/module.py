@@ -1,11 +1,10 @@
 """The models and their optimizers, set up on a backend."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from scaletrain.backends import Backend, shards_frozen
 from scaletrain.backends.batch_norm.layers import SyncedLayers
@@ -21,13 +20,12 @@ from scaletrain.models.buffers import Buffers
 from scaletrain.models.building import Models
 from scaletrain.models.changes.flags import Flags
 from scaletrain.models.changes.task_attributes import KeptViews
-from scaletrain.models.checks import check_batch_norm
+from scaletrain.models.checks import check_batch_norm, training_batch_norms
 from scaletrain.models.model_state import ModelState
 from scaletrain.optim.optimizer_state import OptimizerState
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.optim.updater import JointClip, Updater
 from scaletrain.task import Context, Task
-from scaletrain.torch_internals import BatchNormBase
 from scaletrain.train_module.state import TrainState
 
 
@@ -62,7 +60,7 @@ class TrainModule:
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))
         views = KeptViews(task, self.models.modules)
         self._synced = SyncedLayers(self.models.modules, config.sync_batchnorm, world)
-        if _has_batch_norm(self.models.modules):
+        if any(map(training_batch_norms, self.models.modules.values())):
             feed.mix_sources_for_batch_norm()
         accumulates = feed.most_rounds > 1 or bool(config.micro_batch_tokens)
         check_batch_norm(config, self.models.trained, self._synced, accumulates)
@@ -139,9 +137,3 @@ class TrainModule:
                 yield from (value for value in slots.values() if isinstance(value, torch.Tensor))
             if engine.offloaded:
                 yield from (engine.values[name].view for name in engine.trainable)
-
-
-def _has_batch_norm(models: Mapping[str, nn.Module]) -> bool:
-    """In training mode, where it takes its statistics from the micro-batch."""
-    layers = (layer for model in models.values() for layer in model.modules())
-    return any(isinstance(layer, BatchNormBase) and layer.training for layer in layers)

@@ -128,8 +128,7 @@ class LeftOut:
             if key in self._quantized:
                 self._quantized[key].take(values)
             else:
-                view, start = pieces[key].view.detach(), pieces[key].start
-                view.copy_(values.view(-1)[start : start + view.numel()].view(view.shape))
+                pieces[key].fill_from(values)
         self._origins |= located
         self._as_read |= {key: value for key, value in self._checksums().items() if key in tensors}
 

@@ -12,7 +12,7 @@ from scaletrain.recipes.corpus.storage import EXAMPLE, MappedArray
 from scaletrain.recipes.corpus.token_files import TokenFiles
 
 IGNORED = -100
-Example = tuple[torch.Tensor, torch.Tensor]
+Example = tuple[torch.Tensor, torch.Tensor]  # tokens, and the same as labels, with IGNORED for the untrained ones
 Runs = list[tuple[str, bool]]  # pieces of text, and whether each is trained on
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from scaletrain.recipes.corpus.examples import IGNORED, Example
 from scaletrain.recipes.language.attention import Documents, packed_inputs
 
-IGNORED = -100
-Example = tuple[Tensor, Tensor]  # tokens, and the same as labels, with IGNORED for those that aren't trained on
 Batch = dict[str, Any]
 
 

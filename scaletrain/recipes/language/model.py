@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 import scaletrain as st
+from scaletrain.recipes.corpus import end_of_turn_ids
 from scaletrain.recipes.language.lora import add_lora, read_settings
 from scaletrain.recipes.pretrained import Pretrained
 
@@ -60,6 +61,16 @@ class LanguageModel:
             return model
         return add_lora(model, self._settings)
 
+    def build_for(self, max_length: int, tokenizer: Any, is_chat: bool) -> Any:
+        """The module, if it takes examples of `max_length`. For chats, its generation stops at the end of a turn."""
+        module = self.build()
+        limit = getattr(module.config, "max_position_embeddings", max_length)
+        if max_length > limit:
+            raise st.UsageError(f"task_args.max_length is {max_length}, but {self.name} takes {limit} at most.")
+        if is_chat:
+            _stop_at(module.generation_config, end_of_turn_ids(tokenizer))
+        return module
+
     def init(self, module: Any) -> None:
         """Gives the adapters their first values, which the pretrained weights don't hold."""
         if hasattr(module, "reset_lora_parameters"):
@@ -84,3 +95,11 @@ class LanguageModel:
             )
         log.warning("%s, so every rank loads it whole, and a checkpoint of it holds all its weights.", self._why_whole)
         return st.Model(build, files=files, frozen=frozen)
+
+
+def _stop_at(generation_config: Any, ids: list[int]) -> None:
+    """A base model knows only the end of a text, and would go on after the end of its turn."""
+    known = generation_config.eos_token_id
+    if isinstance(known, int):
+        known = [known]
+    generation_config.eos_token_id = list(dict.fromkeys([*(known or []), *ids])) or None

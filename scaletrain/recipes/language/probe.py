@@ -14,8 +14,9 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from scaletrain.recipes.corpus.examples import IGNORED
 from scaletrain.recipes.language.attention import separate_documents
-from scaletrain.recipes.language.collating import IGNORED, Batch, model_inputs, packed, padded
+from scaletrain.recipes.language.collating import Batch, model_inputs, packed, padded
 from scaletrain.recipes.language.head import Head, full_cross_entropy
 
 _LENGTHS = (4, 9, 8, 3)  # two of them share a group in the attention

@@ -19,15 +19,9 @@ Files = str | list[str] | dict[str, str | list[str]]  # a dict names the sources
 class MixedCorpora(st.Mixture):
     """A mixture that knows its examples' lengths, as a corpus does."""
 
-    def __init__(
-        self, corpora: dict[str, Corpus], weights: dict[str, float] | None, loss_by_source: bool | None
-    ) -> None:
-        super().__init__(corpora, weights=weights, loss_by_source=loss_by_source)
-        self._corpora = corpora
-
     def length(self, index: int) -> int:
         name, place = self.locate(index)
-        return self._corpora[name].length(place)
+        return self.sources[name].length(place)
 
 
 class Corpora:
@@ -54,7 +48,7 @@ class Corpora:
         if weights is not None:  # a mistake in the weights shouldn't wait for hours of tokenizing
             st.Mixture({name: [None] for name in files}, weights=weights)
         corpora = {name: self._corpus(source, split) for name, source in files.items()}
-        return MixedCorpora(corpora, weights, self._loss_by_source)
+        return MixedCorpora(corpora, weights, loss_by_source=self._loss_by_source)
 
     def of_documents(self, documents: Iterable[Document]) -> Corpus:
         with tempfile.TemporaryDirectory() as folder:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from scaletrain.reporting.metrics.means import Means, fetch
+from scaletrain.reporting.metrics.shares import Shares
 
 log = logging.getLogger("scaletrain")
 
 RUNNING = "loss_running"
 EPOCH = "loss_epoch"
 RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
-MOST_UNREAD = 1000  # updates whose metrics are kept on the device
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ class LossMeans:
         self._begun_epoch: int | None = None  # the last one whose first step was seen
         self._latest_epoch: dict[str, int | None] = {}  # by optimizer, of its latest update
         self._updates: list[_Update] = []  # that the sums still lack
-        self._shares: list[float] = []  # this rank's, of their losses
-        self._unread: list[Means] = []  # the rest of those, still on the device
+        self._shares = Shares(_read_losses)  # this rank's, of their losses
         # By optimizer, on rank 0: a weight and a weighted sum, and the same with the epoch that they are of.
         self._running: dict[str, tuple[float, float]] = {}
         self._epochs: dict[str, tuple[int, float, float]] = {}
@@ -59,21 +58,11 @@ class LossMeans:
         if not stepped:
             return
         self._updates.append(_Update(optimizer, self._step, self._epoch, count))
-        self._unread.append(means)
-        if len(self._unread) >= MOST_UNREAD:
-            self._read()
-
-    def _read(self) -> None:
-        fetch(self._unread)
-        self._shares += [means.total("loss") for means in self._unread]
-        self._unread = []
+        self._shares.append(means)
 
     def take_shares(self) -> list[float]:
         """This rank's share of the loss of each update since the last call. `add` must follow."""
-        self._read()
-        shares = self._shares
-        self._shares = []
-        return shares
+        return self._shares.take()
 
     def add(self, everyone: Sequence[list[float]]) -> None:
         """`everyone` holds all ranks' shares on rank 0, and nothing elsewhere."""
@@ -135,3 +124,8 @@ class LossMeans:
         self._running = dict(state.get("running", {}))
         self._epochs = dict(state.get("epochs", {}))
         self._begun_epoch = state.get("begun_epoch")
+
+
+def _read_losses(unread: list[Means]) -> list[float]:
+    fetch(unread)
+    return [means.total("loss") for means in unread]

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from scaletrain.reporting.metrics.losses import MOST_UNREAD, RUNNING, RUNNING_DECAY
+from scaletrain.reporting.metrics.losses import RUNNING, RUNNING_DECAY
 from scaletrain.reporting.metrics.means import Means, Totals, fetch
+from scaletrain.reporting.metrics.shares import Shares
 
 # By source. Each has a mean for every term that has a count of its own, and its loss is their sum.
 SourceMeans = dict[str, Means]
@@ -20,29 +21,18 @@ class SourceLosses:
 
     def __init__(self) -> None:
         self._updates: list[tuple[str, bool]] = []  # that the sums still lack: the optimizer, and whether it stepped
-        self._shares: list[SourceTotals] = []  # this rank's, of those
-        self._unread: list[SourceMeans] = []  # the rest of those, still on the device
+        self._shares = Shares(_read_totals)  # this rank's, of those
         # By optimizer and source, on rank 0.
         self._latest: dict[str, dict[str, float]] = {}  # since the last row
         self._running: dict[str, SourceTotals] = {}
 
     def note(self, optimizer: str, means: SourceMeans, stepped: bool) -> None:
         self._updates.append((optimizer, stepped))
-        self._unread.append(means)
-        if len(self._unread) >= MOST_UNREAD:
-            self._read()
-
-    def _read(self) -> None:
-        fetch(means for by_source in self._unread for means in by_source.values())
-        self._shares += [totals_of(by_source) for by_source in self._unread]
-        self._unread = []
+        self._shares.append(means)
 
     def take_shares(self) -> list[SourceTotals]:
         """This rank's share of each update since the last call. `add` must follow."""
-        self._read()
-        shares = self._shares
-        self._shares = []
-        return shares
+        return self._shares.take()
 
     def add(self, everyone: Sequence[list[SourceTotals]]) -> None:
         """`everyone` holds all ranks' shares on rank 0, and nothing elsewhere."""
@@ -77,6 +67,11 @@ class SourceLosses:
         own = state.get("sources", {})
         self._latest = dict(own.get("latest", {}))
         self._running = dict(own.get("running", {}))
+
+
+def _read_totals(unread: list[SourceMeans]) -> list[SourceTotals]:
+    fetch(means for by_source in unread for means in by_source.values())
+    return [totals_of(by_source) for by_source in unread]
 
 
 def totals_of(means: SourceMeans) -> SourceTotals:
