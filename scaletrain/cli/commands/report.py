@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from scaletrain.reporting.report.comparison import as_text
     from scaletrain.reporting.report.page import page
+    from scaletrain.reporting.report.runs import read_runs
 
     if arguments.out:
         out = arguments.out
@@ -23,8 +25,11 @@ def run(arguments: argparse.Namespace) -> int:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out should name an .html file, not {str(out)!r}.")
     with explained("make the report", UsageError):
-        text = page(arguments.runs)
+        runs = read_runs(arguments.runs)
+        text = page(runs)
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if len(runs) > 1:
+        print(as_text(runs))
     print(f"Wrote {out}")
     return 0

@@ -1,5 +1,6 @@
 """Line charts of a run's metrics, and of a learning rate range test."""
 
+import colorsys
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 _MOST_POINTS = 1000
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Line:
     values: Sequence[float]
     colour: str
     faint: bool = False
+
+
+def colours(count: int) -> list[str]:
+    """A colour of its own for each of `count` runs."""
+    if count <= len(_COLOURS):
+        return list(_COLOURS[:count])
+    lightness = (0.28, 0.45, 0.62)  # tells neighbouring hues apart
+    return [to_hex(colorsys.hls_to_rgb(index / count, lightness[index % 3], 0.75)) for index in range(count)]
 
 
 def chart(lines: Sequence[Line], marks: Sequence[tuple[int, str, bool]], unit: str | None) -> bytes:

@@ -4,28 +4,28 @@ import base64
 import json
 import math
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
-from itertools import cycle, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from scaletrain.config.folders import METRICS, STARTS
-from scaletrain.errors import UsageError
 from scaletrain.reporting.console import human_bytes
-from scaletrain.reporting.metrics.history import read_rows
+from scaletrain.reporting.report.best import RULE
 from scaletrain.reporting.report.charts import Line, chart, smoothed
+from scaletrain.reporting.report.comparison import ABSENT, compare, upright
+from scaletrain.reporting.report.runs import Run
 from scaletrain.reporting.report.titles import optimizers_among, title
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
 _SECTIONS = {"Throughput": ("speed/", "time/data_wait"), "Memory": ("memory/",)}
 _SAMPLES_SHOWN = 4
 _SAMPLE_NAME = re.compile(r"(.+)-(\d{8,})\.(png|txt)")
 _CURVES_LEGEND = (
     "<p>A dotted line marks a resume, and a solid one a resume on another backend, number of ranks or "
     "precision. A training loss is drawn faintly, with the mean around each step on top.</p>"
+)
+_COMPARISON_LEGEND = (
+    f"<p>{RULE} Beside that are the config keys that differ, with {ABSENT} where a run doesn't have one.</p>"
 )
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -37,7 +37,8 @@ h2 { border-bottom: 1px solid #ddd; margin-top: 2rem }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); gap: 1rem }
 figure { margin: 0; min-width: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere }
 img { width: 100% } img.sample { image-rendering: pixelated }
-.wide { overflow-x: auto } table { border-collapse: collapse }
+.wide { overflow-x: auto } table { border-collapse: collapse } .run { white-space: nowrap }
+td { max-width: 32rem; overflow-wrap: break-word } tr:hover { background: #f5f5f5 }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #eee; vertical-align: top }
 pre { background: #f5f5f5; padding: .6rem }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 24rem; overflow: auto }
@@ -45,49 +46,17 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 24rem; overflo
 """
 
 
-@dataclass(frozen=True)
-class _Run:
-    folder: Path
-    colour: str
-    rows: list[dict[str, Any]]
-    starts: list[dict[str, Any]]
-
-    @property
-    def label(self) -> str:
-        return f'<span style="color:{self.colour}">&#9632;</span> {escape(str(self.folder))}'
-
-    def series(self, name: str) -> tuple[list[int], list[float]]:
-        """The steps that logged a metric, and its values. What is not a number becomes NaN."""
-        steps = []
-        values = []
-        for row in self.rows:
-            if name not in row:
-                continue
-            steps.append(row["step"])
-            if type(row[name]) in (int, float):
-                values.append(row[name])
-            else:
-                values.append(math.nan)
-        return steps, values
-
-    def marks(self) -> list[tuple[int, str, bool]]:
-        """For each resume: its step, the run's colour, and whether the layout changed."""
-        marks = []
-        for previous, start in pairwise(self.starts):
-            marks.append((start["step"], self.colour, _layout(start) != _layout(previous)))
-        return marks
-
-
-def page(folders: Sequence[Path]) -> str:
-    """The report's HTML, which compares the runs in `folders`."""
-    runs = [_read(folder, colour) for folder, colour in zip(folders, cycle(_COLOURS))]
-    names = _metric_names(runs)
+def page(runs: Sequence[Run]) -> str:
+    """The report's HTML."""
+    names = list(dict.fromkeys(name for run in runs for name in run.metric_names()))
     optimizers = optimizers_among(names)
     curves = [name for name in names if _is_curve(name)]
     curves.sort(key=lambda name: "/loss" not in name)  # losses first
-    run_names = ", ".join(folder.absolute().name for folder in folders)
+    run_names = ", ".join(run.name for run in runs)
 
     parts = [_HEAD, f"<title>{escape(run_names)}</title>", "<h1>Training report</h1>"]
+    if len(runs) > 1:
+        parts += ["<h2>Comparison</h2>", _comparison(runs), _COMPARISON_LEGEND, "<h2>Last values</h2>"]
     parts.append(_overview(runs, curves, optimizers))
     if curves:
         parts += ["<h2>Curves</h2>", _CURVES_LEGEND, _charts(curves, runs, optimizers)]
@@ -106,13 +75,18 @@ def page(folders: Sequence[Path]) -> str:
     return "\n".join(parts)
 
 
-def _metric_names(runs: Sequence[_Run]) -> list[str]:
-    """In the order in which they first appear."""
-    names: dict[str, None] = {}
-    for run in runs:
-        for row in run.rows:
-            names |= dict.fromkeys(row)
-    return [name for name in names if name != "step"]
+def _label(run: Run) -> str:
+    square = f'<span style="color:{run.colour}">&#9632;</span>'
+    return f'<span class="run" title="{escape(str(run.folder))}">{square} {escape(run.name)}</span>'
+
+
+def _comparison(runs: Sequence[Run]) -> str:
+    comparison = compare(runs)
+    table = [["run", *map(escape, comparison.header)]]
+    for run, cells in zip(comparison.runs, comparison.rows, strict=True):
+        table.append([_label(run), *map(escape, cells)])
+    header, *rows = upright(table)
+    return _table(header, rows)
 
 
 def _is_curve(name: str) -> bool:
@@ -122,36 +96,34 @@ def _is_curve(name: str) -> bool:
     return not name.startswith(("speed/", "time/", "memory/", "total/"))
 
 
-def _starts(runs: Sequence[_Run]) -> str:
+def _starts(runs: Sequence[Run]) -> str:
     rows = []
     for run in runs:
         for start in run.starts:
-            rows.append([run.label, _text(start["step"]), _text(_layout(start)), _text(start.get("time", ""))])
+            rows.append([_label(run), _text(start["step"]), _text(_layout(start)), _text(start.get("time", ""))])
     return _table(["run", "from step", "layout", "time"], rows)
 
 
-def _configs(runs: Sequence[_Run]) -> Iterator[str]:
+def _configs(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
-        path = run.folder / "config.json"
-        if path.is_file():
-            config = escape(path.read_text("utf-8", "replace"))
-            yield f"<details><summary>{run.label}</summary><pre>{config}</pre></details>"
+        if run.config:
+            config = escape(json.dumps(run.config, indent=2, ensure_ascii=False))
+            yield f"<details><summary>{_label(run)}</summary><pre>{config}</pre></details>"
 
 
-def _read(folder: Path, colour: str) -> _Run:
-    rows = []
-    if folder.is_dir():
-        rows = list(read_rows(folder / METRICS, sys.maxsize))
-    if not rows:
-        raise UsageError(f"{str(folder)!r} holds no {METRICS} with a row in it. Name a run's folder.")
-    return _Run(folder, colour, rows, list(read_rows(folder / STARTS, sys.maxsize)))
+def _resume_marks(run: Run) -> list[tuple[int, str, bool]]:
+    """For each resume: its step, the run's colour, and whether the layout changed."""
+    marks = []
+    for previous, start in pairwise(run.starts):
+        marks.append((start["step"], run.colour, _layout(start) != _layout(previous)))
+    return marks
 
 
 def _layout(start: dict[str, Any]) -> str:
     return f"{start.get('backend')} on {start.get('ranks')} rank(s), {start.get('precision')}"
 
 
-def _overview(runs: Sequence[_Run], curves: Sequence[str], optimizers: Sequence[str]) -> str:
+def _overview(runs: Sequence[Run], curves: Sequence[str], optimizers: Sequence[str]) -> str:
     """A table of each run's last values."""
     shown = ["step", "epoch"]
     shown += [name for name in curves if not name.endswith(("/lr", "/grad_norm", "/loss_scale"))]
@@ -167,11 +139,12 @@ def _overview(runs: Sequence[_Run], curves: Sequence[str], optimizers: Sequence[
         values = [_last_value(run, name) for run in runs]
         if any(values):
             rows.append([_titled(name, optimizers), *values])
-    labels = [run.label for run in runs]
-    return _table(["last value", *labels], rows)
+    labels = [_label(run) for run in runs]
+    header, *body = upright([["last value", *labels], *rows])
+    return _table(header, body)
 
 
-def _last_value(run: _Run, name: str) -> str:
+def _last_value(run: Run, name: str) -> str:
     _, values = run.series(name)
     if not values:
         return ""
@@ -188,11 +161,11 @@ def _titled(name: str, optimizers: Sequence[str]) -> str:
     return f'<span title="{escape(name)}">{escape(title(name, optimizers))}</span>'
 
 
-def _charts(names: Sequence[str], runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
+def _charts(names: Sequence[str], runs: Sequence[Run], optimizers: Sequence[str]) -> str:
     return _grid(_curve(name, runs, optimizers) for name in names)
 
 
-def _curve(name: str, runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
+def _curve(name: str, runs: Sequence[Run], optimizers: Sequence[str]) -> str:
     is_training_loss = f"{name}/".startswith(tuple(f"{optimizer}/loss/" for optimizer in optimizers))
     lines = []
     marks = []
@@ -200,7 +173,7 @@ def _curve(name: str, runs: Sequence[_Run], optimizers: Sequence[str]) -> str:
         steps, values = run.series(name)
         lines.append(Line(steps, values, run.colour, faint=is_training_loss))
         if steps:
-            marks += run.marks()
+            marks += _resume_marks(run)
     if is_training_loss:
         lines += [smoothed(line) for line in lines]
     svg = chart(lines, marks, _unit(name))
@@ -218,10 +191,10 @@ def _unit(name: str) -> str | None:
     return None
 
 
-def _samples(run: _Run) -> Iterator[str]:
+def _samples(run: Run) -> Iterator[str]:
     """For each name, a heading and a few samples, evenly spaced from the first to the last."""
     for (name, extension), found in _sample_files(run.folder).items():
-        yield f"<h3>{run.label}: {escape(name)}</h3>"
+        yield f"<h3>{_label(run)}: {escape(name)}</h3>"
         last = len(found) - 1
         shown = {last * turn // (_SAMPLES_SHOWN - 1) for turn in range(_SAMPLES_SHOWN)}
         figures = []
