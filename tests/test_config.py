@@ -10,7 +10,7 @@ from hypothesis import strategies as strategy
 import scaletrain as st
 from harness import ROOT
 from ranks import BACKENDS
-from scaletrain.config.jsonfile import parse_json
+from scaletrain.config.files.json_text import parse_json
 from scaletrain.config.loading import load_config, to_json
 from scaletrain.trainer.tasks import build_task
 
@@ -104,7 +104,7 @@ VALUES = strategy.recursive(
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(VALUES)
 def test_text_that_looks_like_comments_or_commas_stays_text(value):
-    assert parse_json(json.dumps(value, indent=1), "test") == value
+    assert parse_json(json.dumps(value, indent=1), "test").values == value
 
 
 def test_layers_merge_from_left_to_right_and_then_the_overrides():

@@ -14,7 +14,7 @@ from namespaces import Slurm, require
 from scaletrain.cli import main
 from scaletrain.cluster.port import free_port
 from scaletrain.config.environment import first_host
-from scaletrain.config.slurm_time import parse_duration
+from scaletrain.config.units import parse_duration
 from scripted import assert_finished, assert_saved_at, config_file, settings, until
 
 slow = pytest.mark.slow

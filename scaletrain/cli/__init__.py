@@ -13,6 +13,7 @@ from scaletrain.cli.commands import (
     plan,
     preview,
     report,
+    schema,
     submit,
     train,
     verify,
@@ -24,6 +25,7 @@ from scaletrain.version import VERSION
 # In the order of the help.
 _COMMANDS = (
     init,
+    schema,
     train,
     submit,
     eval,

@@ -19,7 +19,7 @@ def add_config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
         "configs",
         nargs="*" if optional else "+",
         metavar="CONFIG",
-        help="JSON files or a run's folder, merged from left to right",
+        help="JSON or YAML files, or a run's folder, merged from left to right",
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as optimizer.lr=3e-4")
 
@@ -66,11 +66,12 @@ def check_task(config: Config) -> None:
     from scaletrain.trainer.tasks import task_arguments, task_class
     from scaletrain.trainer.user_callbacks import callback_class
 
-    kind = task_class(config)
-    task_arguments(kind, config)
-    check_optimizer_keys(kind, config)
-    for settings in config.callbacks:
-        callback_class(settings)
+    with config._origins.located():
+        kind = task_class(config)
+        task_arguments(kind, config)
+        check_optimizer_keys(kind, config)
+        for settings in config.callbacks:
+            callback_class(settings)
 
 
 def forked_ranks(arguments: argparse.Namespace) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from scaletrain.config.jsonfile import read_json
+from scaletrain.config.files.reading import read_config
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError
 
@@ -23,13 +23,14 @@ def read_run(folder: Path) -> dict[str, Any]:
         )
     config_file = folder / "config.json"
     if not os.path.lexists(folder / "checkpoints") and not (folder / METRICS).exists():
-        fix = "Name a run's folder or a JSON file."
-        if config_file.is_file():
-            fix = f"Name {config_file} itself."
+        fix = "Name a run's folder, or a JSON or YAML file."
+        for file in (folder / "config.yaml", config_file):
+            if file.is_file():
+                fix = f"Name {file} itself."
         raise UsageError(f"{folder} is a folder, but no run has been started in it. {fix}")
     saved = _config_of_newest_checkpoint(folder)
     try:
-        settings = read_json(config_file)
+        settings = read_config(config_file).values
     except UsageError:
         if saved is None or _has_content(config_file):
             raise

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from scaletrain.config.files.document import spell_key
 from scaletrain.config.schema import Config
 from scaletrain.config.sections import Section
 from scaletrain.errors import suggest
@@ -31,7 +32,7 @@ _UNLISTED = {
 
 def suggest_key(key: str, known: Iterable[str], within: Sequence[str] = ()) -> str:
     """A sentence for a `key` that is not among the `known` ones of the section `within`."""
-    key = key.strip().lower().replace("-", "_")
+    key = spell_key(key)
     if "." in key:
         section, _, rest = key.partition(".")
         return f'Only --set takes dots. In a file or dict, write {{"{section}": {{"{rest}": ...}}}}.'
@@ -62,7 +63,7 @@ def takes_text(names: Sequence[str]) -> bool:
     """Whether the key with this path takes text and no number, so that `--set output_dir=2024` names a folder."""
     kind: Any = Config
     for name in names:
-        kind = _inner(kind, name.lower().replace("-", "_"))
+        kind = _inner(kind, spell_key(name))
     section = _section(kind)
     if section and section.shorthand:
         kind = _inner(section, section.shorthand)

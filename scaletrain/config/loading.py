@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
@@ -14,11 +15,15 @@ from scaletrain.config.adoption.deepspeed_json import adopt_deepspeed_file
 from scaletrain.config.adoption.draft import Draft
 from scaletrain.config.adoption.launcher import adopt_launcher
 from scaletrain.config.environment import launched_ranks
+from scaletrain.config.faults import explain
+from scaletrain.config.files.document import MAX_DEPTH, Document, KeyPath, spell_key
+from scaletrain.config.files.json_text import parse_json
+from scaletrain.config.files.origins import Origins
+from scaletrain.config.files.reading import read_config
 from scaletrain.config.folders import read_run, relocate_code
-from scaletrain.config.jsonfile import MAX_DEPTH, parse_json, read_json
 from scaletrain.config.keys import is_section, suggest_key, takes_text
 from scaletrain.config.optimizer_sections import is_own_schedule
-from scaletrain.config.schema import Config, ScheduleConfig, spell_out_compile
+from scaletrain.config.schema import SCHEMA_KEY, Config, ScheduleConfig, spell_out_compile
 from scaletrain.config.sections import Section
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
@@ -39,11 +44,14 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
         return sources
 
     merged: dict[str, Any] = {}
+    origins = Origins()
     for source in _as_list(sources):
-        merged = _add_layer(merged, _read(source))
+        layer = _read(source, origins)
+        with origins.located():
+            merged = _add_layer(merged, layer)
     as_typed: dict[str, str] = {}
     for override in overrides:
-        layer = _normalise(_parse_override(override), Config, f"--set {override}: ", ())
+        layer = _layer(Document(_parse_override(override), f"--set {override}"), origins)
         merged = _add_layer(merged, layer)
         _note_spelling(override, layer, as_typed)
 
@@ -55,9 +63,10 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
     try:
         config = Config.model_validate(draft.values)
     except ValidationError as error:
-        raise UsageError(explain(error)) from None
+        raise UsageError(explain(error, origins=origins)) from None
     config._adopted = draft.notes
     config._as_typed = as_typed
+    config._origins = origins
     return config
 
 
@@ -105,47 +114,51 @@ def by_name(sections: Mapping[str, T], names: Sequence[str], key: str, kind: str
     return found
 
 
-def explain(error: ValidationError, key: str = "") -> str:
-    """A line for each of pydantic's complaints about the section at `key`."""
-    lines = []
-    for fault in error.errors():
-        parts = [str(part) for part in (key, *fault["loc"]) if part != ""]
-        where = ".".join(parts) or "config"
-        if fault["type"] == "missing":
-            lines.append(f"{where}: this key is required.")
-        elif fault["type"] == "extra_forbidden" and parts[-2:-1] == ["schedule"]:
-            lines.append(f"unknown key {where!r}. {suggest_key(parts[-1], ScheduleConfig.model_fields, parts[:-1])}")
-        elif fault["type"] == "value_error":
-            lines.append(f"{where}: {fault['ctx']['error']}")
-        else:
-            wanted = fault["msg"].removeprefix("Input ")
-            if fault["type"] in ("model_type", "dict_type"):
-                wanted = "should be an object"
-            given = json.dumps(fault["input"], default=repr)
-            lines.append(f"{where}: {wanted}, not {given:.80}.")
-    return "\n".join(lines)
-
-
 def _as_list(sources: Any) -> Sequence[Any]:
     if isinstance(sources, list | tuple):
         return sources
     return [sources]
 
 
-def _read(source: Any) -> dict[str, Any]:
+def _read(source: Any, origins: Origins) -> dict[str, Any]:
     """One source as a layer: a dict with the schema's spelling of its keys."""
     if isinstance(source, Config):
-        return given_values(source)
+        layer = given_values(source)
+        origins.add(layer, Document(layer))
+        origins.layers += source._origins.layers
+        return layer
     if isinstance(source, Mapping):
-        return _normalise(source, Config, "", ())
+        return _layer(Document(source), origins)
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"A config is a file, a run's folder, a dict or an st.Config, not a {type(source).__name__}.")
     path = Path(source)
     if path.expanduser().is_dir():
-        return _normalise(read_run(path.expanduser()), Config, f"{path}: ", ())
-    layer = _normalise(read_json(path), Config, f"{path}: ", ())
+        return _layer(Document(read_run(path.expanduser()), str(path)), origins)
+    document = read_config(path)
+    _refuse_other_tools_file(document)
+    layer = _layer(document, origins)
     _find_files_beside(path, layer)
     return layer
+
+
+def _layer(document: Document, origins: Origins) -> dict[str, Any]:
+    layer = _normalise(document.values, Config, document, ())
+    origins.add(layer, document)
+    return layer
+
+
+def _refuse_other_tools_file(document: Document) -> None:
+    path = document.source
+    if document.values.keys() & {"compute_environment", "distributed_type", "num_processes"}:
+        raise UsageError(
+            f"{path} holds settings of Accelerate's launcher, and is no scaletrain config. Give it to the launcher:\n"
+            f"  accelerate launch --config_file {shlex.quote(path)} -m scaletrain train CONFIG..."
+        )
+    if "zero_optimization" in document.values:
+        raise UsageError(
+            f"{path} is a DeepSpeed config. Name it in your own, or add "
+            f"--set backend.deepspeed_config={shlex.quote(path)} in its place."
+        )
 
 
 def _find_files_beside(path: Path, layer: dict[str, Any]) -> None:
@@ -174,7 +187,7 @@ def _parse_value(text: str, key: str, names: list[str]) -> Any:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if text.startswith(("{", "[", '"')):
-        return parse_json(text, f"--set {key}")
+        return parse_json(text, f"--set {key}").values
     if takes_text(names) or not re.fullmatch(_NUMBER, text):
         return text
     if re.fullmatch(_WHOLE_NUMBER, text):
@@ -194,40 +207,53 @@ def _note_spelling(override: str, layer: dict[str, Any], as_typed: dict[str, str
             as_typed[name] = text
 
 
-def _normalise(value: Any, kind: Any, source: str, path: tuple[str, ...]) -> Any:
+def _normalise(value: Any, kind: Any, document: Document, path: KeyPath) -> Any:
     """Spell the keys of `value` as the schema type `kind` does, and refuse the ones that it lacks."""
     if len(path) > MAX_DEPTH:
-        raise UsageError(f"{source}{path[0]} is nested deeper than {MAX_DEPTH} levels.")
+        raise UsageError(f"{document.prefix(path)}{path[0]} is nested deeper than {MAX_DEPTH} levels.")
     kind = _required(kind)
     item_kind: Any = Any
     if get_origin(kind) in (dict, list):
         item_kind = get_args(kind)[-1]
     if type(value) is list:
-        return [_normalise(item, item_kind, source, (*path, str(index))) for index, item in enumerate(value)]
+        return [_normalise(item, item_kind, document, (*path, str(index))) for index, item in enumerate(value)]
     if not isinstance(value, Mapping):
         return value
     if is_section(kind):
-        return _normalise_section(value, kind, source, path)
-    return {key: _normalise(item, item_kind, source, (*path, str(key))) for key, item in value.items()}
+        return _normalise_section(value, kind, document, path)
+    return {key: _normalise(item, item_kind, document, (*path, str(key))) for key, item in value.items()}
 
 
 def _normalise_section(
-    value: Mapping[Any, Any], section: type[Section], source: str, path: tuple[str, ...]
+    value: Mapping[Any, Any], section: type[Section], document: Document, path: KeyPath
 ) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for written, item in value.items():
-        key = str(written).strip().lower().replace("-", "_")
+        if written == SCHEMA_KEY and section is Config:
+            continue
+        key = spell_key(written)
         where = ".".join((*path, str(written)))
         if key == "deepspeed_config" and section is Config:
-            raise UsageError(f'{source}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
+            at = document.prefix((*path, key))
+            raise UsageError(f'{at}{where} belongs in the backend: "backend": {{"deepspeed_config": ...}}.')
         if key not in section.model_fields:
             if not _takes_other_keys(section, value):
-                raise UsageError(f"{source}unknown key {where!r}. {suggest_key(key, section.model_fields, path)}")
+                at = document.prefix((*path, key))
+                raise UsageError(f"{at}unknown key {where!r}. {suggest_key(key, section.model_fields, path)}")
             key = written
         if key in result:
-            raise UsageError(f"{source}duplicate key {where!r}: it is also there in another spelling. Keep one.")
-        result[key] = _normalise(item, _field_kind(section, key), source, (*path, key))
+            raise _spelt_twice(document, (*path, str(written)))
+        result[key] = _normalise(item, _field_kind(section, key), document, (*path, key))
     return result
+
+
+def _spelt_twice(document: Document, path: KeyPath) -> UsageError:
+    lines = document.lines_of(path)
+    first = "there"
+    if lines:
+        first = f"on line {lines[0]}"
+    at = document.prefix(path)
+    return UsageError(f"{at}duplicate key {'.'.join(path)!r}: it is also {first} in another spelling. Keep one.")
 
 
 def _takes_other_keys(section: type[Section], value: Mapping[Any, Any]) -> bool:

@@ -41,10 +41,12 @@ SCHEDULE_KEYS = {
     "plateau": {"metric", "mode", "min_delta", "patience", "gamma", "min_factor"},
 }
 _ALIASES = {"wsd": "warmup-stable-decay", "reduce-on-plateau": "plateau"}
+OWN_SCHEDULES = (*SCHEDULE_KEYS, *_ALIASES)
 _COMMON_KEYS = {"type", "warmup_steps", "warmup_shape", "warmup_from"}
-_KEYS_BESIDE_A_CLASS = {*_COMMON_KEYS, "metric", "arguments"}  # any other goes to a scheduler's constructor
+KEYS_BESIDE_A_CLASS = {*_COMMON_KEYS, "metric", "arguments"}  # any other goes to a scheduler's constructor
 
 Steps = Annotated[list[Natural], BeforeValidator(listed)]
+_NormType = Annotated[float, Field(ge=1)] | Literal["inf"]
 
 
 def torch_schedulers() -> dict[str, type]:
@@ -60,7 +62,7 @@ def is_import_path(value: Any) -> bool:
 
 def is_own_schedule(kind: Any) -> bool:
     """Whether a schedule's `type`, in any spelling, is one of ours. These take no keys but the listed ones."""
-    return isinstance(kind, str) and bare_name(kind) in map(bare_name, (*SCHEDULE_KEYS, *_ALIASES))
+    return isinstance(kind, str) and bare_name(kind) in map(bare_name, OWN_SCHEDULES)
 
 
 class ScheduleConfig(Section):
@@ -106,11 +108,11 @@ class ScheduleConfig(Section):
         nested = value.get("arguments") or {}
         if not isinstance(nested, dict):
             return value
-        beside = {key: item for key, item in value.items() if key not in _KEYS_BESIDE_A_CLASS}
-        defaults = {key: field.default for key, field in cls.model_fields.items() if key not in _KEYS_BESIDE_A_CLASS}
+        beside = {key: item for key, item in value.items() if key not in KEYS_BESIDE_A_CLASS}
+        defaults = {key: field.default for key, field in cls.model_fields.items() if key not in KEYS_BESIDE_A_CLASS}
         if defaults.keys() <= beside.keys():  # a stored config, which has every key whether it was set or not
             beside = {key: item for key, item in beside.items() if (key, item) not in defaults.items()}
-        ours = {key: item for key, item in value.items() if key in _KEYS_BESIDE_A_CLASS}
+        ours = {key: item for key, item in value.items() if key in KEYS_BESIDE_A_CLASS}
         return ours | {"arguments": (nested | beside) or None}
 
     @field_validator("type", mode="before")
@@ -120,7 +122,7 @@ class ScheduleConfig(Section):
             return value
         if not isinstance(value, str):
             raise ValueError(f"should be a schedule's name or 'file.py:function', not {value!r}.")
-        choices = [*SCHEDULE_KEYS, *_ALIASES]
+        choices = list(OWN_SCHEDULES)
         if not is_own_schedule(value):
             choices += torch_schedulers()
         try:
@@ -134,7 +136,7 @@ class ScheduleConfig(Section):
     def _without_unused_keys(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         stored = serialize(self)
         if self.arguments:
-            return {key: item for key, item in stored.items() if key in _KEYS_BESIDE_A_CLASS}
+            return {key: item for key, item in stored.items() if key in KEYS_BESIDE_A_CLASS}
         return stored
 
     @field_serializer("type")
@@ -204,7 +206,7 @@ class OptimizerConfig(OpenSection):
     wins, and a pattern that matches nothing is an error. A group's `lr_scale` is a factor on the rate that it would
     have had, unless the class takes an `lr_scale` itself."""
 
-    @field_validator("clip_norm_type", mode="before")
+    @field_validator("clip_norm_type", mode="before", json_schema_input_type=_NormType)
     @classmethod
     def _norm(cls, value: Any) -> Any:
         if str(value).lower() == "inf":

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer, field_validator, model_validator
 
 from scaletrain.config.backends import BACKENDS, BackendName
+from scaletrain.config.files.origins import Origins
 from scaletrain.config.optimizer_sections import GroupConfig as GroupConfig
 from scaletrain.config.optimizer_sections import OptimizerConfig as OptimizerConfig
 from scaletrain.config.optimizer_sections import ScheduleConfig as ScheduleConfig
@@ -27,6 +28,8 @@ from scaletrain.config.sections import (
     path_text,
     spelled,
 )
+
+SCHEMA_KEY = "$schema"  # tells an editor where the JSON Schema is, and is no setting
 
 Precision = Literal["fp32", "bf16", "fp16", "auto"]
 
@@ -83,7 +86,7 @@ class BackendConfig(Section):
     name: Annotated[BackendName | Literal["auto"], spelled(*get_args(BackendName), "auto")] = "ddp"
     """One of the [ten backends](backends.md), or `auto` for [the planner's](planning.md#plan) choice."""
     deepspeed_config: Annotated[str | dict[str, Any], BeforeValidator(path_text)] | None = None
-    """A [DeepSpeed JSON file](existing-configs.md), or its content, in place of `name`."""
+    """A [DeepSpeed config file](existing-configs.md), or its content, in place of `name`."""
     bucket_mb: Amount | None = None
     """DDP and ZeRO: the size of a gradient bucket. Default: torch's on DDP, and by the model on ZeRO."""
     half_weights: bool | None = None
@@ -109,11 +112,17 @@ class WeightsConfig(Section):
     shorthand = "path"
 
     path: PathText
+    """A file of weights, an export, a checkpoint or a run."""
     model: str | None = None
+    """Which model to take, where the source holds several."""
     prefix: str = ""
+    """Take only this submodule of the source, such as `encoder`."""
     strict: bool = True
+    """`false` leaves out, and reports, names that are on one side only or differ in shape."""
     ema: bool = False
+    """Take the moving average of the weights."""
     base: PathText | None = None
+    """Where the base model of a LoRA run lies now, if it has moved."""
 
 
 class BestConfig(Section):
@@ -262,6 +271,7 @@ class CallbackConfig(Section):
     shorthand = "type"
 
     type: str
+    """`file.py:Class` or `package.module:Class`."""
 
 
 class WatchdogConfig(Section):
@@ -368,6 +378,7 @@ class Config(Section):
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
     _as_typed: dict[str, str] = PrivateAttr(default={})  # the text of task_args that `--set` took for numbers
+    _origins: Origins = PrivateAttr(default_factory=Origins)  # the file and line of each key
 
     @field_validator("micro_batch_size", mode="before")
     @classmethod
@@ -387,6 +398,13 @@ class Config(Section):
             return value
         if not isinstance(value, int | float) or not _is_whole_from_one(value):
             raise ValueError(f"should be true, false or a whole number from 1 up, not {value!r}.")
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_schema_key(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: item for key, item in value.items() if key != SCHEMA_KEY}
         return value
 
     @model_validator(mode="before")

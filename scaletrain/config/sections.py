@@ -25,7 +25,7 @@ def path_text(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     """A list in place of a single name, a single number or a tuple."""
-    if type(value) in (str, int):
+    if type(value) in (str, int, float):
         return [value]
     if isinstance(value, tuple):
         return list(value)

@@ -63,13 +63,14 @@ class Job:
     ranks_per_node: int
     max_restarts: int
     through_accelerate: bool
+    config_name: str = "config.json"
 
     def script(self) -> str:
         """The text of the sbatch script."""
         variables: dict[str, object] = {
             "python": self.python,
             "folder": self.folder,
-            "config": self.folder / "config.json",
+            "config": self.folder / self.config_name,
         }
         if self.through_accelerate:
             variables["ranks_per_node"] = self.ranks_per_node

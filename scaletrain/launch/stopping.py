@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from scaletrain.config.slurm_time import parse_duration
+from scaletrain.config.units import parse_duration
 from scaletrain.distributed.world import World
 from scaletrain.errors import explained
 from scaletrain.launch.signals import Signals

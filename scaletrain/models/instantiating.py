@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from scaletrain.checkpoint.weights.loading import Put, load_into
-from scaletrain.config.loading import explain
+from scaletrain.config.faults import explain
 from scaletrain.config.schema import WeightsConfig
 from scaletrain.errors import UsageError
 from scaletrain.models.meta_device import meta_parameters

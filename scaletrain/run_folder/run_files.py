@@ -9,9 +9,10 @@ from typing import Any
 from scaletrain.checkpoint.disk import keep_copy, replacing, write_text
 from scaletrain.checkpoint.folder.layout import CONFIG, is_resolved_config
 from scaletrain.checkpoint.folder.store import Store
+from scaletrain.config.files.document import MAX_BYTES
+from scaletrain.config.files.reading import read_config
 from scaletrain.config.folders import METRICS
-from scaletrain.config.jsonfile import MAX_BYTES, read_json
-from scaletrain.config.schema import Config
+from scaletrain.config.schema import SCHEMA_KEY, Config
 from scaletrain.errors import UsageError
 from scaletrain.reporting.metrics.history import copy_rows
 
@@ -25,7 +26,7 @@ def refuse_foreign_config(store: Store) -> None:
         return
     has_checkpoints = bool(store.checkpoints())
     try:
-        keys = {key.lower() for key in read_json(path)}
+        keys = {key.lower() for key in read_config(path).values} - {SCHEMA_KEY}
     except UsageError:
         keys = set()
     users_own = bool(keys) and keys <= Config.model_fields.keys()

@@ -35,7 +35,7 @@ def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Wa
         on_failure = _abandoning(cleanup)
         if reports:
             on_failure = watchdog.reporting()
-        with on_failure:
+        with on_failure, config._origins.located():
             torch_internals.check()
             require_same_setup(config, world)
             cleanup.enter_context(kernel_settings(config.tf32, config.cudnn_benchmark, config.deterministic))

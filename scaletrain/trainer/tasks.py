@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
+from scaletrain.config.faults import explain, refuse_switch_word
 from scaletrain.config.keys import suggest_key
-from scaletrain.config.loading import explain
 from scaletrain.config.schema import Config
 from scaletrain.config.sections import whole_number
 from scaletrain.errors import UsageError
@@ -44,8 +44,10 @@ def build_task(config: Config, given: Task | type[Task] | None, needs_step: bool
         if config.task_args:
             log.warning("task_args is not used, because st.train was given a task that is already built.")
     elif given is None or (isinstance(given, type) and issubclass(given, Task)):
-        kind = given or task_class(config)
-        task = kind(**task_arguments(kind, config))
+        with config._origins.located():
+            kind = given or task_class(config)
+            arguments = task_arguments(kind, config)
+        task = kind(**arguments)
     else:
         raise UsageError(f"The task should be an st.Task, not {describe(given)}.")
     if needs_step and not (overrides(task, "loss") or overrides(task, "train_step")):
@@ -77,6 +79,8 @@ def task_arguments(kind: type[Task], config: Config) -> dict[str, Any]:
             config.task_args[written] = value
         if name not in hints and type(default) is int:
             value = whole_number(value)
+        if name not in hints:
+            refuse_switch_word(value, default, f"task_args.{written}")
         if value is not default:
             value = _validated(name, value, hints.get(name))
         arguments[name] = value

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from scaletrain.callback import Callback
 from scaletrain.callbacks.users import defines
+from scaletrain.config.faults import refuse_switch_word
 from scaletrain.config.schema import CallbackConfig, Config
 from scaletrain.distributed.process import lasting
 from scaletrain.errors import UsageError, suggest
@@ -70,6 +71,10 @@ def callback_class(settings: CallbackConfig) -> type[Callback]:
         if name not in named and not takes_others:
             raise UsageError(f"callbacks: {kind.__name__} takes no argument {name!r}. {suggest(name, named)}")
     for name, parameter in named.items():
+        if parameter.annotation in (bool, "bool"):
+            refuse_switch_word(arguments.get(name), False, f"callbacks: {kind.__name__}'s {name}")
+        elif parameter.annotation is parameter.empty:
+            refuse_switch_word(arguments.get(name), parameter.default, f"callbacks: {kind.__name__}'s {name}")
         if parameter.default is inspect.Parameter.empty and name not in arguments:
             example = f'{{"type": "{settings.type}", "{name}": ...}}'
             raise UsageError(f"callbacks: {kind.__name__} requires the argument {name!r}. Give it as {example}.")

@@ -1,12 +1,15 @@
-"""Start a project: a small working task, its config and a SLURM batch script."""
+"""Start a project: a small working task, its config, the schema for editors and a SLURM batch script."""
 
 import argparse
+import io
 import json
 import os
 import shlex
 import sys
 from pathlib import Path
 
+from scaletrain.config.reference.json_schema import schema_text
+from scaletrain.config.schema import SCHEMA_KEY
 from scaletrain.errors import UsageError, explained
 from scaletrain.launch.slurm import Job
 
@@ -47,6 +50,7 @@ _CONFIG = {
     "eval": {"every_steps": 100},
     "log": {"every_steps": 50},
 }
+_SCHEMA_FILE = "scaletrain.schema.json"
 _SBATCH_OPTIONS = [
     "--nodes=1",
     "--ntasks-per-node=2",
@@ -61,10 +65,12 @@ _SBATCH_OPTIONS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--format", choices=["json", "yaml"], default="json", help="of the config; default: json")
 
 
 def run(arguments: argparse.Namespace) -> int:
     folder = arguments.folder
+    config_name = f"config.{arguments.format}"
     job = Job(
         options=_SBATCH_OPTIONS,
         setup=[],
@@ -74,8 +80,14 @@ def run(arguments: argparse.Namespace) -> int:
         ranks_per_node=2,
         max_restarts=0,
         through_accelerate=False,
+        config_name=config_name,
     )
-    files = {"task.py": _TASK, "config.json": json.dumps(_CONFIG, indent=2) + "\n", "train.sbatch": job.script()}
+    files = {
+        "task.py": _TASK,
+        config_name: _config_text(arguments.format),
+        _SCHEMA_FILE: schema_text(),
+        "train.sbatch": job.script(),
+    }
     for name in files:
         if os.path.lexists(folder / name):
             raise UsageError(f"{folder / name} exists, and nothing is overwritten. Name another folder.")
@@ -85,7 +97,19 @@ def run(arguments: argparse.Namespace) -> int:
             (folder / name).write_bytes(os.fsencode(text))
     print(f"Wrote {', '.join(files)}. Next:")
     print(f"  cd {shlex.quote(str(folder))}")
-    print("  scaletrain train config.json")
-    print("  scaletrain train config.json --nproc 2 --set backend=fsdp --set steps=600")
+    print(f"  scaletrain train {config_name}")
+    print(f"  scaletrain train {config_name} --nproc 2 --set backend=fsdp --set steps=600")
     print("  sbatch train.sbatch")
     return 0
+
+
+def _config_text(file_format: str) -> str:
+    """The config, with the line that leads an editor to the schema."""
+    if file_format == "json":
+        return json.dumps({SCHEMA_KEY: f"./{_SCHEMA_FILE}"} | _CONFIG, indent=2) + "\n"
+
+    from ruamel.yaml import YAML
+
+    text = io.StringIO()
+    YAML().dump(_CONFIG, text)
+    return f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n{text.getvalue()}"

@@ -14,7 +14,7 @@ from pathlib import Path
 from scaletrain.cli.common import add_config, at_least, check_task
 from scaletrain.config.folders import require_password
 from scaletrain.config.loading import given_values, load_config
-from scaletrain.config.slurm_time import parse_duration
+from scaletrain.config.units import parse_duration
 from scaletrain.errors import ScaletrainError, UsageError, explained
 from scaletrain.launch.slurm import ACCELERATE_SETTINGS, Job, fits_a_directive, log_pattern
 

@@ -10,7 +10,7 @@ from scaletrain.config.adoption.deepspeed_keys import ZERO, checked_settings, lo
 from scaletrain.config.adoption.draft import UNSET, Draft, backend_kind
 from scaletrain.config.adoption.launcher import zero_backend
 from scaletrain.config.backends import BACKENDS
-from scaletrain.config.jsonfile import read_json
+from scaletrain.config.files.reading import read_config
 from scaletrain.errors import UsageError
 
 _OPTIMIZERS = {"adam": "AdamW", "adamw": "AdamW", "sgd": "SGD", "adagrad": "Adagrad", "rmsprop": "RMSprop"}
@@ -31,7 +31,7 @@ def adopt_deepspeed_file(draft: Draft) -> None:
         content = given
         name = "deepspeed_config"
     elif isinstance(given, str | os.PathLike):
-        content = read_json(Path(given).expanduser())
+        content = read_config(Path(given).expanduser()).values
         name = str(given)
     else:
         return

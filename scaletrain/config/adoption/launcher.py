@@ -8,7 +8,7 @@ from typing import Any
 from scaletrain.config.adoption.draft import UNSET, Draft, backend_kind
 from scaletrain.config.backends import BACKENDS, BackendKind, backend_name
 from scaletrain.config.environment import accelerate_option, launcher_flag
-from scaletrain.config.jsonfile import read_json
+from scaletrain.config.files.reading import read_config
 from scaletrain.errors import UsageError
 
 # FSDP1's strategies, in the order of their numbers: our backend, and whether blocks are resharded after their forward.
@@ -160,10 +160,10 @@ def _adopt_deepspeed_file(draft: Draft) -> None:
     if not path:
         return
     origin = _says("deepspeed_config_file", path)
-    theirs = read_json(Path(path))
+    theirs = read_config(Path(path)).values
     ours = draft.get("backend.deepspeed_config")
     if isinstance(ours, str):
-        ours = read_json(Path(ours))
+        ours = read_config(Path(ours)).values
     if ours is not UNSET and theirs != ours:
         raise draft.conflict(origin, "backend.deepspeed_config")
     draft.set_default("backend.deepspeed_config", path, origin)
