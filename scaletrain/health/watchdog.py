@@ -135,6 +135,8 @@ class Watchdog:
                 message = local_report.message or local_report.summary
                 self._failure = standing_for(local_report.lineage, message, cause=error)
                 self._failure.__cause__ = error
+                self._failure.stands_for_cause = True  # type: ignore[attr-defined]
+            self._failure.secondhand = secondhand  # type: ignore[attr-defined]
             self._failure.told = first_report.exit_code  # type: ignore[attr-defined]
             raise self._failure  # noqa: B904
 

@@ -16,15 +16,15 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from scaletrain.cluster.port import free_local_port
-from scaletrain.distributed.device import usable_cores
+from scaletrain.launch.signals import death_message
+from scaletrain.launch.variables import host_defaults
 
 
 def launch(ranks: int, command: list[str], restarts: int, environment: dict[str, str]) -> int:
     """Run `scaletrain <command>` on `ranks` ranks, and return the exit code of the one that failed first."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // ranks)))
+    for name, value in host_defaults(ranks).items():
+        os.environ.setdefault(name, value)
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1800")  # the launcher would kill a save after 30 s
-    if "lo" in psutil.net_if_addrs():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # The failing rank has said what is wrong. The launcher's own report would bury that.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="scaletrain-") as scratch, patch_environment(**environment):
@@ -60,8 +60,5 @@ def _exit_code(error: ChildFailedError) -> int:
     codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
     for rank, code in codes.items():
         if code < 0 and code != -signal.SIGTERM:  # SIGTERM is the launcher ending the others
-            message = f"error: rank {rank} was ended by {signal.Signals(-code).name}."
-            if code == -signal.SIGKILL:
-                message += " It may have run out of memory."
-            print(message, file=sys.stderr)
+            print(f"error: {death_message(rank, code)}", file=sys.stderr)
     return max(1, *codes.values())

@@ -1,4 +1,4 @@
-"""Turns signals into a request to stop, and keeps them away from loader workers."""
+"""Turns signals into a request to stop, keeps them away from loader workers, and tells of a process's death."""
 
 import os
 import signal
@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_ECHO_SECONDS = 0.05  # one key press can arrive twice: from the terminal, and from a launcher
+ECHO_SECONDS = 0.05  # one key press can arrive twice: from the terminal, and from a launcher
+on_catching: list[Callable[[], None]] = []  # called when a run begins to catch the stop signals
 _active: list["Signals"] = []
 
 
@@ -36,6 +37,8 @@ class Signals:
             self._thread = threading.Thread(target=self._listen, args=(reader,), name="scaletrain-signals", daemon=True)
             self._thread.start()
             _active.append(self)
+            for notify in on_catching:
+                notify()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -81,7 +84,7 @@ class Signals:
             number = byte[0]
             if number == signal.SIGTERM:
                 self.terminated = True
-            if interrupted_at and number in second_interrupt and time.monotonic() - interrupted_at > _ECHO_SECONDS:
+            if interrupted_at and number in second_interrupt and time.monotonic() - interrupted_at > ECHO_SECONDS:
                 os._exit(128 + signal.SIGINT)
             if number == signal.SIGINT and not interrupted_at:
                 interrupted_at = time.monotonic()
@@ -93,6 +96,41 @@ class Signals:
 def terminated() -> bool:
     """Whether SIGTERM has come, and was taken as a request to stop."""
     return any(signals.terminated for signals in _active)
+
+
+@contextmanager
+def stop_signals_handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """For a process that waits for its ranks. Only the main thread can handle signals, so others do without."""
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        before = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier or signal.SIG_DFL)
+
+
+def after_death_of(parent: int, end: Callable[[], object]) -> None:
+    """Have a thread call `end` once this process's `parent` has gone."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        end()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def death_message(rank: int, exit_code: int) -> str:
+    """What a rank's exit code says. That of a signal is negative."""
+    if exit_code >= 0:
+        return f"rank {rank} exited with the code {exit_code} before its work was done."
+    names = {number.value: number.name for number in signal.Signals}
+    message = f"rank {rank} was ended by {names.get(-exit_code, f'signal {-exit_code}')}."
+    if exit_code == -signal.SIGKILL:
+        message += " It may have run out of memory."
+    return message
 
 
 @contextmanager

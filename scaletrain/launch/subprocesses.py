@@ -14,22 +14,23 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
 from scaletrain.cluster.port import free_local_port
 from scaletrain.config.environment import launched_ranks, rank_variables
-from scaletrain.distributed.device import usable_cores
 from scaletrain.distributed.host import MemoryKills
 from scaletrain.distributed.joining import meet
 from scaletrain.distributed.process import left_as_found
 from scaletrain.errors import OutOfMemory, ScaletrainError, UsageError, is_out_of_memory
-from scaletrain.launch.signals import STOP_SIGNALS
+from scaletrain.launch.signals import after_death_of, stop_signals_handled_by
+from scaletrain.launch.spawn.failures import Failure, failure_of
+from scaletrain.launch.variables import host_defaults, meeting_variables
 from scaletrain.torch_internals import forget_process_groups, import_compiler
 
 import_compiler()  # every optimizer imports it, which would take each forked rank seconds
@@ -53,12 +54,16 @@ class Outcome:
     notes: list[Any] = field(default_factory=list)  # what this process's first rank sent on the way
     value: Any = None
     fault: tuple[str, str] | None = None  # a key of _FAULTS, and the message; the same on every rank
+    failure: Failure | None = None  # the exception behind the fault, if a child of this process raised it
+    secondhand: bool = False  # the fault is that of another launched rank's child
 
     def result(self) -> Any:
         """The work's value. After a fault, this raises the matching error."""
         if self.fault:
             kind, message = self.fault
-            raise _FAULTS[kind](message)
+            error = _FAULTS[kind](message)
+            vars(error).update(forked_failure=self.failure, secondhand=self.secondhand)  # for `failure_of`
+            raise error
         return self.value
 
 
@@ -82,20 +87,26 @@ def run_in_subprocesses(
         _kept[:] = [store]
 
     children = [_Child(work, environment, quiet) for environment in _environments(nproc, bool(store))]
-    handlers = _forward_signals(children)
-    try:
-        _wait_for(children, store, patience)
-    finally:
-        for child in children:
-            child.end()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with stop_signals_handled_by(partial(_forward_signal, children)):
+        try:
+            _wait_for(children, store, patience)
+        finally:
+            for child in children:
+                child.end()
 
-    faults = [_blame_early_driver(child.outcome.fault) for child in children if child.outcome.fault]
+    outcomes = [child.outcome for child in children]
+    failures = {_blame_early_driver(outcome.fault): outcome.failure for outcome in outcomes if outcome.fault}
+    faults = list(failures)
     if store:
         faults = _all_gather_faults(faults, store, rank, size)
-    first = children[0].outcome
-    return Outcome(first.notes, first.value, min(faults, key=_vagueness, default=None))
+    first = outcomes[0]
+    if not faults:
+        return first
+    fault = min(faults, key=_vagueness)
+    failure = None
+    if fault[0] == "error":  # the other kinds have classes and messages of our own
+        failure = failures.get(fault)
+    return Outcome(first.notes, first.value, fault, failure, secondhand=fault not in failures)
 
 
 def _all_gather_faults(local_faults: list[_Fault], store: Any, rank: int, size: int) -> list[_Fault]:
@@ -154,16 +165,8 @@ def _environments(nproc: int | None, launched: bool) -> list[_Environment]:
         if launched:
             return [{"TORCHELASTIC_USE_AGENT_STORE": "True"}]
         return [{}]
-    shared: _Environment = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_local_port()),
-        "WORLD_SIZE": str(nproc),
-        "LOCAL_WORLD_SIZE": str(nproc),
-        "TORCHELASTIC_USE_AGENT_STORE": None,
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
-    }
-    if "lo" in psutil.net_if_addrs():
-        shared["GLOO_SOCKET_IFNAME"] = "lo"
+    shared: _Environment = {"TORCHELASTIC_USE_AGENT_STORE": None}
+    shared.update(host_defaults(nproc) | meeting_variables(nproc, free_local_port()))
     if nproc == 1:
         return [shared | {"RANK": None, "LOCAL_RANK": None}]
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)]
@@ -194,6 +197,8 @@ class _Child:
                 kind, content = self.pipe.recv()
                 if kind == "note":
                     self.outcome.notes.append(content)
+                elif kind == "failure":
+                    self.outcome.failure = content
                 elif kind == "value":
                     self.outcome.value = content
                     self.done = True
@@ -239,25 +244,15 @@ def _wait_for(children: list[_Child], store: Any, patience: float) -> None:
             deadline = min(deadline, time.monotonic() + patience)
 
 
-def _forward_signals(children: list[_Child]) -> dict[signal.Signals, Any]:
-    """Pass the stop signals on to the children. Returns the handlers to put back."""
-
-    def forward(number: int, frame: object) -> None:
-        for child in children:
-            if child.process.pid and child.process.is_alive():
-                os.kill(child.process.pid, number)
-
-    if threading.current_thread() is not threading.main_thread():
-        return {}
-    handlers = {}
-    for number in STOP_SIGNALS:
-        handlers[number] = signal.signal(number, forward) or signal.SIG_DFL
-    return handlers
+def _forward_signal(children: list[_Child], number: int, frame: object) -> None:
+    for child in children:
+        if child.process.pid and child.process.is_alive():
+            os.kill(child.process.pid, number)
 
 
 def _serve(work: Callable[[Note], Any], pipe: Connection, environment: _Environment, quiet: bool) -> None:
     """The whole life of a child: do the work, send its value or fault, and wait to be ended."""
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    after_death_of(os.getppid(), lambda: os._exit(1))
     for name, value in environment.items():
         if value is None:
             os.environ.pop(name, None)
@@ -275,6 +270,8 @@ def _serve(work: Callable[[Note], Any], pipe: Connection, environment: _Environm
         message = "value", work(lambda note: pipe.send(("note", note)))
     except BaseException as error:
         message = _fault_of(error)
+        if message[0] == "error":
+            pipe.send(("failure", failure_of(error)))
     sys.stdout.flush()
     pipe.send(message)
     time.sleep(3600)  # until the parent ends all ranks together: rank 0 may hold the others' store
@@ -291,13 +288,6 @@ def _fault_of(error: BaseException) -> _Fault:
     if isinstance(error, KeyboardInterrupt):
         return "interrupt", trace
     return "error", trace
-
-
-def _exit_with_parent() -> None:
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 def _forget_groups() -> None:

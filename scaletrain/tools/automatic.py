@@ -1,18 +1,23 @@
-"""`st.train`: settles what the config leaves to "auto", and hands the rest to the loop."""
+"""`st.train`: starts the ranks if asked to, settles what is left to "auto", and hands the rest to the loop."""
 
 import math
+import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from json import dumps
 from pathlib import Path
+from typing import Any
 
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.config.environment import launched_ranks
-from scaletrain.config.loading import Source, load_config
+from scaletrain.config.loading import Source, load_config, to_json
 from scaletrain.config.schema import Config
 from scaletrain.distributed.device import capacity, release_memory
 from scaletrain.distributed.world import World
+from scaletrain.launch.spawn.launcher import SAVE_SECONDS, checked_nproc, spawn
+from scaletrain.launch.spawn.settings import ProcessSettings
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import console
 from scaletrain.run_folder.resume import newest_manifest
@@ -21,22 +26,44 @@ from scaletrain.trainer.result import Result
 from scaletrain.trainer.supervision import general_memory_advice
 from scaletrain.trainer.trainer import train_task
 
-_SAVE_SECONDS = 75.0  # that the other ranks get to finish a save, after one has run out of memory
 
-
-def train(config: Source | Sequence[Source], task: Task | type[Task] | None = None) -> Result:
-    """Train to the end, resuming if `output_dir` holds a checkpoint. Every rank calls this.
+def train(
+    config: Source | Sequence[Source], task: Task | type[Task] | None = None, *, nproc: int | None = None
+) -> Result:
+    """Train to the end, resuming if `output_dir` holds a checkpoint. Under a launcher, every rank calls this.
 
     Args:
         config: A path, a dict or an `st.Config`, or a list of them to merge from left to right.
         task: A Task or its class, in place of the config's `task`.
+        nproc: Start so many ranks on this machine, from a script or a notebook. They get copies of the task and the
+            config, so the caller's objects don't change. With 1, as without it, this process trains.
     """
-    config = load_config(config)
+    if nproc is not None:
+        nproc = checked_nproc(nproc)
+    config = load_config(config, ranks=nproc)
+    if nproc and nproc > 1:
+        named = _named_in_main(config)
+        return spawn(_train_as_rank, nproc, config=config, task=task, settings=ProcessSettings(), main=named)
     if "auto" in (config.backend.name, config.micro_batch_size):
         return _train_automatically(config, task)
     result = train_task(config, task, partial(_planners_advice, config, task))
     release_memory()
     return result
+
+
+def _named_in_main(config: Config) -> dict[str, Any]:
+    """What the config names by an import path such as "__main__:Watch". A rank's own __main__ is empty."""
+    names = re.findall(r'"__main__[:.](\w+)"', dumps(to_json(config)))
+    defined = vars(sys.modules["__main__"])
+    return {name: defined[name] for name in names if name in defined}
+
+
+def _train_as_rank(
+    config: Config, task: Task | type[Task] | None, settings: ProcessSettings, main: dict[str, Any]
+) -> Result:
+    settings.apply()
+    vars(sys.modules["__main__"]).update(main)
+    return train(config, task)
 
 
 def _train_automatically(config: Config, task: Task | type[Task] | None) -> Result:
@@ -55,7 +82,7 @@ def _train_automatically(config: Config, task: Task | type[Task] | None) -> Resu
         reason = "the search found"
     while True:
         sized = noted(config, {"micro_batch_size": size}, reason)
-        outcome = run_in_subprocesses(partial(_train_in_subprocess, sized, task), None, False, _SAVE_SECONDS)
+        outcome = run_in_subprocesses(partial(_train_in_subprocess, sized, task), None, False, SAVE_SECONDS)
         if not outcome.fault or outcome.fault[0] != "memory" or size == 1:
             return outcome.result()
         reason = f"a micro-batch of {size} ran out of memory"
