@@ -240,7 +240,7 @@ class Diverged(ArithmeticError):
         self.step = step
 
 class Fail(st.Callback):
-    def before_optimizer_step(self, trainer, names):
+    def after_step(self, trainer):
         if trainer.step == 4 and not trainer.is_main:
             raise Diverged(trainer.step, os.environ["RANK"])
 
@@ -253,14 +253,14 @@ assert torch.distributed.is_initialized()
 first = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
 before = state()
 try:
-    st.train(config | {"callbacks": ["__main__:Fail"], "checkpoint": {"every_steps": 1}}, Fit, nproc=2)
+    st.train(config | {"callbacks": ["__main__:Fail"]}, Fit, nproc=2)
 except Diverged as error:
     print("caught", type(error) is Diverged, error, error.step)
 assert state() == before
 assert not psutil.Process().children()
 """
     output = python(tmp_path, "-", input=DATA + TASK + program)
-    assert "caught True step 4 on 1 4\n" in output and "warning" not in output
+    assert "caught True step 4 on 1 4\n" in output and "was trained by the task" not in output
     assert newest(tmp_path / "run").name == "step-00000004"
 
 

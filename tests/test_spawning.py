@@ -86,7 +86,7 @@ def closing_over(stream):
     ],
 )
 def test_what_cant_be_pickled_is_named(task, named, tmp_path):
-    with pytest.raises(st.UsageError, match=rf"{named} can't be pickled.*Create it where it is used"):
+    with pytest.raises(st.UsageError, match=rf"(?s){named} can't be pickled.*Create it where it is used"):
         st.train(toy.config(tmp_path / "run"), task, nproc=2)
     assert not (tmp_path / "run").exists()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.config.environment import launched_ranks
-from scaletrain.config.loading import Source, load_config, to_json
+from scaletrain.config.loading import Source, given_values, load_config
 from scaletrain.config.schema import Config
 from scaletrain.distributed.device import capacity, release_memory
 from scaletrain.distributed.world import World
@@ -22,6 +22,7 @@ from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import console
 from scaletrain.run_folder.resume import newest_manifest
 from scaletrain.task import Task
+from scaletrain.torch_internals import tree_leaves
 from scaletrain.trainer.result import Result
 from scaletrain.trainer.supervision import general_memory_advice
 from scaletrain.trainer.trainer import train_task
@@ -53,7 +54,8 @@ def train(
 
 def _named_in_main(config: Config) -> dict[str, Any]:
     """What the config names by an import path such as "__main__:Watch". A rank's own __main__ is empty."""
-    names = re.findall(r'"__main__[:.](\w+)"', dumps(to_json(config)))
+    texts = [value for value in tree_leaves(given_values(config)) if isinstance(value, str)]
+    names = re.findall(r"(?m)^__main__[:.](\w+)$", "\n".join(texts))
     defined = vars(sys.modules["__main__"])
     return {name: defined[name] for name in names if name in defined}
 

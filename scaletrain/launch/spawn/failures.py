@@ -114,24 +114,24 @@ def _dumps(value: Any) -> bytes:
     """Empty if it can't be pickled. The caller's classes go as their numbers, so that it gets its very own back."""
     numbers = {id(kind): number for number, kind in enumerate(received_classes)}
 
-    class Pickler(pickle.Pickler):
+    class _Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
             return numbers.get(id(value))
 
     buffer = io.BytesIO()
     try:
-        Pickler(buffer).dump(value)
+        _Pickler(buffer).dump(value)
     except Exception:
         return b""
     return buffer.getvalue()
 
 
 def _loads(pickled: bytes, classes: Sequence[type], otherwise: Any = None) -> Any:
-    class Unpickler(pickle.Unpickler):
+    class _Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> type:
             return classes[number]
 
     try:
-        return Unpickler(io.BytesIO(pickled)).load()
+        return _Unpickler(io.BytesIO(pickled)).load()
     except Exception:
         return otherwise

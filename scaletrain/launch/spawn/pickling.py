@@ -162,9 +162,10 @@ class _Pickler(cloudpickle.Pickler):
         if kind is CodeType:  # cloudpickle would drop its file's name, which tracebacks need
             notes.definitions.sources[value.co_filename] = linecache.getlines(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
-        if issubclass(kind, ModuleType) and sys.modules.get(value.__name__) is value:
-            if value.__name__ == "__main__" or not notes.goes_by_value(value.__name__):
-                return importlib.import_module, (value.__name__,)  # torch.backends.cudnn is of a class of its own
+        if issubclass(kind, ModuleType):
+            name = value.__name__
+            if sys.modules.get(name) is value and (name == "__main__" or not notes.goes_by_value(name)):
+                return importlib.import_module, (name,)  # also torch.backends.cudnn, which has a class of its own
         elif kind is functools.cached_property:  # it holds a lock before Python 3.12
             return kind, (value.func,), {"attrname": value.attrname}
         elif kind is _CACHED_FUNCTION and notes.goes_by_value(value.__module__):
