@@ -9,7 +9,8 @@ from scaletrain.version import VERSION
 
 if TYPE_CHECKING:
     from scaletrain.callback import Callback
-    from scaletrain.callbacks.norms import LogNorms
+    from scaletrain.callbacks.optional.norms import LogNorms
+    from scaletrain.callbacks.optional.pruning import OptunaPruning
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
     from scaletrain.cross_entropy import chunked_cross_entropy
@@ -39,6 +40,7 @@ __all__ = [
     "LogNorms",
     "Mixture",
     "Model",
+    "OptunaPruning",
     "Result",
     "ScaletrainError",
     "Step",
@@ -65,9 +67,10 @@ _HOMES = {
     "Context": "task",
     "Data": "task",
     "Evaluation": "task",
-    "LogNorms": "callbacks.norms",
+    "LogNorms": "callbacks.optional.norms",
     "Mixture": "data.mixing.mixture",
     "Model": "task",
+    "OptunaPruning": "callbacks.optional.pruning",
     "Result": "trainer.result",
     "Step": "task",
     "Task": "task",

@@ -5,6 +5,9 @@ from functools import cache
 import pytest
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
+    os.environ.pop(name, None)  # the developer's own server
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar CPU kernels compile in half the time
 

@@ -186,9 +186,10 @@ def test_a_key_at_the_wrong_level_is_shown_its_place(tmp_path, setting, message)
         load(tmp_path, json.dumps(BASE | layer))
 
 
-def test_a_dotted_key_in_a_file_is_shown_nested():
+def test_a_dotted_key_in_a_file_is_shown_nested(tmp_path):
+    (tmp_path / "c.json").write_text(json.dumps(BASE | {"optimizer.lr": 0.1}))
     with pytest.raises(st.UsageError, match=r'write {"optimizer": {"lr"'):
-        load_config(BASE | {"optimizer.lr": 0.1})
+        load_config(tmp_path / "c.json")
 
 
 @pytest.mark.parametrize("name", ["cosin", "xyzzy"])

@@ -20,7 +20,8 @@ from scaletrain.cli import main
 from scaletrain.data import batches
 from scaletrain.distributed.device import core_quota
 from scaletrain.reporting.console import Progress
-from scaletrain.reporting.sinks import CsvTracker, logged_steps
+from scaletrain.reporting.sinks.csv import CsvTracker
+from scaletrain.reporting.sinks.wandb_file import logged_steps
 from toy import Toy, examples, train, variant
 
 ODD = '=1+1 <script>alert("x")</script> $\\frac$ &amp;'

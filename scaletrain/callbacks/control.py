@@ -13,6 +13,7 @@ class Requests:
     """What one rank has asked for, and the others don't know yet."""
 
     stop_reason: str | None = None
+    pruning: str | None = None
     save: bool = False
     evaluation: bool = False
 
@@ -24,6 +25,7 @@ class Control:
         interruption: A signal, the stop file or a time limit. The run saves and ends without another evaluation.
         callback_failed: The same, after an exception in a user's callback on any rank.
         stop_reason: From `trainer.stop`. The step's evaluation still runs.
+        pruning: The message of an `optuna.TrialPruned` from a callback. The run stops, and all ranks then raise it.
         stopped_early: By `early_stopping`.
         asked_here: This rank's requests, until `agree`.
     """
@@ -32,6 +34,7 @@ class Control:
         self.interruption: str | None = None
         self.callback_failed = False
         self.stop_reason: str | None = None
+        self.pruning: str | None = None
         self.stopped_early = False
         self.save_requested = False
         self.evaluation_requested = False
@@ -48,21 +51,27 @@ class Control:
 
     @property
     def is_ending(self) -> bool:
-        return self.is_cut_short or self.stop_reason is not None or self.stopped_early
+        is_stopped = self.stop_reason is not None or self.pruning is not None
+        return self.is_cut_short or is_stopped or self.stopped_early
 
     def agree(self, failed_here: bool) -> None:
         """Make every rank's requests, and any failure, known to all. Every rank must call this."""
         asked = self.asked_here
         self.asked_here = Requests()
-        stops, saves, evaluations, failures = self._world.sum(
-            [asked.stop_reason is not None, asked.save, asked.evaluation, failed_here]
+        stops, prunings, saves, evaluations, failures = self._world.sum(
+            [asked.stop_reason is not None, asked.pruning is not None, asked.save, asked.evaluation, failed_here]
         )
         self.save_requested |= saves > 0
         self.evaluation_requested |= evaluations > 0
         self.callback_failed |= failures > 0
         if stops and self.stop_reason is None:
-            reasons = self._world.all_gather(asked.stop_reason)
-            self.stop_reason = next(reason for reason in reasons if reason is not None)
+            self.stop_reason = self._first_given(asked.stop_reason)
+        if prunings and self.pruning is None:
+            self.pruning = self._first_given(asked.pruning)
+            self.stop_reason = self.stop_reason or "pruning"
+
+    def _first_given(self, own: str | None) -> str:
+        return next(text for text in self._world.all_gather(own) if text is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """A requested evaluation is still owed if the run ends between the step's save and it."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from scaletrain.callback import Callback, Trainer
-from scaletrain.callbacks import norms
 from scaletrain.callbacks.control import Control
+from scaletrain.callbacks.optional import norms
 from scaletrain.config.schema import LogConfig
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.metrics.log import MetricsLog

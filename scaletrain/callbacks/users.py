@@ -10,6 +10,7 @@ from typing import Any
 from scaletrain.callback import Callback, Trainer
 from scaletrain.callbacks.control import Control
 from scaletrain.errors import UsageError, abridge
+from scaletrain.launch.sweeps import is_pruning
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import describe
 from scaletrain.train_module.module import TrainModule
@@ -124,7 +125,10 @@ class UserCallbacks(Callback):
             except Exception as error:
                 if backend.out_of_step:  # the ranks can't save together
                     raise
-                self._hold_back(error, hook)
+                if is_pruning(error):
+                    self._control.asked_here.pruning = str(error)
+                else:
+                    self._hold_back(error, hook)
         backend.announce_in_callback(f"is done with the callbacks' {hook}")
 
     def _hold_back(self, error: Exception, hook: str) -> None:

@@ -20,6 +20,7 @@ from scaletrain.cli.commands import (
 )
 from scaletrain.cli.commands.finders import find_batch_size, find_lr
 from scaletrain.cli.failure import explain
+from scaletrain.cli.sweep_arguments import take_settings
 from scaletrain.version import VERSION
 
 # In the order of the help.
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return its exit code."""
     if argv is None:
         argv = sys.argv[1:]
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     arguments.words = list(argv)  # for the ranks that --nproc starts
     try:
         return arguments.run(arguments)
@@ -53,6 +54,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return explain(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """`train` also takes `--key=value` and `key=value`, which is how a sweep's agent passes its values."""
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if arguments.run is train.run:
+        first, arguments.configs = take_settings(arguments.configs)
+        later, unknown = take_settings(unknown)
+        arguments.set = [*arguments.set, *first, *later]
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -45,7 +45,7 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
 
     merged: dict[str, Any] = {}
     origins = Origins()
-    for source in _as_list(sources):
+    for source in _with_dotted_keys_nested(_as_list(sources)):
         layer = _read(source, origins)
         with origins.located():
             merged = _add_layer(merged, layer)
@@ -82,10 +82,12 @@ def given_values(value: Any) -> Any:
 
 
 def to_json(config: Config) -> dict[str, Any]:
-    """The resolved config as it is stored, without the mirror's password."""
+    """The resolved config as it is stored, without the passwords of its mirror and its MLflow server."""
     stored = config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
     if config.checkpoint.mirror:
         stored["checkpoint"]["mirror"] = hide_password(config.checkpoint.mirror)
+    if config.log.mlflow.tracking_uri:
+        stored["log"]["mlflow"]["tracking_uri"] = hide_password(config.log.mlflow.tracking_uri)
     return stored
 
 
@@ -118,6 +120,21 @@ def _as_list(sources: Any) -> Sequence[Any]:
     if isinstance(sources, list | tuple):
         return sources
     return [sources]
+
+
+def _with_dotted_keys_nested(sources: Sequence[Any]) -> Iterator[Any]:
+    """A dict's keys such as "optimizer.lr" follow the rest of it, each as a source of its own."""
+    for source in sources:
+        if not isinstance(source, Mapping):
+            yield source
+            continue
+        dotted = [key for key in source if "." in str(key)]
+        yield {key: value for key, value in source.items() if key not in dotted}
+        for key in dotted:
+            value = source[key]
+            for name in reversed(str(key).split(".")):
+                value = {name: value}
+            yield value
 
 
 def _read(source: Any, origins: Origins) -> dict[str, Any]:

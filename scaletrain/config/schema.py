@@ -36,7 +36,7 @@ Precision = Literal["fp32", "bf16", "fp16", "auto"]
 # The tuning keys that each backend understands.
 BACKEND_KEYS = {name: set(kind.keys) for name, kind in BACKENDS.items()}
 CompileMode = Literal["default", "max-autotune-no-cudagraphs"]
-Tracker = Literal["wandb", "tensorboard", "csv"]
+Tracker = Literal["wandb", "mlflow", "tensorboard", "csv"]
 
 
 def _is_whole_from_one(number: float) -> bool:
@@ -208,6 +208,19 @@ class EmaConfig(Section):
     """Evaluate the averaged weights instead of the trained ones."""
 
 
+class MlflowConfig(Section):
+    """`log.mlflow`: where in MLflow the run is kept, and what it is called there."""
+
+    tracking_uri: PathText | None = None
+    """A server, or a database such as `sqlite:///mlflow.db`. Default: `MLFLOW_TRACKING_URI`, or else MLflow's own."""
+    experiment: str | None = None
+    """Its name. It is made if there is none. Default: `MLFLOW_EXPERIMENT_NAME` or `_ID`, or else `scaletrain`."""
+    run_name: str | None = None
+    """Default: the name of the run's folder."""
+    tags: dict[str, Any] = {}
+    """The run's tags, such as `{"team": "vision"}`."""
+
+
 class LogConfig(Section):
     """The `log` section: how often the metrics log gets a row, and which experiment trackers get it too."""
 
@@ -218,9 +231,10 @@ class LogConfig(Section):
     first_steps: Natural = 0
     """Log this many steps one by one at first."""
     trackers: Annotated[list[Annotated[Tracker, spelled(*get_args(Tracker))]], BeforeValidator(listed)] = []
-    """Any of `wandb`, `tensorboard` and `csv`; see [Tracking](tracking.md#trackers)."""
+    """Any of `wandb`, `mlflow`, `tensorboard` and `csv`; see [Tracking](tracking.md#trackers)."""
     wandb: dict[str, Any] = {}
     """Arguments of `wandb.init`, such as `project`, `entity`, `name` and `tags`."""
+    mlflow: MlflowConfig = MlflowConfig()
 
 
 class LoaderConfig(Section):

@@ -22,6 +22,7 @@ from scaletrain.health.regrouping import disband, regroup, sever
 from scaletrain.health.stack_requests import ANSWER_SECONDS, StackRequests
 from scaletrain.health.stack_summary import explain_hang, name_ranks
 from scaletrain.launch.signals import terminated
+from scaletrain.launch.sweeps import is_pruning
 
 _TICK_SECONDS = 1.0
 _LEAVE_SECONDS = 3.0  # for the training thread to raise by itself, once a dead or hung rank has left
@@ -164,7 +165,9 @@ class Watchdog:
             shown = f"{trace}error: {summary}\n"
         if isinstance(error, UsageError) and self._heartbeat.phase == "starting":
             self._diagnosis.folder = None  # a start that is refused leaves the folder as it was
-        if world.size == 1:  # the exception itself reaches the caller
+        if is_pruning(error):
+            self._diagnosis.folder = None
+        if world.size == 1 or is_pruning(error):  # the exception itself reaches the caller
             self._diagnosis.publish(report, trace, shown=None)
         else:
             self._diagnosis.publish(report, trace, shown)

@@ -24,6 +24,7 @@ from scaletrain.config.schema import Config
 from scaletrain.distributed.heartbeat import Phase
 from scaletrain.distributed.world import World
 from scaletrain.errors import explained
+from scaletrain.launch.sweeps import new_run_id
 from scaletrain.reporting.metrics.log import sync_metrics
 from scaletrain.reporting.metrics.record import Record
 from scaletrain.reporting.metrics.starts import with_this_start
@@ -70,7 +71,7 @@ class RunFolder:
             self._point = self._in_folder(self._find_starting_point)
         self.saver = Saver(self._store, self._mirror, world, lambda: sync_metrics(self.path))
         cleanup.callback(self._abandon)
-        self.run_id = self._point.run_id or world.token
+        self.run_id = self._point.run_id or world.on_main(lambda: new_run_id(world.token))
         self.resumed_seed = self._point.first_seed
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()

@@ -13,6 +13,7 @@ from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.folders import METRICS
 from scaletrain.errors import UsageError
+from scaletrain.launch.sweeps import trial_of, wandb_trial
 
 log = logging.getLogger("scaletrain")
 
@@ -52,7 +53,26 @@ def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None)
                 store.run,
                 restored.folder,
             )
-    return _choose_checkpoints(identity, store, copied, fetched=fetched is not None)
+    point = _choose_checkpoints(identity, store, copied, fetched=fetched is not None)
+    _refuse_another_trial(point, store)
+    return point
+
+
+def _refuse_another_trial(point: StartingPoint, store: Store) -> None:
+    """A sweep's trial that resumed another would be judged by training that its own values had no part in."""
+    trial = wandb_trial()
+    if not trial or trial_of(point.run_id or "") == trial:
+        return
+    if point.fetched:
+        raise UsageError(
+            f"checkpoint.mirror holds another run, which the sweep's trial {trial} would go on from. "
+            "Give each trial a mirror of its own."
+        )
+    if point.run_id:
+        raise UsageError(
+            f"{store.run} holds another run, which the sweep's trial {trial} would resume. "
+            'Give each trial an output_dir of its own, such as f"runs/{run.id}".'
+        )
 
 
 def _choose_checkpoints(identity: Identity, store: Store, copied: bool, fetched: bool) -> StartingPoint:

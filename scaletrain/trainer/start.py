@@ -18,7 +18,7 @@ from scaletrain.health.watchdog import Watchdog
 from scaletrain.launch.signals import Signals
 from scaletrain.launch.stopping import Stopping
 from scaletrain.reporting.console import Progress
-from scaletrain.reporting.trackers import Trackers
+from scaletrain.reporting.trackers import Trackers, require_mlflow
 from scaletrain.run_folder.folder import RunFolder
 from scaletrain.task import Task
 from scaletrain.trainer.assembly import assemble
@@ -47,6 +47,7 @@ class Start:
         self._world = world
         self._own_loop = own_loop
         self.has_ended = False  # its last step is saved
+        world.on_main(lambda: require_mlflow(config))
         signals = cleanup.enter_context(Signals(speaks=world.is_main))
         self.impatient = signals.impatient
         stopping = Stopping(Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
@@ -62,7 +63,7 @@ class Start:
         self._first_totals = dict(built.metrics_log.throughput.totals)
 
         self._trackers = Trackers(config, self._folder.path, self._folder.run_id, self._first_step, world.is_main)
-        cleanup.callback(self._trackers.close)
+        cleanup.enter_context(self._trackers)
         self._progress = Progress(self._first_step, built.state.known_total_steps, world.is_main)
         self.batches = BatchSupply(built.feeds["train"], built.module, built.state, built.metrics_log, own_loop)
         self.callbacks = arrange_callbacks(
@@ -138,7 +139,8 @@ class Start:
         self._world.on_main(lambda: self._tell_batch_script(result))
         self._folder.finish_mirror(self.control.stopping.spare_seconds())
         with self._world.heartbeat.during("saving"):
-            self._trackers.close()
+            was_stopped = result.interrupted or self.control.pruning is not None
+            self._trackers.close("stopped" if was_stopped else "finished")
             self._world.sum([0])  # no rank leaves before this, since a launcher ends all ranks when the first has gone
         self._world.heartbeat.enter("done")
         return result

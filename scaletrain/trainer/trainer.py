@@ -10,6 +10,7 @@ from scaletrain.config.loading import Source, load_config
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.launch.sweeps import raise_pruned
 from scaletrain.models.changes.modes import Modes
 from scaletrain.task import Step, Task, numbers
 from scaletrain.train_module.evaluation import NEEDS
@@ -103,6 +104,8 @@ class Trainer:
             self._result = start.with_late_metrics(self._result)
         if start.control.interruption == "SIGINT":
             raise KeyboardInterrupt
+        if start.control.pruning is not None:
+            raise_pruned(start.control.pruning)
 
     def steps(self) -> Iterator[Step]:
         """The steps that are left. Logging, evaluation and saving happen between them.
