@@ -1,7 +1,7 @@
 """The wheel works where the checkout is out of reach. Nothing here uses the network."""
 
-import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -11,6 +11,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from harness import ROOT, checkpoints, distance, rows, weights
 from toy import config, train
@@ -58,11 +59,13 @@ def test_the_installed_wheel_trains_on_two_ranks(tmp_path):
     where = run(python, "-c", "import scaletrain; print(scaletrain.__file__)", cwd=work)
     assert Path(where.strip()) == installed / "__init__.py"
     assert modules_in(installed) == modules and (installed / "py.typed").exists()
+    (metadata,) = packages.glob("scaletrain-*.dist-info/METADATA")
+    assert re.search(r"^Requires-Dist: ruamel.yaml[^;\n]*$", metadata.read_text(), re.MULTILINE)  # without an extra
 
     task = (ROOT / "tests/toy.py").read_text()
     (work / "toy.py").write_text(f"{task}\nassert st.__file__ == {where.strip()!r}\n")  # on each rank too
-    (work / "toy.json").write_text(json.dumps(config("run", task="toy.py:Toy", steps=3)))
-    output = run(home / "bin/scaletrain", "train", "toy.json", "--nproc", "2", cwd=work)
+    YAML().dump(config("run", task="toy.py:Toy", steps=3), work / "toy.yaml")
+    output = run(home / "bin/scaletrain", "train", "toy.yaml", "--nproc", "2", cwd=work)
     assert "ddp on 2 rank(s)" in output
     assert [row["step"] for row in rows(work / "run")] == [1, 2, 3]
     assert checkpoints(work / "run") == ["step-00000003"]

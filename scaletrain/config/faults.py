@@ -11,6 +11,7 @@ from scaletrain.config.files.document import KeyPath
 from scaletrain.config.files.origins import Origins
 from scaletrain.config.keys import suggest_key
 from scaletrain.config.schema import ScheduleConfig
+from scaletrain.config.units import NUMBER
 from scaletrain.errors import UsageError
 
 _SWITCH_WORDS = ("yes", "no", "on", "off", "y", "n", "true", "false")
@@ -64,11 +65,13 @@ def _describe(fault: Mapping[str, Any], path: KeyPath) -> str:
 
 
 def _advice(kind: str, given: Any) -> str:
-    """For the mistakes that YAML's bare words invite."""
+    """For the mistakes that quotes, and YAML's lack of them, invite."""
     if kind == "bool_type" and _is_switch_word(given):
         return " Write true or false, without quotes."
     if kind == "string_type" and isinstance(given, int | float):
         return " Put it in quotes."
     if kind in ("model_type", "dict_type") and given is None:
-        return " Put its keys inside it, or remove it."
+        return " Give it a value, or remove it."
+    if kind in ("int_type", "float_type") and isinstance(given, str) and re.fullmatch(NUMBER, given):
+        return " Write it without quotes."
     return ""

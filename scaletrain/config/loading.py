@@ -25,13 +25,13 @@ from scaletrain.config.keys import is_section, suggest_key, takes_text
 from scaletrain.config.optimizer_sections import is_own_schedule
 from scaletrain.config.schema import SCHEMA_KEY, Config, ScheduleConfig, spell_out_compile
 from scaletrain.config.sections import Section
+from scaletrain.config.units import NUMBER
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
 
 T = TypeVar("T")
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _WHOLE_NUMBER = r"[-+]?\d{1,30}"
 
 
@@ -205,7 +205,7 @@ def _parse_value(text: str, key: str, names: list[str]) -> Any:
         return text.lower() == "true"
     if text.startswith(("{", "[", '"')):
         return parse_json(text, f"--set {key}").values
-    if takes_text(names) or not re.fullmatch(_NUMBER, text):
+    if takes_text(names) or not re.fullmatch(NUMBER, text):
         return text
     if re.fullmatch(_WHOLE_NUMBER, text):
         return int(text)

@@ -1,9 +1,10 @@
-"""Sizes as people write them, and lengths of time as SLURM does."""
+"""Numbers and sizes as people write them, and lengths of time as SLURM does."""
 
 import re
 
 from scaletrain.errors import UsageError
 
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 

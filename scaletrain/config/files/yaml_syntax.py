@@ -18,6 +18,8 @@ _FIXES = {
     "expected ':'": "Write 'key: value', with a space after the colon.",
     "<block end>": "Check the indentation, and that quotes enclose the whole value.",
 }
+# Such as a web page's no-break space, in the indentation or after a key.
+_FALSE_SPACE = re.compile(r" *(?:- +)?(?:[\w-]+:)?([^\S \t])")
 
 
 class TabScanner(Scanner):
@@ -39,6 +41,10 @@ class TabScanner(Scanner):
         return not self.reader.buffer[position - self.reader.column : position].strip()
 
 
+def false_space(character: str) -> str:
+    return f"YAML takes the special space {character!a} for text. Use plain spaces."
+
+
 def syntax_error(error: MarkedYAMLError | ReaderError, text: str, source: str) -> UsageError:
     """The library's `error` about `text`, as a message."""
     if isinstance(error, ReaderError):
@@ -52,6 +58,13 @@ def syntax_error(error: MarkedYAMLError | ReaderError, text: str, source: str) -
     elif re.search("flow (sequence|mapping)|quoted scalar", error.context or ""):
         reason += f", {error.context} that starts on line {error.context_mark.line + 1}"
 
+    lines_so_far = text.split("\n")[: mark.line + 1]
+    for number, content in enumerate(lines_so_far, start=1):
+        if content.startswith("```"):
+            return UsageError(f"{source}, line {number}: not valid YAML: this is Markdown's code fence. Remove it.")
+        space = _FALSE_SPACE.match(content)
+        if space:
+            return UsageError(f"{source}, line {number}: {false_space(space[1])}")
     if "'\\t'" in reason:
         return UsageError(f"{source}, line {mark.line + 1}: not valid YAML: found a tab. Use spaces.")
     fix = next((fix for part, fix in _FIXES.items() if part in f"{reason} {error.context}"), "")

@@ -15,7 +15,7 @@ from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.resolver import VersionedResolver
 
 from scaletrain.config.files.document import MAX_BYTES, MAX_DEPTH, Document, KeyPath, duplicate_key
-from scaletrain.config.files.yaml_syntax import TabScanner, syntax_error
+from scaletrain.config.files.yaml_syntax import TabScanner, false_space, syntax_error
 from scaletrain.errors import UsageError
 
 _STANDARD = "tag:yaml.org,2002:"
@@ -104,6 +104,8 @@ class _Builder:
             name = self._key(key)
             if name in own:
                 raise duplicate_key(self._source, name, _line(key), _line(own[name][0]))
+            if ":" in name and not key.style and value.value == "":
+                raise self.error(key, f"{name!r:.80} is read as one key. Put a space after the colon.")
             own[name] = (key, value)
         if "<<" not in own or _tag(own["<<"][0]) != "merge":
             return own
@@ -148,15 +150,15 @@ class _Builder:
         if not _is_text(node):
             raise self.error(node, f'keys are text, as in JSON. Put this one in quotes: "{node.value}".')
         if not node.style and node.value[:1].isspace():
-            raise self.error(node, f"indented with {node.value[0]!a}, which YAML takes for text. Use plain spaces.")
-        return node.value
+            raise self.error(node, false_space(node.value[0]))
+        return _text(node)
 
     def _scalar(self, node: ScalarNode) -> Any:
         text = node.value
         if not node.style:  # it has no quotes
             self._refuse_ambiguous(node)
         if _is_text(node):
-            return text
+            return _text(node)
         try:
             value = self._constructor.construct_object(node)
         except (ValueError, LookupError):
@@ -182,6 +184,11 @@ def _is_text(node: Node) -> bool:
     if _tag(node) in ("int", "float") and "_" in node.value:
         return not _GROUPED_DIGITS.fullmatch(node.value)
     return _tag(node) in _TEXT_TAGS
+
+
+def _text(node: ScalarNode) -> str:
+    """JSON escapes an emoji as two halves, which the library leaves apart."""
+    return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _differs_in_1_1(text: str) -> bool:
