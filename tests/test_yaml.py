@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import scaletrain as st
-from harness import ROOT, distance, examples_in, weights
+from harness import ROOT, command, distance, examples_in, weights
 from scaletrain.cli import main
 from scaletrain.config.loading import load_config, to_json
 from toy import config, train
@@ -279,7 +279,7 @@ class Watch(st.Callback):
 """
 
 
-@pytest.mark.parametrize("command", [["train"], ["submit", "--time=10", "--dry-run"]], ids=["train", "submit"])
+@pytest.mark.parametrize("words", [["train"], ["submit", "--time=10", "--dry-run"]], ids=["train", "submit"])
 @pytest.mark.parametrize(
     ("added", "message"),
     [
@@ -291,8 +291,17 @@ class Watch(st.Callback):
         ("callbacks: [{type: 'mine.py:Watch', loud: no}]", "line 5: callbacks: Watch's loud: should be true or false"),
     ],
 )
-def test_a_constructors_arguments_are_checked_by_line(command, added, message, capsys):
+def test_a_constructors_arguments_are_checked_by_line(words, added, message, capsys):
     write(MINE, "mine.py")
     write(f"task: mine.py:Mine\noutput_dir: run\nsteps: 1\nbatch_size: 2\n{added}\n")
-    assert main([*command, "run.yaml"]) == 2
+    assert main([*words, "run.yaml"]) == 2
     assert f"error: run.yaml, {message}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["plan", "verify", "find-lr", "find-batch-size"])
+@pytest.mark.full
+def test_the_tools_name_the_line_too(name):
+    settings = dump(config("run", task=f"{ROOT}/tests/toy.py:Toy"))
+    done = command(name, settings, write("optimizer:\n  weight_decy: 0\n", "more.yaml"))
+    assert done.returncode == 2 and "error: more.yaml, line 2: unknown key 'optimizer.weight_decy'" in done.stderr

@@ -107,7 +107,8 @@ def plan_here(
     If `binding`, the recommendation keeps the micro-batch size and the checkpointing that the config sets.
     """
     seed_all(config.seed)
-    found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")])
+    with config._origins.located():
+        found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")])
     if binding and "activation_checkpointing" in config.model_fields_set:
         recompute = bool(config.activation_checkpointing)
         activations = found.activations.get(recompute, found.activations[False])

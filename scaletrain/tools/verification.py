@@ -69,7 +69,7 @@ def verify(
     config = load_config(config, ranks=nproc)
     layouts = [load_config([config, {"backend": name}], ranks=nproc).backend for name in backends]
 
-    with tempfile.TemporaryDirectory(prefix="scaletrain-verify-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="scaletrain-verify-") as scratch, config._origins.located():
         trials = Trials(config, task, Path(scratch), steps, nproc)
         trials.save_first_weights()
         reference, notes = trials.run_reference()

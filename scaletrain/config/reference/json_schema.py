@@ -135,7 +135,7 @@ def _complete(schema: Schema, section: type[Section], pointer: str) -> None:
         section.model_validate(True)
         bare_values.append({"type": "boolean"})
     if bare_values:
-        schema["anyOf"] = [{"type": schema.pop("type")}, *bare_values]
+        schema["anyOf"] = [*bare_values, {"type": schema.pop("type")}]  # an editor reports on the first
 
 
 def _open_to_arguments(schedule: Schema, scheduler_class: Schema) -> None:
