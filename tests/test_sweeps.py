@@ -197,6 +197,29 @@ def test_one_rank_prunes_for_all(ranks, tmp_path, hook, backend, steps_left):
     assert not (tmp_path / "failures").exists() and not re.search("Traceback|error|failed", ranks(2).output)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("nproc", "size"), [(2, 3), (1, "auto"), pytest.param(2, "auto", marks=pytest.mark.full)], ids=str
+)
+def test_other_processes_train_for_the_callers_trial_and_wandb_run(tmp_path, nproc, size):
+    def objective(trial):
+        own = {"callbacks": [{"type": "scaletrain:OptunaPruning", "trial": trial}], "log.trackers": ["wandb"]}
+        st.train([config(tmp_path / "run", micro_batch_size=size, eval={"every_steps": 2}), own], nproc=nproc)
+
+    study = optuna.create_study(storage=f"sqlite:///{tmp_path}/s.db", pruner=optuna.pruners.ThresholdPruner(upper=0))
+    with agent(tmp_path, "abc123", {}), wandb.init(dir=tmp_path):
+        study.optimize(objective, n_trials=1)
+    (trial,) = study.trials
+    assert (trial.state.name, trial.intermediate_values) == ("PRUNED", {2: rows(tmp_path / "run")[-1]["val/loss"]})
+    assert wandb_steps(tmp_path, "abc123") == [1, 2] and len(list(tmp_path.rglob("*.wandb"))) == 1
+
+
+def test_a_study_in_memory_is_refused_where_another_process_would_report_to_it(tmp_path):
+    callback = {"type": "scaletrain:OptunaPruning", "trial": optuna.create_study().ask()}
+    with pytest.raises(st.UsageError, match="Give it a storage"):
+        train(tmp_path, micro_batch_size="auto", callbacks=[callback])
+
+
 def test_a_misspelt_metric_is_named(tmp_path):
     task = variant(callbacks=lambda self: [st.OptunaPruning(optuna.create_study().ask(), "val/los")])
     with pytest.raises(st.UsageError, match="Did you mean 'val/loss'"):

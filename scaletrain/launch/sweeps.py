@@ -1,10 +1,42 @@
-"""How a wandb sweep's trial and a pruned Optuna trial show themselves."""
+"""What a run has to know of the wandb sweep or the Optuna study that it is a trial of."""
 
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _TRIAL_MARK = "-wandb-"
+
+
+class Caller:
+    """What a sweep has set up in the process that called `st.train`, for the processes that train in its place.
+
+    Attributes:
+        current: Set in such a process. It has copies of the caller's objects.
+        wandb_run: The run that the caller has open. A copy of it logs to that same run.
+    """
+
+    current: "Caller | None" = None
+
+    def __init__(self, uses_wandb: bool) -> None:
+        self.wandb_run: Any = None
+        if uses_wandb:
+            self.wandb_run = open_wandb_run()
+        self._wandb_is_disabled = self.wandb_run is not None and self.wandb_run.disabled
+        if self._wandb_is_disabled:  # such a run can't be copied
+            self.wandb_run = None
+
+    def apply(self) -> None:
+        """Call this in the process that trains."""
+        Caller.current = self
+        if self._wandb_is_disabled:
+            os.environ["WANDB_MODE"] = "disabled"
+
+
+def open_wandb_run() -> Any:
+    """The wandb run that the user's code has opened, here or in the caller, or None."""
+    if Caller.current and Caller.current.wandb_run:
+        return Caller.current.wandb_run
+    return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def wandb_trial() -> str | None:

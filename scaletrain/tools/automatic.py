@@ -19,6 +19,7 @@ from scaletrain.distributed.world import World
 from scaletrain.launch.spawn.launcher import SAVE_SECONDS, checked_nproc, spawn
 from scaletrain.launch.spawn.settings import ProcessSettings
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
+from scaletrain.launch.sweeps import Caller, is_pruning
 from scaletrain.reporting.console import console
 from scaletrain.run_folder.resume import newest_manifest
 from scaletrain.task import Task
@@ -44,7 +45,9 @@ def train(
     config = load_config(config, ranks=nproc)
     if nproc and nproc > 1:
         named = _named_in_main(config)
-        return spawn(_train_as_rank, nproc, config=config, task=task, settings=ProcessSettings(), main=named)
+        caller = Caller(uses_wandb="wandb" in config.log.trackers)
+        settings = ProcessSettings()
+        return spawn(_train_as_rank, nproc, config=config, task=task, settings=settings, main=named, caller=caller)
     if "auto" in (config.backend.name, config.micro_batch_size):
         return _train_automatically(config, task)
     result = train_task(config, task, partial(_planners_advice, config, task))
@@ -61,9 +64,10 @@ def _named_in_main(config: Config) -> dict[str, Any]:
 
 
 def _train_as_rank(
-    config: Config, task: Task | type[Task] | None, settings: ProcessSettings, main: dict[str, Any]
+    config: Config, task: Task | type[Task] | None, settings: ProcessSettings, main: dict[str, Any], caller: Caller
 ) -> Result:
     settings.apply()
+    caller.apply()
     vars(sys.modules["__main__"]).update(main)
     return train(config, task)
 
@@ -86,15 +90,25 @@ def _train_automatically(config: Config, task: Task | type[Task] | None) -> Resu
         sized = noted(config, {"micro_batch_size": size}, reason)
         outcome = run_in_subprocesses(partial(_train_in_subprocess, sized, task), None, False, SAVE_SECONDS)
         if not outcome.fault or outcome.fault[0] != "memory" or size == 1:
-            return outcome.result()
+            result = outcome.result()
+            if is_pruning(result):
+                raise result
+            return result
         reason = f"a micro-batch of {size} ran out of memory"
         size = evened(max(1, size // 2), math.ceil(config.batch_size / launched_ranks()))
 
 
-def _train_in_subprocess(config: Config, task: Task | type[Task] | None, note: Note) -> Result:
-    if config.micro_batch_size == 1:
-        return train_task(config, task, partial(_planners_advice, config, task))
-    return train_task(config, task, lambda world: "It goes on with a smaller micro-batch.")
+def _train_in_subprocess(config: Config, task: Task | type[Task] | None, note: Note) -> Result | Exception:
+    """A trial's pruning is no fault, so its exception comes back as the value."""
+    Caller(uses_wandb="wandb" in config.log.trackers).apply()
+    try:
+        if config.micro_batch_size == 1:
+            return train_task(config, task, partial(_planners_advice, config, task))
+        return train_task(config, task, lambda world: "It goes on with a smaller micro-batch.")
+    except Exception as error:
+        if is_pruning(error):
+            return error
+        raise
 
 
 def _earlier_size(config: Config) -> int | None:

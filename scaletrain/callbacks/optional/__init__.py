@@ -1,1 +1,1 @@
-"""The callbacks that users opt into. They use nothing but the public trainer."""
+"""The callbacks that users opt into."""

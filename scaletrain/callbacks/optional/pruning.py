@@ -5,6 +5,7 @@ from typing import Any
 
 from scaletrain.callback import Callback, Trainer
 from scaletrain.errors import UsageError, suggest
+from scaletrain.launch.sweeps import Caller
 
 
 class OptunaPruning(Callback):
@@ -25,8 +26,15 @@ class OptunaPruning(Callback):
         self._owner: str | None = None  # the trial that has trained the run so far
 
     def on_start(self, trainer: Trainer) -> None:
+        import optuna
+
         if not trainer.is_main:
             return
+        if Caller.current and isinstance(self._trial.storage, optuna.storages.InMemoryStorage):
+            raise UsageError(
+                'With nproc or "micro_batch_size": "auto", other processes train, and their reports can\'t reach a '
+                'study in memory. Give it a storage: optuna.create_study(storage="sqlite:///study.db").'
+            )
         # The number alone won't do: a study in memory counts from 0 whenever its script is run.
         this_trial = f"trial {self._trial.number}, begun {self._trial.datetime_start}"
         if trainer.step and self._owner != this_trial and not trainer.config.resume_from:

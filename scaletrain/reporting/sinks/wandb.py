@@ -8,7 +8,7 @@ from accelerate.tracking import WandBTracker
 
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
-from scaletrain.launch.sweeps import trial_of, wandb_trial
+from scaletrain.launch.sweeps import open_wandb_run, trial_of, wandb_trial
 from scaletrain.reporting.settings import flattened, without_secrets
 from scaletrain.reporting.sinks.sink import Ending, Sink, numbers
 from scaletrain.reporting.sinks.wandb_file import logged_steps
@@ -29,10 +29,10 @@ class Wandb(Sink):
         import wandb
 
         self._wandb = wandb
-        self._is_borrowed = wandb.run is not None and _is_meant_for(wandb.run, config)
-        self._run: Any = wandb.run
+        self._run = open_wandb_run()
+        self._is_borrowed = self._run is not None and _is_meant_for(self._run, config)
         if not self._is_borrowed:
-            self._run = _start_run(config, folder, run_id, beside_another=wandb.run is not None)
+            self._run = _start_run(config, folder, run_id, beside_another=self._run is not None)
         self._store_config(without_secrets(to_json(config)))
         # wandb can't take a step back, so steps that a crash made the run repeat keep their first values.
         self.next_step = _next_step(self._run)
