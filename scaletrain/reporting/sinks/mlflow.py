@@ -43,6 +43,8 @@ class Mlflow(Sink):
         self._run_id = run_id
         self._first_step = step
         self._uri = _tracking_uri(config.log.mlflow.tracking_uri, mlflow.get_tracking_uri())
+        if hide_password(self._uri) != self._uri:  # MLflow would print it. The run's end restores the environment.
+            os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
         with self._without_password():
             self._client = mlflow.MlflowClient(self._uri)  # this makes a local store, and calls no server
         self._is_file_store = urlsplit(self._uri).scheme in ("", "file")
