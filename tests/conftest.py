@@ -18,6 +18,16 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture
+def own_wandb_service():
+    """A test that calls wandb itself leaves its service's address in the environment, which later ranks inherit."""
+    import wandb
+
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_token_cache(tmp_path_factory):
     """The user's cache stays as it is. Ranks and commands inherit the variable."""

@@ -144,7 +144,7 @@ def test_the_status_says_how_the_last_start_ended(tmp_path, experiment):
     assert experiment.history("net/loss") == logged(tmp_path / "run", "net/loss")
 
 
-def test_every_tracker_can_go_back_some_steps_in_one_process(tmp_path, experiment, caplog):
+def test_every_tracker_can_go_back_some_steps_in_one_process(tmp_path, experiment, caplog, own_wandb_service):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     from scaletrain.reporting.sinks.wandb_file import logged_steps

@@ -122,7 +122,7 @@ def test_a_trial_never_resumes_another_by_its_folder_or_its_mirror(tmp_path):
     assert rows(tmp_path / "run")[-1]["step"] == 2
 
 
-def test_the_users_wandb_run_is_borrowed_once_and_never_closed(tmp_path):
+def test_the_users_wandb_run_is_borrowed_once_and_never_closed(tmp_path, own_wandb_service):
     log = {"every_steps": 1, "trackers": ["wandb"]}
     with wandb.init(dir=tmp_path, config={"seed": "mine"}) as run:
         for stop in (2, 3):
