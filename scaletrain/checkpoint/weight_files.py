@@ -1,9 +1,10 @@
 """Reads single tensors from a safetensors or torch file, without running code from it, and notes which were read."""
 
 import argparse
+import io
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -87,22 +88,30 @@ def tensors_in(path: Path, content: Any, prefix: str = "") -> Tensors:
     return tensors
 
 
-def load_torch_file(path: Path) -> Any:
+def load_torch_file(path: Path, also_allowed: Sequence[Any] = (), content: bytes | None = None) -> Any:
+    """`also_allowed` adds to torch's allow-list. `content` is a part of the file, to be read in its place."""
     try:
         # Leaving the context removes its entries, even those that the caller had added.
-        added = [entry for entry in _plain_data() if entry not in torch.serialization.get_safe_globals()]
+        present = set(torch.serialization.get_safe_globals())
+        added = [entry for entry in (*_plain_data(), *also_allowed) if entry not in present]
         with torch.serialization.safe_globals(added):
+            if content is not None:
+                return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         match = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if match:
-            raise UsageError(
-                f"{path} holds a Python object ({match[1]}), and opening it could run code. "
-                "If you trust the file, load it yourself and save its state dict alone."
-            ) from None
+            raise needs_code(path, match[1]) from None
         raise UsageError(
             f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
         ) from None
+
+
+def needs_code(path: Path, name: str) -> UsageError:
+    return UsageError(
+        f"{path} holds a Python object ({name}), and opening it could run code. "
+        "If you trust the file, load it yourself and save it without that object."
+    )
 
 
 def _plain_data() -> list[Any]:
@@ -117,10 +126,10 @@ def _plain_data() -> list[Any]:
     generators = [f"_pickle.__{kind}_ctor" for kind in ("generator", "bit_generator", "randomstate")]
     generators += ["bit_generator.SeedSequence", "bit_generator.__pyx_unpickle_SeedSequence"]
     generators += ["_pcg64.PCG64", "_pcg64.PCG64DXSM", "_mt19937.MT19937", "_philox.Philox", "_sfc64.SFC64"]
-    return allowed + [(_Skipped, f"numpy.random.{name}") for name in generators]
+    return allowed + [(Skipped, f"numpy.random.{name}") for name in generators]
 
 
-class _Skipped:
+class Skipped:
     """Stands in for a pickled object, and keeps nothing of it."""
 
     def __init__(self, *arguments: Any) -> None:

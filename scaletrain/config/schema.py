@@ -125,6 +125,27 @@ class WeightsConfig(Section):
     """Where the base model of a LoRA run lies now, if it has moved."""
 
 
+class ResumeMappingConfig(Section):
+    """The `resume_mapping` section: what another trainer's checkpoint leaves open."""
+
+    step: Natural | None = None
+    """The global batches that it has trained on. Default: as it records."""
+    models: dict[str, str] = {}
+    """By model name, the prefix of its weights there: `{"g": "generator"}`. Default: the one place where it fits."""
+    optimizers: dict[str, Annotated[list[str | list[str]], Field(min_length=1)]] = {}
+    """By the number of an optimizer there, [the order of its parameters](importing.md#spelling-it-out):
+    `{"0": ["head.*", "*"]}`. Default: the one order that fits."""
+    optimizer_state: bool = True
+    """`false` takes only the weights and the step."""
+
+    @field_validator("optimizers", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(number): listed(order) for number, order in value.items()}
+        return value
+
+
 class BestConfig(Section):
     """`checkpoint.best`: the metric that decides which checkpoint is the best."""
 
@@ -378,7 +399,8 @@ class Config(Section):
     """[Starting weights](weights.md#starting-from-weights) by model name: a path, or `path`, `model`, `prefix`,
     `strict` and `ema`."""
     resume_from: PathText | None = None
-    """A checkpoint or run to [resume from](checkpoints.md#resuming)."""
+    """A checkpoint or run to [resume from](checkpoints.md#resuming), ours or [another trainer's](importing.md)."""
+    resume_mapping: ResumeMappingConfig = ResumeMappingConfig()
     profile: Annotated[list[Positive], BeforeValidator(listed)] = []
     """Steps to [profile](performance.md#profiling), such as `[20, 21]`."""
     peak_tflops: Amount | None = None

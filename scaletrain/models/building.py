@@ -11,6 +11,7 @@ from torch import nn
 from scaletrain.backends import Backend
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.parts import Part
+from scaletrain.checkpoint.imported.matching import Matcher
 from scaletrain.checkpoint.weights.loading import Put, put_whole
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config
@@ -70,9 +71,18 @@ class Models:
         dtype: What the forward computes in under mixed precision.
         resuming: A checkpoint will replace the trained models' weights.
         fills: False leaves meta tensors as they are, for tools that need only shapes.
+        imported: Another trainer's weights, which the trained models start from.
     """
 
-    def __init__(self, task: Task, config: Config, dtype: torch.dtype, resuming: bool, fills: bool = True) -> None:
+    def __init__(
+        self,
+        task: Task,
+        config: Config,
+        dtype: torch.dtype,
+        resuming: bool,
+        fills: bool = True,
+        imported: Matcher | None = None,
+    ) -> None:
         self._config = config
         self.specs = _specs(task)
         check_following(self.specs)
@@ -80,6 +90,8 @@ class Models:
         configured_weights = by_name(config.weights, list(self.specs), "weights", "model")
         # Find a misspelt name before the long builds.
         by_name(config.optimizers, _optimizer_names(self.specs), "optimizers", "trained model or part")
+        saved = [name for name, spec in self.specs.items() if not spec.frozen or spec.follows]
+        by_name(config.resume_mapping.models, saved, "resume_mapping.models", "trained model")
 
         self.modules = ModelsByName()
         self.blocks: dict[str, list[nn.Module]] = {}
@@ -88,6 +100,8 @@ class Models:
         self._weights_to_fill: dict[str, Any] = {}  # by meta-device model, where `fill` gets its weights
         self._starting_as_copies: set[str] = set()  # the teachers that have no weights of their own
         self._resuming = resuming
+        self._imported = imported
+        self._to_import: dict[str, Matcher] = {}  # the meta-device models that `fill` gives imported weights
         self._only_to_compare: set[str] = set()  # the LoRA models whose weights a resume reads for their base
         self.origins = Origins()
         self.quantized: dict[str, QuantizedWeight] = {}
@@ -132,7 +146,10 @@ class Models:
             self._meta_models[name] = MetaModel(name, module, blocks)
         if spec.quantize:
             self._quantize(name, spec.quantize, fills)
-        self._plan_first_weights(name, spec, weights, is_meta)
+        if self._imported and (not spec.frozen or spec.follows):
+            self._plan_import(self._imported, name, spec, weights, is_meta)
+        else:
+            self._plan_first_weights(name, spec, weights, is_meta)
         if _has_optimizer(spec):
             self.parts += divide(name, spec, module, blocks, is_meta)
 
@@ -168,6 +185,24 @@ class Models:
             self._weights_to_fill[name] = weights
         elif needs_first_weights and weights is not None:
             self._load(name, weights)
+
+    def _plan_import(self, imported: Matcher, name: str, spec: Model, weights: Any, is_meta: bool) -> None:
+        """The task's own weights are read only where the other trainer has left some out, as it does LoRA's base."""
+        module = self._unquantized(name)
+        if not imported.match(name, module, self.specs, bool(spec.follows), has_lora(module)):
+            self._plan_first_weights(name, spec, None, is_meta)  # a teacher, which then starts as a copy
+            return
+        if imported.matches[name].kept:
+            self._plan_first_weights(name, spec, weights, is_meta)
+        if is_meta:
+            self._to_import[name] = imported
+        else:
+            imported.load(name, module, put_whole)
+
+    def _fill_imported(self, name: str, imported: Matcher) -> None:
+        meta_model = self._meta_models[name]
+        for key in imported.load(name, meta_model.meta_copy, meta_model.put):
+            self.origins.tensors.pop(key, None)  # the base's files may not have these values
 
     def _load(self, name: str, weights: Any) -> None:
         module: nn.Module = self.modules[name]
@@ -279,19 +314,23 @@ class Models:
 
         for weight in self.quantized.values():
             weight.reserve(world.device)
-        for name, weights in self._weights_to_fill.items():
+        for name, weights in (dict.fromkeys(self._to_import) | self._weights_to_fill).items():
             meta_model = self._meta_models[name]
             meta_model.begin(self._local_pieces(name, engine_pieces, world))
             if weights is not None:
                 self._load(name, weights)
+            if name in self._to_import:
+                self._fill_imported(name, self._to_import[name])
             if name not in self._only_to_compare:
                 meta_model.finish(self.specs[name].init, seed)
 
-        if self._weights_to_fill:
+        if self._weights_to_fill or self._to_import:
             for engine in engines:
                 engine.refresh()
         self._start_teachers(backend, world)
         self._meta_models.clear()
+        self._to_import.clear()
+        self._imported = None  # which has the other trainer's files mapped
 
     def _start_teachers(self, backend: Backend, world: World) -> None:
         for name, pairing in self._pairings.items():

@@ -51,7 +51,7 @@ class OptimizerState:
         trained: set[str] = set()
         for updater in self._updaters.values():
             trained.update(updater.engine.trainable)
-            traits = _traits_by_parameter(updater)
+            traits = traits_by_parameter(updater)
             for value in updater.engine.stateful():
                 pieces += _allocate(updater.engine, traits[value.name], value, slots.get(value.name, []), manifest)
         return pieces + self._dormant.make_room(manifest, _optimizer_classes(manifest, state), trained)
@@ -61,7 +61,7 @@ class OptimizerState:
         slots = manifest.slots()
         faults = {}
         for name, updater in self._updaters.items():
-            for key, traits in _traits_by_parameter(updater).items():
+            for key, traits in traits_by_parameter(updater).items():
                 title = traits.method.title
                 stored = {*slots.get(key, []), *manifest.counters.get(key, {})}
                 missing = traits.needed_slots - stored
@@ -85,7 +85,7 @@ class OptimizerState:
         """This rank's optimizer state: the parameter's piece, the slot, its content, and whether it is a counter."""
         for updater in self._updaters.values():
             engine = updater.engine
-            traits = _traits_by_parameter(updater)
+            traits = traits_by_parameter(updater)
             for value in engine.stateful():
                 group = traits[value.name]
                 state = engine.state.get(engine.values[value.name].view, {})
@@ -96,7 +96,7 @@ class OptimizerState:
                     yield value, slot, content, is_counter
 
 
-def _traits_by_parameter(updater: Updater) -> dict[str, GroupTraits]:
+def traits_by_parameter(updater: Updater) -> dict[str, GroupTraits]:
     traits: dict[str, GroupTraits] = {}
     for (names, _), group in zip(updater.spec.plan.groups, updater.spec.traits.groups, strict=True):
         traits |= dict.fromkeys(names, group)

@@ -47,6 +47,7 @@ class GroupTraits:
     counters: dict[str, Counter]
     needed_slots: set[str]  # the state that a parameter must have if it has any
     running_keys: set[str]  # the entries that the optimizer changes as it steps
+    slots: set[str]  # the state that it kept for a matrix
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def probe(name: str, create: Create, groups: list[dict[str, Any]], device: torch
         needed_slots = set()
         if method.elementwise or (same_when_cut and not familiar):  # others choose slots by a parameter's shape
             needed_slots = {slot for slot, value in state.items() if type(value) in (torch.Tensor, int, float)}
-        traits.append(GroupTraits(method, settings, _counters(state, device), needed_slots, running_keys))
+        traits.append(GroupTraits(method, settings, _counters(state, device), needed_slots, running_keys, set(state)))
     return traits
 
 

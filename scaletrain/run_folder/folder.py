@@ -29,6 +29,7 @@ from scaletrain.reporting.metrics.log import sync_metrics
 from scaletrain.reporting.metrics.record import Record
 from scaletrain.reporting.metrics.starts import with_this_start
 from scaletrain.run_folder.descent import Descent, return_to
+from scaletrain.run_folder.importing import refuse_writing_to_source
 from scaletrain.run_folder.resume import Resume
 from scaletrain.run_folder.run_files import has_config, refuse_foreign_config, rewrite_metrics, write_config
 from scaletrain.run_folder.snapshots import Snapshots
@@ -51,6 +52,7 @@ class RunFolder:
 
     Attributes:
         resumed_seed: The run's first seed, or None for a fresh start.
+        foreign: Another trainer's checkpoint, if this start is to import one.
         saved_step: The step of the last save, which may still be in progress.
         saved_at: When that began, or else this start, by `time.monotonic`.
     """
@@ -62,6 +64,7 @@ class RunFolder:
         self._store = Store(self.path)
         self._identity = Identity(self.path.resolve(), to_json(config), task_fingerprint(config, task))
         self._mirror: Mirror | None = None
+        world.on_main(lambda: refuse_writing_to_source(config))
         world.on_main(self._open_mirror)
         cleanup.enter_context(run_lock(self.path, world))
         phase: Phase = "starting"
@@ -73,6 +76,7 @@ class RunFolder:
         cleanup.callback(self._abandon)
         self.run_id = self._point.run_id or world.on_main(lambda: new_run_id(world.token))
         self.resumed_seed = self._point.first_seed
+        self.foreign = self._point.foreign
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
         self._origin: Origin | None = None

@@ -9,6 +9,7 @@ from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.folder.identity import Identity
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.store import Store, find_checkpoints, read_saved
+from scaletrain.checkpoint.imported.trainers import find_source
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.folders import METRICS
@@ -28,6 +29,7 @@ class StartingPoint:
     in_folder: bool = True  # whether the candidates lie in the run's own folder
     named: bool = False  # whether resume_from chose them
     fetched: bool = False
+    foreign: Path | None = None  # another trainer's checkpoint, which a new run imports
 
 
 def find_starting_point(identity: Identity, store: Store, mirror: Mirror | None) -> StartingPoint:
@@ -83,7 +85,12 @@ def _choose_checkpoints(identity: Identity, store: Store, copied: bool, fetched:
     if named and newest and _has_gone_on_from(resume_from, newest, store, copied):
         log.info("This run has already gone on from resume_from, so it continues from its own checkpoints.")
         named = False
+        if identity.config["resume_mapping"] != newest.config.get("resume_mapping", identity.config["resume_mapping"]):
+            log.warning("The new resume_mapping has no effect on them. To import again, choose a new output_dir.")
     if named:
+        foreign = _foreign_checkpoint(Path(resume_from).expanduser(), store)
+        if foreign:
+            return StartingPoint(in_folder=False, named=True, foreign=foreign)
         candidates = _named_checkpoints(Path(resume_from).expanduser(), store)
     else:
         candidates = _own_checkpoints(store)
@@ -171,6 +178,15 @@ def _own_checkpoints(store: Store) -> list[Path]:
     return []
 
 
+def _foreign_checkpoint(named: Path, store: Store) -> Path | None:
+    """A run of ours may share its folder with the checkpoints of the trainer that it came from, and then goes first."""
+    foreign = find_source(named)
+    if foreign is None or (named.is_dir() and foreign != named and Store(named).checkpoints()):
+        return None
+    _require_no_checkpoints(named, store)
+    return foreign
+
+
 def _named_checkpoints(named: Path, store: Store) -> list[Path]:
     candidates = find_checkpoints(named)
     first = canonical_path(str(candidates[0]))
@@ -178,9 +194,13 @@ def _named_checkpoints(named: Path, store: Store) -> list[Path]:
         if len(candidates) > 1:
             return store.checkpoints()
         return [store.folder / first.name]
+    _require_no_checkpoints(named, store)
+    return candidates
+
+
+def _require_no_checkpoints(named: Path, store: Store) -> None:
     if store.checkpoints():
         raise UsageError(
             f"resume_from names {named}, but {store.folder} holds the checkpoints of another run. "
             "Choose a new output_dir, or remove resume_from to continue that run."
         )
-    return candidates

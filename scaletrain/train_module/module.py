@@ -8,6 +8,7 @@ import torch
 
 from scaletrain.backends import Backend, shards_frozen
 from scaletrain.backends.batch_norm.layers import SyncedLayers
+from scaletrain.checkpoint.imported.matching import Matcher
 from scaletrain.config.schema import Config
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
@@ -46,6 +47,7 @@ class TrainModule:
         resuming: bool,
         feed: Feed,
         cleanup: ExitStack,
+        imported: Matcher | None = None,
     ) -> None:
         """`feed` is the training set's. How it is cut depends on the models, and the engines depend on the cut."""
         self.task = task
@@ -54,7 +56,7 @@ class TrainModule:
         self.precision = resolve_precision(config.precision, world.device)
         self.dtype = DTYPES[self.precision]
 
-        self.models = Models(task, config, self.dtype, resuming=resuming)
+        self.models = Models(task, config, self.dtype, resuming=resuming, imported=imported)
         require_same(self.models.shapes(), world, "Every rank must build the same models.")
         specs = plan_optimizers(task, config, self.models, world.device)
         frozen = self.models.frozen_parts(shards_frozen(config.backend, world.size))

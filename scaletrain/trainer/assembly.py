@@ -22,6 +22,7 @@ from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError
 from scaletrain.optim.schedules import NEEDS_TOTAL
 from scaletrain.reporting.metrics.log import MetricsLog
+from scaletrain.run_folder.importing import Import
 from scaletrain.run_folder.snapshots import Snapshots
 from scaletrain.run_folder.stateful import Stateful
 from scaletrain.seeds import seed_all
@@ -94,8 +95,14 @@ class _FeedsState:
         return feeds_misfits(self.feeds, state)
 
 
-def assemble(config: Config, task: Task, world: World, resumed_seed: int | None, cleanup: ExitStack) -> Assembly:
-    """The data comes first, since it is quick to check, and the models after it."""
+def assemble(
+    config: Config, task: Task, world: World, resumed_seed: int | None, cleanup: ExitStack, foreign: Path | None = None
+) -> Assembly:
+    """The data comes first, since it is quick to check, and the models after it.
+
+    `foreign` is another trainer's checkpoint to start from.
+    """
+    imported = Import(foreign, config) if foreign else None
     first_seed = config.seed
     if resumed_seed is not None:  # a new seed must not redraw a random split, or a frozen model's random weights
         first_seed = resumed_seed
@@ -109,7 +116,8 @@ def assemble(config: Config, task: Task, world: World, resumed_seed: int | None,
         _require_lengths(config, feeds, evaluates)
 
     seed_all(first_seed, world.device)
-    module = TrainModule(task, config, world, first_seed, resumed_seed is not None, feeds["train"], cleanup)
+    weights = imported.weights if imported else None
+    module = TrainModule(task, config, world, first_seed, resumed_seed is not None, feeds["train"], cleanup, weights)
     state = TrainState(config, feeds["train"], world)
 
     peak = _peak_flops(config, module)
@@ -123,6 +131,8 @@ def assemble(config: Config, task: Task, world: World, resumed_seed: int | None,
     monitors = Monitors(module, state, feeds)
     monitors.check_sources(evaluates, NEEDS)
     _check_schedules(module, state)
+    if imported:
+        imported.finish(module, state, feeds["train"])
     _hide_from_loader_workers(module, ema, cleanup)
     return Assembly(feeds, state, module, steps, metrics_log, teachers, ema, monitors, first_seed)
 

@@ -53,7 +53,7 @@ class Start:
         stopping = Stopping(Path(config.output_dir).expanduser(), config.max_minutes, signals, world)
         with signals.impatient():  # there is nothing to save yet
             self._folder, task, callbacks = _open_folder(config, given, own_loop, world, watchdog, cleanup)
-            self.built = assemble(config, task, world, self._folder.resumed_seed, cleanup)
+            self.built = assemble(config, task, world, self._folder.resumed_seed, cleanup, self._folder.foreign)
         built = self.built
         self.control = Control(stopping, self._folder.saver, world)
         self.users = UserCallbacks(callbacks, built.module, built.state, self.control, own_loop)
@@ -78,6 +78,8 @@ class Start:
         built.module.wait_for_save = self._folder.saver.staging.wait_for_copy
         snapshots = built.snapshots(requests=self.control, callbacks=self.users)
         self._folder.resume(built.state, snapshots, built.module.backend.engines.values())
+        if self._folder.foreign:  # so that the run no longer depends on it
+            self.control.save_requested = True
         records = built.monitors.records
         built.metrics_log.last_row, best = self._folder.begin(built.module.task, records.get("best"))
         if best:
