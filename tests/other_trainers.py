@@ -21,7 +21,7 @@ class Tied(LanguageModel):
     optimizer = ADAMW
 
     def modules(self):
-        net = Decoder()
+        net = Decoder(self.width)
         net.register_buffer("tilt", torch.randn(13))
         net.register_forward_hook(lambda module, inputs, logits: logits + module.tilt)
         return {"net": net}
@@ -143,6 +143,8 @@ def hf_trainer(job, folder, **changes):
     import transformers
 
     forget_accelerate()
+    if "deepspeed" in changes:  # without GPUs, Accelerate then gives every rank the whole of each batch
+        import_deepspeed()
     arguments = transformers.TrainingArguments(
         str(folder),
         max_steps=STEPS,
@@ -151,7 +153,7 @@ def hf_trainer(job, folder, **changes):
         learning_rate=job.optimizer["lr"],
         weight_decay=job.optimizer["weight_decay"],
         train_sampling_strategy="sequential",
-        use_cpu=True,
+        use_cpu="deepspeed" not in changes,
         disable_tqdm=True,
         report_to=[],
         **changes,
@@ -324,8 +326,10 @@ def accelerate_deepspeed(job, folder):
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
     net = job.build()["net"]
     optimizer = optimizer_for(job, net)
-    engine, optimizer, _ = accelerator.prepare(net, optimizer, scheduler_for(job, optimizer))
+    scheduler = scheduler_for(job, optimizer, accelerator.num_processes)
+    engine, optimizer, scheduler = accelerator.prepare(net, optimizer, scheduler)
     for step in range(THERE):
         accelerator.backward(job.loss({"net": engine}, batch_of(job, step), {}))
+        scheduler.step()
     accelerator.save_state(str(folder))
     return Path(folder)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from scaletrain.checkpoint.imported.eight_bit import as_torch_moments
 from scaletrain.checkpoint.imported.source import Entry, Stored
 from scaletrain.checkpoint.imported.trees import with_tensors
 from scaletrain.errors import abridge
@@ -22,11 +23,12 @@ _TITLES = {"lr": "the learning rate at this step", "initial_lr": "the peak learn
 def state_misfit(updater: Updater, entries: Mapping[str, Entry]) -> str | None:
     """Why this optimizer can't go on from the stored `entries`, which are by parameter, if it can't."""
     for (names, _), traits in zip(updater.spec.plan.groups, updater.spec.traits.groups, strict=True):
-        stored = [_slots(entries[name]) for name in names if name in entries]
-        lacking = [slots for slots in stored if not traits.needed_slots <= slots]
-        tensor_slots = traits.slots - traits.counters.keys()
-        if not lacking and not any(slots & tensor_slots for slots in stored):
-            lacking = stored
+        lacking = []
+        for name in filter(entries.__contains__, names):
+            slots = _stored_state(entries[name], traits).keys()
+            is_matrix = len(updater.engine.shapes[name]) > 1  # as the trial's tensors were
+            if not traits.needed_slots <= slots or (is_matrix and not traits.slots & (slots - {"step"})):
+                lacking.append(slots)
         if lacking:
             return (
                 f"its optimizer is of another kind: it kept {abridge(sorted(lacking[0]))}, and the "
@@ -47,17 +49,18 @@ def import_state(updater: Updater, entries: Mapping[str, Entry]) -> None:
         group.update({key: settings[key] for key in updater.spec.traits.running_keys & settings.keys()})
 
 
-def _slots(entry: Entry) -> set[str]:
-    if entry.step is None:
-        return set(entry.state)
-    return {*entry.state, "step"}
+def _stored_state(entry: Entry, traits: GroupTraits) -> dict[str, Any]:
+    state = dict(entry.state)
+    if entry.step is not None:
+        state["step"] = entry.step
+    if "exp_avg_sq" in traits.slots:
+        return as_torch_moments(state)
+    return state
 
 
 def _state(value: Piece, traits: GroupTraits, entry: Entry) -> dict[str, Any]:
     device = value.view.device
-    stored = dict(entry.state)
-    if entry.step is not None:
-        stored["step"] = entry.step
+    stored = _stored_state(entry, traits)
     if traits.method.elementwise:
         stored = {slot: stored[slot] for slot in traits.needed_slots}
     state: dict[str, Any] = {}
@@ -89,19 +92,31 @@ def changed_settings(updater: Updater, entries: Mapping[str, Entry], step: int, 
     if updater.scheduler:
         scheduled = updater.scheduler.settings_at(step, total_steps)
     changes: dict[str, list[str]] = {}
-    for (names, _), first, now in zip(updater.spec.plan.groups, updater.spec.traits.settings, scheduled, strict=True):
-        ours = first | now
+    for (names, _), traits, now in zip(updater.spec.plan.groups, updater.spec.traits.groups, scheduled, strict=True):
+        ours = traits.settings | now
         ours["lr"] = float(ours["lr"]) * factor
         if not updater.scheduler:  # a class may have its own idea of the first rate
-            ours["initial_lr"] = first["lr"]
+            ours["initial_lr"] = traits.settings["lr"]
         compared = ours.keys() - _IMMATERIAL - updater.spec.traits.running_keys
         for name in entries.keys() & set(names):
             theirs = entries[name].settings
-            for key in compared & theirs.keys():
-                change = _change(key, theirs, ours)
-                if change:
-                    changes.setdefault(change, []).append(name)
+            found = [_change(key, theirs, ours) for key in compared & theirs.keys()]
+            for change in filter(None, [*found, _change_of_kind(entries[name], traits)]):
+                changes.setdefault(change, []).append(name)
     return [f"{change}, for {abridge(sorted(names), 2)}" for change, names in sorted(changes.items())]
+
+
+def _change_of_kind(entry: Entry, traits: GroupTraits) -> str | None:
+    """Files don't name the optimizer's class, but its state and settings may give it away."""
+    title = traits.method.title
+    unused = _stored_state(entry, traits).keys() - traits.slots - {"step"}
+    if unused and traits.method.elementwise:
+        return f"the optimizer there also kept {abridge(sorted(unused))}, and {title} here doesn't"
+    both = (entry.settings, traits.settings)
+    is_adam = ["amsgrad" in settings for settings in both]  # RAdam has the same state, and not this setting
+    if all("decoupled_weight_decay" in settings for settings in both) and is_adam[0] != is_adam[1]:
+        return f"the optimizer there was of another kind than {title}"
+    return None
 
 
 def _change(key: str, theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:

@@ -1,7 +1,8 @@
 """Starts a run from another trainer's checkpoint: its optimizer state and step, once the models have its weights."""
 
 import logging
-from contextlib import closing
+import math
+from contextlib import closing, suppress
 from pathlib import Path
 
 from scaletrain.checkpoint.folder.layout import step_of
@@ -27,7 +28,9 @@ def refuse_writing_to_source(config: Config) -> None:
     """Precedes the first write to the run's folder, which is its lock."""
     if config.resume_from is None:
         return
-    source = find_source(Path(config.resume_from).expanduser())
+    source = None
+    with suppress(OSError):  # a run that has gone on from it no longer needs to read it
+        source = find_source(Path(config.resume_from).expanduser())
     if source is None:
         return
     source = source.resolve()
@@ -65,7 +68,8 @@ class Import:
             import_state(updater, entries)
         _move_to(self._step, state, feed)
         log.info(self._summary(module, state, notes))
-        self._warn(module, state, entries)
+        _warn_of_optimizers(module, state, entries)
+        self._warn_of_progress(state, feed)
 
     def _find_step(self) -> tuple[int, str]:
         source = self._source
@@ -131,23 +135,44 @@ class Import:
             lines.append("    the EMA, which starts from the imported weights")
         return "\n".join(lines)
 
-    def _warn(self, module: TrainModule, state: TrainState, entries: dict[str, Entry]) -> None:
-        trained = set()
-        for name, updater in module.updaters.items():
-            trained.update(updater.engine.trainable)
-            for change in changed_settings(updater, entries, state.step, state.total_steps):
-                log.warning("The optimizer of %s goes on with the config's settings: %s.", name, change)
-        if entries.keys() - trained:
-            dropped = abridge(sorted(key.removeprefix("/") for key in entries.keys() - trained), 3)
-            log.warning("The optimizer state of %s is left behind, since they aren't trained here.", dropped)
-        if entries and trained - entries.keys():
-            fresh = abridge(sorted(trained - entries.keys()), 3)
-            log.warning("The checkpoint has no optimizer state for %s, so theirs starts afresh.", fresh)
+    def _warn_of_progress(self, state: TrainState, feed: Feed) -> None:
+        counts = [optimizer.step for optimizer in self._source.optimizers]
+        if self._mapping.step is None and len(counts) == 1 and counts[0] not in (None, state.step):
+            log.warning(
+                "The checkpoint is of step %d, and its optimizer has made %d updates. Unless some were skipped, as "
+                "under fp16, set resume_mapping.step.",
+                state.step,
+                counts[0],
+            )
+        theirs = self._source.epochs
+        steps_per_epoch = feed.steps_until(1, Position(0, 0, 0))
+        if theirs and steps_per_epoch and not math.isclose(theirs, state.step / steps_per_epoch, rel_tol=0.05):
+            log.warning(
+                "%d steps were %.3g epochs there, and are %.3g here. Is the dataset the same, and batch_size the "
+                "batch of all devices together, accumulation included?",
+                state.step,
+                theirs,
+                state.step / steps_per_epoch,
+            )
         if not state.steps_left:
             log.warning("No steps are left. `steps` and `epochs` count from the start of the other trainer's run.")
 
     def _refusal(self, fault: str) -> UsageError:
         return UsageError(f"Can't resume from {self._source.path}: {fault}.")
+
+
+def _warn_of_optimizers(module: TrainModule, state: TrainState, entries: dict[str, Entry]) -> None:
+    trained = set()
+    for name, updater in module.updaters.items():
+        trained.update(updater.engine.trainable)
+        for change in changed_settings(updater, entries, state.step, state.total_steps):
+            log.warning("The optimizer of %s goes on with the config's settings: %s.", name, change)
+    if entries.keys() - trained:
+        dropped = abridge(sorted(key.removeprefix("/") for key in entries.keys() - trained), 3)
+        log.warning("The optimizer state of %s is left behind, since they aren't trained here.", dropped)
+    if entries and trained - entries.keys():
+        fresh = abridge(sorted(trained - entries.keys()), 3)
+        log.warning("The checkpoint has no optimizer state for %s, so theirs starts afresh.", fresh)
 
 
 def _move_to(step: int, state: TrainState, feed: Feed) -> None:

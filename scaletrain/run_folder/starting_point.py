@@ -9,7 +9,7 @@ from scaletrain.checkpoint.disk import require_mounted
 from scaletrain.checkpoint.folder.identity import Identity
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.store import Store, find_checkpoints, read_saved
-from scaletrain.checkpoint.imported.trainers import find_source
+from scaletrain.checkpoint.imported.trainers import find_source, refuse_near_miss
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.folders import METRICS
@@ -179,11 +179,11 @@ def _own_checkpoints(store: Store) -> list[Path]:
 
 
 def _foreign_checkpoint(named: Path, store: Store) -> Path | None:
-    """A run of ours may share its folder with the checkpoints of the trainer that it came from, and then goes first."""
     foreign = find_source(named)
-    if foreign is None or (named.is_dir() and foreign != named and Store(named).checkpoints()):
-        return None
-    _require_no_checkpoints(named, store)
+    if foreign:
+        _require_no_checkpoints(named, store)
+    else:
+        refuse_near_miss(named)
     return foreign
 
 

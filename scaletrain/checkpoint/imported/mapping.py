@@ -183,19 +183,17 @@ class OptimizerMapping:
         """What may decide between several assignments. The first list of rules that any of them obeys counts."""
         if len(groups) == 2 and self._source.kind == HF_TRAINER:
             yield [partial(_split, _has_no_decay_in_hf_trainer, 1)]
-        rules: list[Rule] = [partial(self._has_settings_of, groups)]
+        rules: list[Rule] = []
+        if len({_rate_and_decay(group[0].settings) for group in groups}) == len(groups):
+            rules.append(partial(self._has_settings_of, groups))
         if len(groups) == 2:
             rules += [partial(_split, is_spared, group) for is_spared in _SPLITS for group in (0, 1)]
         yield rules
 
     def _has_settings_of(self, groups: Sequence[Sequence[Entry]], parameter: Parameter, group: int) -> bool:
         """A config that repeats each group's rate and decay says which parameters were in it."""
-        theirs = groups[group][0].settings
         ours = self._settings.get(parameter.key)
-        if ours is None:
-            return True
-        rate = theirs.get("initial_lr", theirs.get("lr"))
-        return (rate, theirs.get("weight_decay")) == (ours["lr"], ours.get("weight_decay"))
+        return ours is None or _rate_and_decay(ours) == _rate_and_decay(groups[group][0].settings)
 
     def _as_spelled(self, number: int, optimizer: StoredOptimizer) -> Assignment:
         listed = self._listed(number)
@@ -267,6 +265,12 @@ def _search(groups: Sequence[Sequence[Entry]], scopes: Sequence[Scope], rules: S
         for rule in rules:
             found |= assignments(groups, scope, rule)
     return found
+
+
+def _rate_and_decay(settings: Mapping[str, Any]) -> tuple[str, str]:
+    """Rounded, since one trainer's 3e-4 may be another's 3 * 1e-4."""
+    rate = settings.get("initial_lr", settings.get("lr"))
+    return f"{float(rate or 0):.6g}", f"{float(settings.get('weight_decay') or 0):.6g}"
 
 
 def _any_group(parameter: Parameter, group: int) -> bool:

@@ -76,7 +76,7 @@ class Matcher:
     def match(self, name: str, module: nn.Module, models: Collection[str], is_teacher: bool, has_lora: bool) -> bool:
         """Returns whether the source has the model. `models` names all of the task's."""
         attempts = list(self._attempts(name, module, has_lora))
-        fitting = {match.prefix: match for match in reversed(attempts) if not match.faults}
+        fitting = self._distinct([match for match in attempts if not match.faults])
         if not fitting and (not is_teacher or name in self._spelled):
             raise self._misfit(name, attempts)
         prefixes = self._narrowed(name, sorted(fitting), models, is_teacher)
@@ -161,6 +161,21 @@ class Matcher:
         if unused and not may_skip:
             faults.append(f"the model lacks {abridge(unused, 3)}")
         return Match(prefix, inner, tensors, kept, unused, faults)
+
+    def _distinct(self, matches: list[Match]) -> dict[str, Match]:
+        """By prefix. transformers adds or removes "model." by itself, and so finds one set of tensors under several."""
+
+        def unchanged_names(match: Match) -> int:
+            return sum(match.prefix + name in self.source.weights for name in match.tensors)
+
+        distinct = {}
+        seen: set[int] = set()
+        for match in sorted(matches, key=unchanged_names, reverse=True):
+            tensors = {id(read) for read in match.tensors.values() if isinstance(read, Stored)}
+            if not tensors or not tensors <= seen:
+                distinct[match.prefix] = match
+            seen |= tensors
+        return distinct
 
     def _narrowed(self, name: str, prefixes: list[str], models: Collection[str], is_teacher: bool) -> list[str]:
         """Where the model fits in several places, as beside its average, the names may tell which is meant."""

@@ -86,6 +86,7 @@ class Source:
         ordered: Whether `weights` has the order of the model's `parameters()`. Safetensors files are sorted.
         omits_frozen: Whether its writer may have left out frozen parameters.
         step_origin: Where `step` was found.
+        epochs: How far it had come in its data, if it says.
         left_behind: What it holds that is of no use here.
     """
 
@@ -98,6 +99,7 @@ class Source:
     optimizers: list[StoredOptimizer] = field(default_factory=list)
     step: int | None = None
     step_origin: str = ""
+    epochs: float | None = None
     left_behind: list[str] = field(default_factory=list)
 
 

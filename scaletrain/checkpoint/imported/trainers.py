@@ -14,7 +14,7 @@ from scaletrain.checkpoint.imported.trees import fill_from_tree, optimizers_in, 
 from scaletrain.checkpoint.imported.unpickling import load_torch
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.weights.foreign import open_foreign, usual_file
-from scaletrain.errors import UsageError, explained
+from scaletrain.errors import UsageError, abridge, explained
 
 _TRAINER_STATE = "trainer_state.json"
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".tar", ".bin")
@@ -33,7 +33,7 @@ def find_source(path: Path) -> Path | None:
         if path.suffix.lower() in _TORCH_SUFFIXES:
             return path
         return None
-    if not path.is_dir() or (path / MANIFEST).exists():
+    if not path.is_dir() or _is_ours(path):
         return None
     numbered = {}
     for child in (*path.glob("checkpoint*"), *path.glob("checkpoints/checkpoint_*")):
@@ -44,7 +44,34 @@ def find_source(path: Path) -> Path | None:
         return numbered[max(numbered)]
     if _reader(path):
         return path
+    files = _lightning_files(path)
+    if len(files) == 1:
+        return files[0]
     return None
+
+
+def refuse_near_miss(path: Path) -> None:
+    """For a `path` that stands for no other trainer's checkpoint, though the user may think so."""
+    if _is_ours(path):
+        return
+    if path.suffix == ".safetensors" or usual_file(path):
+        raise UsageError(
+            f"{path} holds weights alone. Name a checkpoint's folder, or start a new run from them with `weights`."
+        )
+    files = [str(file.relative_to(path)) for file in _lightning_files(path)]
+    if files:
+        raise UsageError(f"{path} holds several checkpoints: {abridge(files)}. Name one in resume_from.")
+
+
+def _is_ours(path: Path) -> bool:
+    """A run may share its folder with the checkpoints of the trainer that it came from."""
+    if path.name == "checkpoints":
+        path = path.parent
+    return (path / MANIFEST).exists() or any(path.glob(f"checkpoints/step-*/{MANIFEST}"))
+
+
+def _lightning_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.ckpt"), *folder.glob("checkpoints/*.ckpt")])
 
 
 def open_source(path: Path) -> Source:
@@ -78,9 +105,11 @@ def _reader(folder: Path) -> Callable[[Path], Source] | None:
 def _from_hf_trainer(folder: Path) -> Source:
     source = Source(HF_TRAINER, folder, left_behind=_left_in(folder), step_origin=_TRAINER_STATE)
     try:
-        source.step = whole_number(json.loads((folder / _TRAINER_STATE).read_bytes())["global_step"])
-    except (OSError, ValueError, KeyError) as error:
+        progress = json.loads((folder / _TRAINER_STATE).read_bytes())
+    except (OSError, ValueError) as error:
         raise UsageError(f"{folder / _TRAINER_STATE} is not readable ({error}). Was it copied whole?") from None
+    source.step = whole_number(progress["global_step"])
+    source.epochs = float(progress.get("epoch") or 0)
     if any(zero.is_tag(child) for child in folder.iterdir()):
         zero.add_tag(source, _tag(folder))
         return source

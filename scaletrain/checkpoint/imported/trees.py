@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from scaletrain.checkpoint.imported.eight_bit import WRAPPER
 from scaletrain.checkpoint.imported.source import Entry, Source, Stored, StoredOptimizer, unwrapped, whole_number
 from scaletrain.checkpoint.weight_files import is_extra_state
 
@@ -121,7 +122,8 @@ def _flattened_groups(optimizer: Mapping[str, Any]) -> list[list[Entry]]:
 
 
 def _entry(name: Any, state: Mapping[str, Any], settings: Mapping[str, Any]) -> Entry:
-    state = {slot: value for slot, value in state.items() if value is not None}
+    state = {**state, **state.get(WRAPPER, {})}
+    state = {slot: value for slot, value in state.items() if value is not None and slot != WRAPPER}
     if isinstance(name, str):
         return Entry(unwrapped(name), state, settings)
     return Entry(None, state, settings)

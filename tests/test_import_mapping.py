@@ -1,0 +1,249 @@
+"""Which stored state belongs to which parameter: found where it is certain, refused where not, and spelled out."""
+
+import json
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import scaletrain as st
+from harness import distance, newest, rows, stored
+
+INPUTS = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Net(nn.Module):
+    """Layers of one shape, and norms whose weights have the biases' shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.ln, self.second = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.second(self.ln(self.first(x)).tanh())
+
+
+class Task(st.Task):
+    def __init__(self, names=("net",), build=Net, dataset=INPUTS):
+        self.names, self.build, self.dataset, self.seen = names, build, dataset, []
+
+    def models(self):
+        return {name: self.build() for name in self.names}
+
+    def data(self):
+        return {"train": st.Data(self.dataset)}
+
+    def train_step(self, step):
+        for name in self.names:
+            step.update(name, lambda batch, ctx, name=name: self.loss_of(ctx.models[name], batch))
+
+    def loss_of(self, model, batch):
+        self.seen.append(batch)
+        return model(batch).square().mean()
+
+
+def save(folder, module, optimizers, **beside):
+    """Makes two steps. Returns each parameter's second moment, by its name in `module`."""
+    for _ in range(2):
+        for parameter in module.parameters():
+            parameter.grad = torch.randn_like(parameter) if parameter.requires_grad else None
+        for optimizer in optimizers:
+            optimizer.step()
+    states = [optimizer.state_dict() for optimizer in optimizers]
+    torch.save({"state_dict": module.state_dict(), "optimizers": states, **beside}, folder / "last.pt")
+    state = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
+    return {name: state[p].get("exp_avg_sq") for name, p in module.named_parameters() if p in state}
+
+
+def grouped(net, *groups, rates=(1e-3, 1e-3)):
+    """An AdamW whose groups have these parameters, in this order."""
+    parameters = [[net.get_parameter(name) for name in group.split()] for group in groups]
+    return torch.optim.AdamW([{"params": group, "lr": rate} for group, rate in zip(parameters, rates, strict=False)])
+
+
+def move_in(folder, task=None, **changes):
+    """The second moments as they were imported, by "<model>.<name>"."""
+    config = {"output_dir": folder / "run", "resume_from": folder / "last.pt", "steps": 3, "batch_size": 5}
+    st.train(config | {"log": {"every_steps": 1}, "loader": {"workers": 0}} | changes, task or Task())
+    _, tensors = stored(min((folder / "run/checkpoints").iterdir()))
+    return {key.replace("/", ".").partition("@")[0]: t for key, t in tensors.items() if key.endswith("@exp_avg_sq")}
+
+
+def of_net(moments):
+    return {f"net.{name}": moment for name, moment in moments.items()}
+
+
+FIRST, NORM, SECOND = "first.weight first.bias", "ln.weight ln.bias", "second.weight second.bias"
+USUAL_SPLITS = [
+    ("first.weight second.weight", "first.bias ln.weight ln.bias second.bias"),
+    ("first.bias ln.weight ln.bias second.bias", "first.weight second.weight"),
+    ("first.weight ln.weight second.weight", "first.bias ln.bias second.bias"),
+    (f"{FIRST} {NORM} {SECOND}", ""),
+    (SECOND, f"{FIRST} {NORM}"),  # no usual split, but the only one with these shapes
+]
+
+
+@pytest.mark.parametrize("groups", USUAL_SPLITS)
+def test_the_usual_groups_need_no_key(tmp_path, groups):
+    moments = save(tmp_path, net := Net(), [grouped(net, *groups)])
+    assert distance(move_in(tmp_path), of_net(moments)) == 0
+
+
+UNUSUAL_ORDERS = [
+    ((f"{NORM} {SECOND}", FIRST), ["*", "first.*"]),
+    ((f"{FIRST} ln.bias", f"ln.weight {SECOND}"), ["net/first.*", "ln.bias", "*"]),
+    ((f"{NORM} {SECOND} {FIRST}",), ["ln.*", "second.*", "first.*"]),
+    (("first.bias second.weight", f"first.weight {NORM} second.bias"), [["second.weight", "first.bias"], "*"]),
+]
+
+
+@pytest.mark.parametrize(("groups", "order"), UNUSUAL_ORDERS)
+def test_an_order_in_doubt_is_refused_until_it_is_spelled_out(tmp_path, groups, order):
+    moments = save(tmp_path, net := Net(), [grouped(net, *groups)])
+    with pytest.raises(st.UsageError, match=r'last.pt.*(ambiguous|no usual order).*"resume_mapping": {"optimizers"'):
+        move_in(tmp_path)
+    assert distance(move_in(tmp_path, resume_mapping={"optimizers": {0: order}}), of_net(moments)) == 0
+
+
+@pytest.mark.parametrize(
+    ("orders", "complaint"),
+    [
+        ({"0": ["ln.*", "*"]}, r"state 0 is \(4, 4\), and resume_mapping has net/ln.weight"),
+        ({"0": ["first.*"]}, "lists 2 parameters, and it has 6"),
+        ({"0": ["frist.*", "*"]}, "'frist.*', which matches no parameter"),
+        ({"net": ["*"]}, 'its keys are "0"'),
+    ],
+)
+def test_a_wrong_spelling_is_refused(tmp_path, orders, complaint):
+    save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())])
+    with pytest.raises(st.UsageError, match=complaint):
+        move_in(tmp_path, resume_mapping={"optimizers": orders})
+
+
+def test_groups_whose_rates_the_config_repeats_need_no_key(tmp_path):
+    moments = save(
+        tmp_path, net := Net(), [grouped(net, f"{FIRST} ln.bias", f"ln.weight {SECOND}", rates=(0.03, 1e-3))]
+    )
+    imported = move_in(tmp_path, optimizer={"groups": [{"match": ["first.*", "ln.bias"], "lr_scale": 30}]})
+    assert distance(imported, of_net(moments)) == 0
+
+
+def test_the_stored_modules_own_order_counts(tmp_path):
+    other = nn.ModuleDict({"second": nn.Linear(4, 4), "ln": nn.LayerNorm(4), "first": nn.Linear(4, 4)})
+    moments = save(tmp_path, other, [torch.optim.AdamW(other.parameters())])
+    assert distance(move_in(tmp_path), of_net(moments)) == 0
+
+
+def test_a_layer_that_was_frozen_there_is_told_by_its_missing_state(tmp_path, capsys):
+    net = Net()
+    net.first.requires_grad_(False)
+    moments = save(tmp_path, net, [torch.optim.AdamW(net.parameters())])
+    assert distance(move_in(tmp_path), of_net(moments)) == 0
+    assert "no optimizer state for net/first.bias, net/first.weight" in printed(capsys)
+
+
+def printed(capsys):
+    return "".join(capsys.readouterr())
+
+
+def test_one_optimizer_there_feeds_two_here(tmp_path):
+    both = nn.ModuleDict({"b": Net(), "a": Net()})
+    moments = save(tmp_path, both, [torch.optim.AdamW(both.parameters())])
+    assert distance(move_in(tmp_path, Task("ab")), moments) == 0
+
+
+def test_twins_are_refused_until_they_are_told_apart(tmp_path):
+    twins = nn.ModuleDict({"left": Net(), "right": Net()})
+    moments = save(tmp_path, twins, [torch.optim.AdamW(twins[side].parameters()) for side in ("right", "left")])
+    with pytest.raises(st.UsageError, match="ambiguous which weights are those of 'a'") as error:
+        move_in(tmp_path, Task("ab"))
+    shown = json.loads(re.search(r'"resume_mapping": (.*)\.$', str(error.value))[1])
+    assert shown == {"models": {"a": "state_dict.left"}}
+    with pytest.raises(st.UsageError, match=r"could be that of a/first.weight or b/first.weight"):
+        move_in(tmp_path, Task("ab"), resume_mapping=shown)
+    imported = move_in(tmp_path, Task("ab"), resume_mapping=shown | {"optimizers": {"0": "b/*", "1": "a/*"}})
+    assert distance(imported, {k.replace("left", "a").replace("right", "b"): v for k, v in moments.items()}) == 0
+
+
+def test_an_average_beside_the_model_is_left_behind(tmp_path, capsys):
+    wrapper = nn.ModuleDict({"ema": Net().requires_grad_(False), "model": Net()})
+    moments = save(tmp_path, wrapper, [torch.optim.AdamW(wrapper.parameters())])
+    assert distance(move_in(tmp_path), {name.replace("model", "net"): moment for name, moment in moments.items()}) == 0
+    _, tensors = stored(min((tmp_path / "run/checkpoints").iterdir()))
+    assert torch.equal(tensors["net/first.weight"], wrapper["model"].first.weight)
+    assert "state_dict.ema.first.weight" in printed(capsys)
+
+
+def test_a_stored_teacher_comes_over(tmp_path):
+    class Following(Task):
+        def models(self):
+            return {"net": Net(), "slow": st.Model(Net, follows="net", momentum=0.5)}
+
+    wrapper = nn.ModuleDict({"teacher": Net().requires_grad_(False), "student": Net()})
+    save(tmp_path, wrapper, [torch.optim.AdamW(wrapper["student"].parameters())])
+    move_in(tmp_path, Following())
+    _, tensors = stored(min((tmp_path / "run/checkpoints").iterdir()))
+    assert torch.equal(tensors["slow/first.weight"], wrapper["teacher"].first.weight)
+    assert torch.equal(tensors["net/first.weight"], wrapper["student"].first.weight)
+
+
+def test_the_wrapper_may_be_ours(tmp_path):
+    moments = save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())])
+    imported = move_in(tmp_path, Task(build=lambda: nn.Sequential(Net())))
+    assert distance(imported, {f"net.0.{name}": moment for name, moment in moments.items()}) == 0
+
+
+def test_a_trained_module_that_the_task_lacks_is_dropped_only_on_request(tmp_path, capsys):
+    wrapper = nn.ModuleDict({"net": Net(), "probe": nn.Linear(4, 2)})
+    moments = save(tmp_path, wrapper, [torch.optim.AdamW(wrapper.parameters())])
+    with pytest.raises(st.UsageError, match=r"also trained state_dict.probe.weight"):
+        move_in(tmp_path)
+    imported = move_in(tmp_path, resume_mapping={"models": {"net": "state_dict.net"}})
+    assert distance(imported, {name: moment for name, moment in moments.items() if "probe" not in name}) == 0
+    assert "state_dict.probe.weight is left behind" in printed(capsys)
+
+
+def test_other_hyperparameters_are_named_and_the_configs_apply(tmp_path, capsys):
+    net = Net()
+    save(tmp_path, net, [torch.optim.Adam(net.parameters(), 0.02, (0.8, 0.9), 1e-6, 0.3, amsgrad=True)])
+    move_in(tmp_path)
+    said = printed(capsys)
+    for change in ("step was 0.02 there and is 0.001", "betas was (0.8, 0.9)", "eps was 1e-06", "weight_decay was 0.3"):
+        assert change in said
+    assert "as in Adam, and is decoupled here" in said and "also kept max_exp_avg_sq" in said
+    assert rows(tmp_path / "run")[0]["net/lr"] == 0.001
+
+
+def test_another_kind_of_optimizer_and_a_missing_step_are_refused_with_their_keys(tmp_path):
+    save(tmp_path, net := Net(), [torch.optim.SGD(net.parameters(), 0.1, 0.9)])
+    with pytest.raises(st.UsageError, match=r'doesn\'t record its step.*{"step": N}'):
+        move_in(tmp_path)
+    with pytest.raises(st.UsageError, match=r'kept momentum_buffer.*AdamW.*"optimizer_state": false'):
+        move_in(tmp_path, resume_mapping={"step": 2})
+    assert move_in(tmp_path, resume_mapping={"step": 2, "optimizer_state": False}) == {}
+    assert [row["step"] for row in rows(tmp_path / "run")] == [3]
+
+
+class Stream:
+    def __iter__(self):
+        return iter(INPUTS)
+
+
+@pytest.mark.parametrize("dataset", [INPUTS, Stream(), st.Mixture({"a": INPUTS[:4], "b": INPUTS[4:]})])
+def test_the_data_goes_on_where_a_run_of_our_own_would(tmp_path, dataset):
+    save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())], global_step=4)
+    move_in(tmp_path, moved := Task(dataset=dataset), steps=None, epochs=3)
+    config = {"output_dir": tmp_path / "whole", "epochs": 3, "batch_size": 5, "loader": {"workers": 0}}
+    st.train(config, whole := Task(dataset=dataset))
+    assert newest(tmp_path / "run").name == newest(tmp_path / "whole").name == "step-00000009"
+    assert torch.equal(torch.cat(moved.seen), torch.cat(whole.seen)[12 + 5 :])
+
+
+def test_weights_alone_are_no_checkpoint(tmp_path):
+    torch.save(Net().state_dict(), tmp_path / "last.pt")
+    with pytest.raises(st.UsageError, match=r"no optimizer state.*`weights`"):
+        move_in(tmp_path)
+    (tmp_path / "last.pt").rename(tmp_path / "model.pt")
+    with pytest.raises(st.UsageError, match="weights alone"):
+        move_in(tmp_path, resume_from=tmp_path)
