@@ -369,8 +369,12 @@ def test_a_file_that_needs_code_is_refused_by_name(ranks, source, tmp_path, name
     assert not (tmp_path / "ran").exists()
 
 
+def distributed_with_code(folder):
+    return there.distributed(Llama(), folder, beside={"extra": MakesAFolder(folder / "ran")})
+
+
 def test_an_item_of_a_distributed_checkpoint_that_needs_code_is_refused(ranks, writers, tmp_path):
-    path = writers(2).run(there.distributed, Llama(), tmp_path, beside={"extra": MakesAFolder(tmp_path / "ran")})[0]
+    path = writers(2).run(distributed_with_code, tmp_path)[0]
     said = refusal(ranks(1), path, Llama(), tmp_path)
     assert ".distcp" in said and "could run code" in said
     assert not (tmp_path / "ran").exists()
