@@ -272,7 +272,7 @@ def test_the_callers_code_runs_once_and_its_task_keeps_its_name(how, tmp_path):
     calls = """
 print("the script runs")
 st.train(config | {"stop_at_step": 2}, Fit, nproc=2)
-st.train(config, Fit)
+st.train(config | {"loader": {"workers": 0}}, Fit)  # a forked worker would wait for an import in progress
 """
     program = DATA + TASK + calls
     if how == "beside":
@@ -302,7 +302,7 @@ def test_every_backend_gives_the_plain_loops_weights(backend, tmp_path):
 
 @pytest.mark.full
 def test_the_configs_task_and_functions_reach_the_ranks(tmp_path):
-    optimizer = {"lr": 0.5, "schedule": lambda step: 1 / (1 + step)}
+    optimizer = {"lr": 0.5, "schedule": lambda step, total: 1 / (1 + step)}
     st.train(toy.config(tmp_path, steps=3, optimizer=optimizer), nproc=2)
     assert [row["net/lr"] for row in rows(tmp_path)] == pytest.approx([0.5, 0.25, 0.5 / 3])
 

@@ -21,6 +21,7 @@ from scaletrain.health.rank_status import RankStatus, Unreachable
 from scaletrain.health.regrouping import disband, regroup, sever
 from scaletrain.health.stack_requests import ANSWER_SECONDS, StackRequests
 from scaletrain.health.stack_summary import explain_hang, name_ranks
+from scaletrain.launch.caller import tell_caller
 from scaletrain.launch.signals import terminated
 from scaletrain.launch.sweeps import is_pruning
 
@@ -260,6 +261,7 @@ class Watchdog:
     def _end_run(self, report: FailureReport) -> None:
         """Get the training thread out of the run. If it hangs, the process is ended."""
         self._extend_sentinel(math.inf)
+        tell_caller("diagnosis", report.summary)
         wait_until(lambda: self._cleaned_up.is_set() or self._status.read("left"), _CLEANUP_SECONDS)
         if report.message is None:
             came_out = self._cleaned_up.wait(_LEAVE_SECONDS)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from scaletrain.launch.caller import tell_caller
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 ECHO_SECONDS = 0.05  # one key press can arrive twice: from the terminal, and from a launcher
-on_catching: list[Callable[[], None]] = []  # called when a run begins to catch the stop signals
 _active: list["Signals"] = []
 
 
@@ -37,8 +38,7 @@ class Signals:
             self._thread = threading.Thread(target=self._listen, args=(reader,), name="scaletrain-signals", daemon=True)
             self._thread.start()
             _active.append(self)
-            for notify in on_catching:
-                notify()
+            tell_caller("catching")
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -29,7 +29,8 @@ class Vagueness(IntEnum):
 
     CAUSE = 0
     SECONDHAND = 1
-    BARE_EXIT = 2
+    DIAGNOSIS = 2  # of a hang, or of a rank that no longer answers
+    BARE_EXIT = 3
 
 
 class Fault(NamedTuple):
@@ -50,6 +51,7 @@ class RankProcess:
         self._rank = int(environment["RANK"])
         self._parcel = parcel
         self._is_ended = False
+        self._diagnosis: str | None = None
         self.connection, theirs = multiprocessing.Pipe()
         paths = [path for path in sys.path if isinstance(path, str)]
         if _PACKAGE_HOME not in paths:  # it may have been imported from an earlier working folder
@@ -79,6 +81,8 @@ class RankProcess:
                 kind, content = self.connection.recv()
                 if kind == "catching":
                     self.catches_signals = True
+                elif kind == "diagnosis":
+                    self._diagnosis = content
                 elif kind == "value":
                     self.value = content
                     self.done = True
@@ -96,9 +100,11 @@ class RankProcess:
         if code == 128 + signal.SIGINT:
             return Fault(Vagueness.CAUSE, KeyboardInterrupt())
         error = ScaletrainError(f"{death_message(self._rank, code)} The same call resumes from the last checkpoint.")
-        if self._is_ended or code in _WATCHDOG_CODES:
-            return Fault(Vagueness.BARE_EXIT, error)
-        return Fault(Vagueness.CAUSE, error)
+        if not self._is_ended and code not in _WATCHDOG_CODES:
+            return Fault(Vagueness.CAUSE, error)
+        if self._diagnosis:
+            return Fault(Vagueness.DIAGNOSIS, ScaletrainError(self._diagnosis))
+        return Fault(Vagueness.BARE_EXIT, error)
 
     def signal(self, number: int) -> None:
         """Send a signal to the rank alone, if it is still at work."""
