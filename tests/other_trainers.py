@@ -191,7 +191,7 @@ def accelerate(job, folder, **options):
     return Path(folder, "state")
 
 
-def lightning(job, folder, attributes=None, hyperparameters=None):
+def lightning(job, folder, attributes=None):
     """`attributes` names the LightningModule's attribute for each model. It saves in the middle of an epoch."""
     import lightning as L
 
@@ -200,7 +200,7 @@ def lightning(job, folder, attributes=None, hyperparameters=None):
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.save_hyperparameters({"data": Path("data"), "sizes": (1, 2)} | (hyperparameters or {}))
+            self.save_hyperparameters({"data": Path("data"), "activation": nn.GELU})
             self.models = job.build()
             for name, attribute in attributes.items():
                 self.add_module(attribute, self.models[name])
@@ -248,7 +248,7 @@ def import_deepspeed():
     return deepspeed
 
 
-def zero(job, folder, stage=2, bf16=False, cpu_adam=False, **settings):
+def zero(job, folder, stage=2, bf16=False, cpu_adam=False, saving=None, **settings):
     deepspeed = import_deepspeed()
     net = job.build()["net"]
     optimizer = optimizer_for(job, net)
@@ -268,7 +268,7 @@ def zero(job, folder, stage=2, bf16=False, cpu_adam=False, **settings):
     for step in range(THERE):
         engine.backward(job.loss({"net": engine}, batch_of(job, step), {}))
         engine.step()
-    engine.save_checkpoint(str(folder))
+    engine.save_checkpoint(str(folder), **(saving or {}))
     return Path(folder)
 
 
@@ -314,6 +314,23 @@ def accelerate_fsdp(job, folder, kind):
     accelerator.save_state(str(folder))
     accelerator.wait_for_everyone()
     return Path(folder)
+
+
+def lightning_sharded(job, folder, strategy):
+    """Lightning's DeepSpeed and FSDP strategies refuse a CPU. This saves a Trainer's state as their code does."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    rest = torch.load(lightning(job, Path(folder, "plain")), weights_only=False)
+    del rest["state_dict"], rest["optimizer_states"]
+    path = Path(folder, "last.ckpt")
+    if strategy == "deepspeed":
+        return zero(job, path, saving={"client_state": rest, "tag": "checkpoint"})
+    net, optimizer, _ = sharded(job)
+    weights, state = get_state_dict(nn.ModuleDict({"net": net}), optimizer)
+    dcp.save({"model": weights, "optimizer_0": state}, checkpoint_id=path)
+    torch.save(rest, path / "meta.pt")
+    return path
 
 
 def accelerate_deepspeed(job, folder):

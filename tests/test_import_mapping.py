@@ -225,6 +225,24 @@ def test_another_kind_of_optimizer_and_a_missing_step_are_refused_with_their_key
     assert [row["step"] for row in rows(tmp_path / "run")] == [3]
 
 
+class Counting(Net):
+    notes = None
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+
+def test_extra_state_comes_over(tmp_path):
+    net, ours = Counting(), Counting()
+    net.notes = {"calls": 7, "mean": torch.ones(2)}
+    save(tmp_path, net, [torch.optim.AdamW(net.parameters())])
+    move_in(tmp_path, Task(build=lambda: ours))
+    assert ours.notes["calls"] == 7 and ours.notes["mean"].tolist() == [1, 1]
+
+
 class Stream:
     def __iter__(self):
         return iter(INPUTS)

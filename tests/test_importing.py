@@ -7,6 +7,7 @@ import pickle
 import shutil
 from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import other_trainers as there
 import pytest
@@ -43,6 +44,8 @@ SOURCES = {
     "accelerate-fsdp-sharded": (there.accelerate_fsdp, Llama(), 2, {"kind": "SHARDED_STATE_DICT"}),
     "accelerate-deepspeed": (there.accelerate_deepspeed, AllUsed(), 2, {}),
     "lightning-gan": (there.lightning, TwoPlayers(), 1, {"attributes": GAN}),
+    "lightning-deepspeed": (there.lightning_sharded, AllUsed(), 1, {"strategy": "deepspeed"}),
+    "lightning-fsdp": (there.lightning_sharded, Llama(), 1, {"strategy": "fsdp"}),
     "zero0": (there.zero, AllUsed(clip=None), 2, {"stage": 0}),
     "zero1-on-3": (there.zero, AllUsed(), 3, {"stage": 1}),
     "zero2-on-1": (there.zero, AllUsed(), 1, {}),
@@ -55,6 +58,8 @@ SOURCES = {
     "by-hand-named": (there.by_hand, Tied(), 1, {"named": True}),
     "by-hand-adafactor": (there.by_hand, AllUsed(optimizer={"type": "Adafactor", "lr": 0.01}), 1, {}),
 }
+# These leave a process group or DeepSpeed's settings behind, which would mislead the next writer.
+UNTIDY = ["zero2-on-1", "hf-zero2-lora", "hf-zero3", "accelerate-deepspeed", "lightning-deepspeed", "lightning-fsdp"]
 THE_FIVE = ["hf", "accelerate", "lightning", "deepspeed", "dcp"]
 
 
@@ -75,7 +80,7 @@ def source(writers, tmp_path_factory):
     def write(name):
         writer, job, size, options = SOURCES[name]
         path = writers(size).run(writer, job, tmp_path_factory.mktemp(name), **options)[0]
-        if name in ("zero2-on-1", "hf-zero2-lora", "hf-zero3", "accelerate-deepspeed"):  # they leave their settings
+        if name in UNTIDY:
             writers(size).stop()
         return path, job
 
@@ -132,7 +137,7 @@ def test_three_steps_there_and_three_here(ranks, source, tmp_path, name, backend
     assert "goes on with the config's settings" not in said
 
 
-USUAL = ["hf-lora", "accelerate-gan", "lightning-gan", "lightning-llama", "zero3", "by-hand", "by-hand-named"]
+USUAL = ["accelerate-gan", "lightning-gan", "lightning-llama", "zero3", "by-hand-named"]
 
 
 @pytest.mark.parametrize("name", thinned([name for name in SOURCES if name not in THE_FIVE], USUAL))
@@ -220,7 +225,7 @@ def over_a_base(base, meta, job, noisy):
     return OverABase(job, base, meta)
 
 
-@pytest.mark.parametrize(("meta", "backend"), [(True, "zero3"), (False, "ddp")])
+@pytest.mark.parametrize(("meta", "backend"), thinned([(True, "zero3"), (False, "ddp")], [(True, "zero3")]))
 def test_an_adapter_goes_over_the_tasks_base_which_checkpoints_leave_out(ranks, source, tmp_path, meta, backend):
     path, job = source("hf-lora")
     Llama().build()["net"].save_pretrained(tmp_path / "base")
@@ -251,6 +256,48 @@ def test_the_path_may_be_a_folder_of_checkpoints_or_a_tag(ranks, source, tmp_pat
     path, job = source(name)
     move_in(ranks(1), Path(os.path.normpath(path / other)), job, tmp_path)
     assert_as_uninterrupted(tmp_path, job)
+
+
+class Large(Regression):
+    """12 tensors of 1 MiB, and two small ones."""
+
+    optimizer = there.ADAMW
+
+    def modules(self):
+        middle = [torch.nn.Linear(512, 512, bias=False) for _ in range(12)]
+        return {"net": torch.nn.Sequential(torch.nn.Linear(5, 512), *middle, torch.nn.Linear(512, 5))}
+
+
+def elements_read(job, folder, path):
+    """Of the large tensors, as a rank reads them. Also whether a file of the source is still mapped at the start."""
+    from scaletrain.checkpoint.imported.source import Stored
+
+    reads, mapped, range_of = [], [], Stored.range_of
+
+    class Look(st.Callback):
+        def on_start(self, trainer):
+            mapped.append(str(path) in Path("/proc/self/maps").read_text())
+
+    class Task(JobTask):
+        def models(self):
+            return {"net": st.Model(lambda: job.modules()["net"], meta=True)}
+
+        def callbacks(self):
+            return [Look()]
+
+    def noting(self, piece):
+        reads.append(range_of(self, piece).numel() if self.shape == (512, 512) else 0)
+        return range_of(self, piece)
+
+    with patch.object(Stored, "range_of", noting):
+        train_job(job, folder, "fsdp", task=Task, resume_from=str(path), stop_at_step=THERE)
+    return sum(reads), mapped
+
+
+def test_a_rank_reads_only_its_own_ranges_and_lets_go_of_the_files(ranks, writers, tmp_path):
+    path = writers(1).run(there.by_hand, Large(), tmp_path)[0]
+    half_of_weights_and_moments = 3 * 12 * 512 * 512 // 2
+    assert ranks(2).run(elements_read, Large(), tmp_path / "run", path) == [(half_of_weights_and_moments, [False])] * 2
 
 
 def moments_of_eight_bit_adam(folder):

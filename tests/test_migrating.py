@@ -45,12 +45,12 @@ def test_the_move_ends_where_hf_trainer_does(tmp_path):
         ("task.py", "collate=", "shuffle=False, collate="),
     ]:
         (tmp_path / name).write_text((tmp_path / name).read_text().replace(before, after))
-    for function, *arguments in [(run_the_old_script,), (st.train, "run.json")]:
-        alone = Ranks(1)  # each leaves global state behind
-        try:
-            alone.run(in_folder, tmp_path, function, *arguments)
-        finally:
-            alone.stop()
+    alone = Ranks(1)  # HF Trainer leaves global state behind
+    try:
+        alone.run(in_folder, tmp_path, run_the_old_script)
+        alone.run(in_folder, tmp_path, st.train, "run.json")
+    finally:
+        alone.stop()
     assert examples_in(PAGE, "text") in alone.output and "warning" not in alone.output
     theirs = {f"lm/{name}": value for name, value in load_file(tmp_path / "hf/checkpoint-40/model.safetensors").items()}
     at_the_move = {f"lm/{name}": v for name, v in load_file(tmp_path / "hf/checkpoint-30/model.safetensors").items()}

@@ -197,11 +197,11 @@ class Models:
         if is_meta:
             self._to_import[name] = imported
         else:
-            imported.load(name, module, put_whole)
+            imported.load(name, module, lambda target, stored: put_whole(target, stored()))
 
     def _fill_imported(self, name: str, imported: Matcher) -> None:
         meta_model = self._meta_models[name]
-        for key in imported.load(name, meta_model.meta_copy, meta_model.put):
+        for key in imported.load(name, meta_model.meta_copy, meta_model.put_stored):
             self.origins.tensors.pop(key, None)  # the base's files may not have these values
 
     def _load(self, name: str, weights: Any) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from scaletrain.checkpoint.imported.source import Stored
 from scaletrain.checkpoint.weights.loading import Put
 from scaletrain.errors import UsageError, abridge
 from scaletrain.pieces import Piece
@@ -78,6 +79,16 @@ class MetaModel:
             self.quantized[key](values)
             return
         self._pieces[f"{self._name}/{key}"].fill_from(values)
+
+    def put_stored(self, target: torch.Tensor, stored: Stored) -> None:
+        """As `put`, but no more than this rank's range is read."""
+        key = self._key_of[id(target)]
+        if key in self.quantized:
+            self.put(target, stored())
+            return
+        self._filled.add(key)
+        piece = self._pieces[f"{self._name}/{key}"]
+        piece.view.detach().copy_(stored.range_of(piece))
 
     def take_from(self, source: Callable[[str], torch.Tensor | None], put: Put) -> None:
         """Fill through `put` from a `weights` function, which gives the tensor of a name, or None if it has none."""

@@ -68,8 +68,8 @@ def _state(value: Piece, traits: GroupTraits, entry: Entry) -> dict[str, Any]:
         if slot in traits.counters:
             state[slot] = traits.counters[slot].make(float(with_tensors(content)), device)
         elif isinstance(content, Stored) and content.shape == value.shape:
-            values = content.read_range(value.start, value.start + value.view.numel())
-            state[slot] = torch.empty_like(value.view, dtype=_kept_as(values, value)).copy_(values.view_as(value.view))
+            values = content.range_of(value)
+            state[slot] = torch.empty_like(value.view, dtype=_kept_as(values, value)).copy_(values)
         elif isinstance(content, Stored):  # such state, as Adafactor's, occurs only where tensors are stepped whole
             values = content()
             state[slot] = values.to(device, _kept_as(values, value), copy=True)

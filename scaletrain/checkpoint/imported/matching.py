@@ -3,10 +3,11 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from scaletrain.checkpoint.imported.source import ACCELERATE, Shape, Source, Stored
@@ -14,7 +15,6 @@ from scaletrain.checkpoint.imported.trees import with_tensors
 from scaletrain.checkpoint.weight_files import Tensors, is_extra_state
 from scaletrain.checkpoint.weights.conversion import from_library
 from scaletrain.checkpoint.weights.libraries import adapter_configs, stand_in
-from scaletrain.checkpoint.weights.loading import Put
 from scaletrain.checkpoint.weights.peft_loading import from_peft
 from scaletrain.errors import UsageError, abridge
 
@@ -88,8 +88,8 @@ class Matcher:
         self.parameters[name] = _parameters(name, module, match)
         return True
 
-    def load(self, name: str, module: nn.Module, put: Put) -> list[str]:
-        """Hand `put` each of the model's tensors in turn. Returns their keys."""
+    def load(self, name: str, module: nn.Module, put: Callable[[torch.Tensor, Stored], None]) -> list[str]:
+        """Hand `put` each of the model's tensors in turn, with what to read for it. Returns their keys."""
         match = self.matches[name]
         saved = module.get_submodule(match.inner)
         targets = saved.state_dict(keep_vars=True)
@@ -98,10 +98,10 @@ class Matcher:
             if is_extra_state(key):
                 saved.get_submodule(key.rpartition(".")[0]).set_extra_state(with_tensors(read))
             elif id(targets[key]) not in loaded:
-                values = read()
-                if values.shape != targets[key].shape:  # of a converted tensor, this shows only now
-                    raise self._another_model(name, [_misshapen(key, values.shape, targets[key].shape)])
-                put(targets[key], values)
+                stored = read if isinstance(read, Stored) else Stored.of(read().detach)
+                if stored.shape != targets[key].shape:  # of a converted tensor, this shows only now
+                    raise self._another_model(name, [_misshapen(key, stored.shape, targets[key].shape)])
+                put(targets[key], stored)
                 loaded[id(targets[key])] = f"{name}/{_dotted(match.inner)}{key}"
         return list(loaded.values())
 
@@ -136,7 +136,7 @@ class Matcher:
             else:
                 found = from_library(module, stored, targets.keys())
         except UsageError as error:
-            return Match(prefix, inner, {}, [], [], [str(error)])
+            return Match(prefix, inner, {}, [], [], [" ".join(str(error).splitlines()[:2]).rstrip(".")])
         tensors = {name: read for name, read in found.tensors.items() if name in targets}
         computed = dict(module.named_buffers())  # which earlier versions of a model may have saved
         unused = [name for name in found.tensors if name not in targets and name not in computed]
@@ -242,7 +242,7 @@ def _inner_paths(module: nn.Module) -> Iterator[str]:
         yield path.removesuffix(".")
         heads = {name.partition(".")[0] for name in module.state_dict()}
         children = dict(module.named_children())
-        if len(heads) != 1 or not heads <= children.keys():
+        if len(heads) != 1 or not heads <= children.keys() or adapter_configs(module):
             return
         head = heads.pop()
         module = children[head]

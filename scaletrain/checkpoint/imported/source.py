@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from scaletrain.pieces import Piece
+
 Shape = tuple[int, ...]
 
 HF_TRAINER = "HF Trainer"
@@ -31,6 +33,10 @@ class Stored:
 
     def __call__(self) -> torch.Tensor:
         return self.read_range(0, math.prod(self.shape)).view(self.shape)
+
+    def range_of(self, piece: Piece) -> torch.Tensor:
+        """Read the elements that correspond to `piece`, in its shape."""
+        return self.read_range(piece.start, piece.start + piece.view.numel()).view(piece.view.shape)
 
 
 @dataclass(frozen=True)

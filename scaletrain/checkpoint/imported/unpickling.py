@@ -39,6 +39,7 @@ _HYDRA = [
     "typing.Any",
     "functools.partial",
 ]
+_HYPERPARAMETERS_OF_TORCH = ("torch.optim.", "torch.nn.modules.activation.", "torch.nn.modules.loss.")
 _STANDARD = [*_PATHS, "datetime.datetime", "datetime.timedelta", "builtins.range", "_io.BytesIO"]
 _DICTS = [
     "lightning.fabric.utilities.data.AttributeDict",
@@ -58,9 +59,9 @@ def load_torch(path: Path, content: bytes | None = None) -> Any:
 
 @cache
 def _allow_list() -> list[Any]:
-    classes = [*vars(torch.optim).values(), *vars(torch.optim.lr_scheduler).values()]
-    of_torch = [f"{kind.__module__}.{kind.__name__}" for kind in classes if isinstance(kind, type)]
-    of_torch = [name for name in of_torch if name.startswith("torch.optim.")]
+    members = [*vars(torch.optim).values(), *vars(torch.optim.lr_scheduler).values(), *vars(torch.nn).values()]
+    classes = [f"{kind.__module__}.{kind.__name__}" for kind in members if isinstance(kind, type)]
+    of_torch = [name for name in classes if name.startswith(_HYPERPARAMETERS_OF_TORCH)]
     allowed: list[Any] = [(Skipped, name) for name in (*_DEEPSPEED, *_HYDRA, *_STANDARD, *of_torch)]
     allowed += [(OrderedDict, name) for name in _DICTS]
     return [*allowed, (_plain_dict, "collections.defaultdict")]
