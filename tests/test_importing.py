@@ -251,8 +251,10 @@ def test_a_requeued_job_needs_the_source_no_longer_and_may_share_its_folder(rank
     assert checkpoints(tmp_path) == ["step-00000006"]
 
 
-@pytest.mark.parametrize(("name", "other"), [("hf", ".."), ("lightning", ".."), ("deepspeed", "global_step3")])
-def test_the_path_may_be_a_folder_of_checkpoints_or_a_tag(ranks, source, tmp_path, name, other):
+@pytest.mark.parametrize(
+    ("name", "other"), [("hf", ".."), ("hf", "optimizer.pt"), ("lightning", ".."), ("deepspeed", "global_step3")]
+)
+def test_the_path_may_be_a_folder_of_checkpoints_a_tag_or_a_member(ranks, source, tmp_path, name, other):
     path, job = source(name)
     move_in(ranks(1), Path(os.path.normpath(path / other)), job, tmp_path)
     assert_as_uninterrupted(tmp_path, job)

@@ -18,6 +18,10 @@ from scaletrain.errors import UsageError, abridge, explained
 
 _TRAINER_STATE = "trainer_state.json"
 _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".tar", ".bin")
+# Files that are only a part of a checkpoint, and so stand for their folder.
+_MEMBERS = re.compile(
+    r"optimizer\.(pt|bin)|trainer_state\.json|\.metadata|latest|.*mp_rank_.*|.*\.(distcp|safetensors)"
+)
 _LEFT_BEHIND = {
     "scheduler*": "the scheduler",
     "scaler.pt": "the loss scale",
@@ -30,6 +34,8 @@ _LEFT_BEHIND = {
 def find_source(path: Path) -> Path | None:
     """The other trainer's checkpoint that `path` stands for, if any. A folder of numbered ones means the last."""
     if path.is_file():
+        if _MEMBERS.fullmatch(path.name) and _reader(path.parent):
+            return path.parent
         if path.suffix.lower() in _TORCH_SUFFIXES:
             return path
         return None

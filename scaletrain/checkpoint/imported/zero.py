@@ -80,9 +80,7 @@ def _unpartitioned(model_file: Path, engine: Mapping[str, Any]) -> list[StoredOp
 
 def _frozen_parameters(folder: Path, engine: Mapping[str, Any]) -> dict[str, Stored]:
     """Stage 3 keeps each rank's part of them in that rank's model file."""
-    shapes = engine.get("frozen_param_shapes")
-    if not shapes:
-        return {}
+    shapes = engine.get("frozen_param_shapes") or {}
     ranks = [load_torch(_rank_model_file(folder, rank)) for rank in range(engine["dp_world_size"])]
     frozen = {}
     for name, shape in shapes.items():
