@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import other_trainers as there
 import pytest
 import torch
 from other_trainers import THERE, AllUsed, Llama, Lora, Tied, TwoPlayers
-from thinning import matrix, thinned
+from thinning import thinned
 
 import scaletrain as st
 from harness import JobTask, checkpoints, distance, newest, rows, stored, train_job, weights
@@ -149,7 +150,7 @@ def test_other_ways_to_save(ranks, source, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "backend", thinned([name for name in BACKENDS if name not in ("fsdp", "zero2")], ["ddp-zero1", "zero3"])
+    "backend", thinned([name for name in BACKENDS if name not in ("fsdp", "zero2")], ["ddp-zero1"])
 )
 def test_onto_every_backend(ranks, source, tmp_path, backend):
     path, job = source("lightning")
@@ -197,7 +198,9 @@ class OnMeta(JobTask):
         return {"net": st.Model(build, meta=True), "teacher": st.Model(build, meta=True, follows="net", momentum=0.9)}
 
 
-@pytest.mark.parametrize(("name", "backend"), matrix(["deepspeed", "lightning"], ["zero3", "fsdp"]))
+@pytest.mark.parametrize(
+    ("name", "backend"), thinned(product(["deepspeed", "lightning"], ["zero3", "fsdp"]), [("deepspeed", "zero3")])
+)
 def test_meta_models_teachers_and_the_ema_start_from_the_imported_weights(ranks, source, tmp_path, name, backend):
     path, job = source(name)
     said = move_in(ranks(2), path, job, tmp_path, backend, task=OnMeta, ema=0.9)
