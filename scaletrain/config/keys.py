@@ -80,7 +80,7 @@ def _homes() -> dict[str, list[str]]:
         for name, field in section.model_fields.items():
             homes.setdefault(name, []).append(prefix + name)
             inner = _section(field.annotation)
-            if inner:
+            if inner and name != "resume_mapping":  # a stray `step` or `models` is hardly meant for that
                 pending.append((f"{prefix}{name}.", inner))
     return homes
 
