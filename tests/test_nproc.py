@@ -308,6 +308,14 @@ def test_the_configs_task_and_functions_reach_the_ranks(tmp_path):
 
 
 @pytest.mark.full
+def test_task_args_are_checked_against_annotations_that_are_text(tmp_path):
+    cell = "class Sized(Toy):\n def __init__(self, width: 'int | None', home: 'Path' = None): pass"
+    exec(cell, names := {"__name__": "__main__", "Toy": toy.Toy, "Path": type(tmp_path)})
+    with pytest.raises(st.UsageError, match=r"task_args\.width: should be a valid integer"):
+        st.train(toy.config(tmp_path, task_args={"width": "wide"}), names["Sized"], nproc=2)
+
+
+@pytest.mark.full
 def test_the_manuals_example_runs(tmp_path):
     python(tmp_path, "-c", examples_in("docs/notebooks.md", "python"))
     assert newest(tmp_path / "runs/first").name == "step-00000200"
@@ -362,7 +370,7 @@ def test_a_ranks_exception_keeps_its_class(where, tmp_path):
     ("end", "message"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank 1 was ended by SIGKILL"),
-        (lambda: sys.exit(0), r"called sys.exit\(0\)"),
+        (lambda: sys.exit(0), r"rank 1 called sys.exit\(0\)"),
         (lambda: os._exit(0), "rank 1 exited with the code 0"),
         (lambda: time.sleep(1000), "No progress"),
     ],

@@ -1,6 +1,7 @@
 """Carries a rank's exception to the caller, with its class, its attributes and its traceback."""
 
 import io
+import os
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -88,7 +89,8 @@ def failure_of(error: BaseException) -> Failure:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, SystemExit):  # it would end the caller, perhaps with the code of a success
         error = ScaletrainError(
-            f"A rank called sys.exit({error.code!r}) before the run had ended. To end a run early, call trainer.stop()."
+            f"rank {os.environ.get('RANK', 0)} called sys.exit({error.code!r}) before the run had ended. "
+            "To end a run early, call trainer.stop()."
         )
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
     return Failure(

@@ -11,10 +11,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import cloudpickle
 import torch
@@ -45,6 +45,7 @@ class _Definitions:
     names: list[tuple[Any, str, str]] = field(default_factory=list)  # a class or function, its module and its name
     modules: dict[str, str | None] = field(default_factory=dict)  # those that a rank can't import, and their files
     imports: set[str] = field(default_factory=set)  # the other modules that `classes` come from
+    hints: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # a constructor, and its arguments' types
     sources: dict[str, list[str]] = field(default_factory=dict)  # by file name; a notebook's cells are in no file
 
     def install(self) -> None:
@@ -59,6 +60,8 @@ class _Definitions:
             definition.__qualname__ = name  # cloudpickle drops that of a nested class
             if module_name in self.modules and name.isidentifier():
                 setattr(sys.modules[module_name], name, definition)
+        for function, hints in self.hints:
+            function.__annotations__.update(hints)
         for file, lines in self.sources.items():
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
         received_classes[:] = self.classes
@@ -131,6 +134,17 @@ class _Notes:
             self.definitions.classes.append(definition)
             if hasattr(module, "__file__") and not self.goes_by_value(module_name):
                 self.definitions.imports.add(module_name)
+        elif definition.__name__ == "__init__":
+            self._note_hints(definition)
+
+    def _note_hints(self, constructor: FunctionType) -> None:
+        """`task_args` is checked against them. Annotations that are text may name globals that the rank won't have."""
+        with suppress(Exception):
+            hints = {}
+            for name, hint in get_type_hints(constructor).items():
+                if isinstance(constructor.__annotations__[name], str):
+                    hints[name] = hint if _is_built_in(hint) else Any
+            self.definitions.hints.append((constructor, hints))
 
     def _is_importable(self, name: str, file: str | None) -> bool:
         package = name.partition(".")[0]
@@ -181,6 +195,11 @@ class _Pickler(cloudpickle.Pickler):
         if reduced is not NotImplemented and not is_native:
             self.notes.note(definition)
         return reduced
+
+
+def _is_built_in(hint: Any) -> bool:
+    """Such as `int` or `str | None`. Other hints would bring along classes that the work doesn't need."""
+    return all(getattr(member, "__module__", None) == "builtins" for member in get_args(hint) or [hint])
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
