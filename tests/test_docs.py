@@ -14,6 +14,7 @@ from scaletrain.config.loading import load_config
     [
         "README.md",
         "docs/mixtures.md",
+        "docs/spikes.md",
         *(
             f"docs/{name}.md"
             for name in ("tasks", "changing-models", "evaluation", "streams", "migrating", "performance", "branching")

@@ -85,6 +85,11 @@ class Checkpointer(Callback):
         self._save(trainer, background=False)
         self._finish_save(trainer)
 
+    def finish_saving(self, trainer: Trainer) -> None:
+        """Wait for the save under way, if there is one."""
+        if self._unannounced:
+            self._finish_save(trainer)
+
     def save_if_requested(self, trainer: Trainer) -> None:
         if self._control.save_requested:
             self._save(trainer, self._settings.background)
@@ -99,8 +104,7 @@ class Checkpointer(Callback):
         if self._folder.saved_step == self._state.step:
             self._control.save_requested = False
             return
-        if self._unannounced:  # first, because this save may prune that checkpoint
-            self._finish_save(trainer)
+        self.finish_saving(trainer)  # first, because this save may prune that checkpoint
         self._control.save_requested = False
         self._folder.save(background)
         self._unannounced = True

@@ -10,6 +10,7 @@ from scaletrain.config.schema import LogConfig
 from scaletrain.reporting.console import Progress
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.trackers import Trackers
+from scaletrain.spikes import guard
 from scaletrain.train_module.state import UNKNOWN, TrainState
 
 
@@ -58,8 +59,9 @@ class Logger(Callback):
         self._show(self._metrics_log.write(self._state.step, steps_left))
 
     def _show(self, metrics: Mapping[str, Any]) -> None:
-        # Two figures for each parameter would bury the rest.
-        shown = {name: value for name, value in metrics.items() if not name.startswith(norms.PREFIXES)}
+        # Two figures for each parameter would bury the rest, and each spike has a warning of its own.
+        hidden = (*norms.PREFIXES, guard.PREFIX)
+        shown = {name: value for name, value in metrics.items() if not name.startswith(hidden)}
         self._progress.show(self._state.step, shown)
 
 

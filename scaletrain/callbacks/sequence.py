@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from scaletrain.callback import Callback, Trainer
+
+C = TypeVar("C", bound=Callback)
 
 
 class CallbackSequence(Callback):
@@ -11,6 +14,9 @@ class CallbackSequence(Callback):
 
     def __init__(self) -> None:
         self.members: list[Callback] = []
+
+    def find(self, kind: type[C]) -> C:
+        return next(callback for callback in self.members if isinstance(callback, kind))
 
     def on_start(self, trainer: Trainer) -> None:
         for callback in self.members:

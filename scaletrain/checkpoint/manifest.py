@@ -165,6 +165,7 @@ class Origin(Record):
     resume_from: str | None
     keep: Count | None
     pinned: list[Count]
+    fallback_step: Count | None = None  # how far back a rollback may have to go
 
 
 class Progress(Record):

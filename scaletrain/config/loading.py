@@ -25,6 +25,7 @@ from scaletrain.config.keys import is_section, suggest_key, takes_text
 from scaletrain.config.optimizer_sections import is_own_schedule
 from scaletrain.config.schema import SCHEMA_KEY, Config, ScheduleConfig, spell_out_compile
 from scaletrain.config.sections import Section
+from scaletrain.config.spikes import spell_out_switch
 from scaletrain.config.units import NUMBER
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest
@@ -307,6 +308,8 @@ def _add_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
         layer = spell_out_compile(layer)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    if "spikes" in layer:
+        layer = layer | {"spikes": spell_out_switch(layer["spikes"])}
     base = dict(base)
     if layer.get("steps") is not None:
         base.pop("epochs", None)

@@ -28,6 +28,7 @@ from scaletrain.config.sections import (
     path_text,
     spelled,
 )
+from scaletrain.config.spikes import SpikesConfig
 
 SCHEMA_KEY = "$schema"  # tells an editor where the JSON Schema is, and is no setting
 
@@ -380,6 +381,8 @@ class Config(Section):
     """Initial weights, data order and all noise."""
     nonfinite_limit: Positive = 10
     """This many non-finite gradients in a row stop the run; `1` stops at the first."""
+    spikes: SpikesConfig = SpikesConfig()
+    """`true` skips [loss spikes](spikes.md), and rolls back if the loss stays high. Or [an object](#spikes)."""
     optimizer: OptimizerConfig = OptimizerConfig()
     """[Settings](#optimizer) for every optimizer."""
     optimizers: dict[str, OptimizerConfig] = {}

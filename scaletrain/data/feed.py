@@ -170,6 +170,16 @@ def is_incomplete(batch: LocalBatch) -> bool:
     return any(micro.content is LOST for micro in batch.micro_batches)
 
 
+def training_sampling(data: Data, order: Order, seed: int) -> MixtureSampling | WeightedSampling | None:
+    """None for a set that is gone through in plain epochs."""
+    sources = sources_of(data.dataset)
+    if sources:
+        return MixtureSampling(sources, order, seed)
+    if data.weights is not None:
+        return WeightedSampling(data.weights, order, seed)
+    return None
+
+
 class IndexedFeed(Feed):
     """A dataset with `len()` and indexing, whose order follows from the seed."""
 
@@ -179,10 +189,8 @@ class IndexedFeed(Feed):
         self.size = len(data.dataset)
         self._order = Order(self.size, loading.batch_size, bool(data.shuffle), data.drop_last, loading.seed)
         self.sources = sources_of(data.dataset)
-        if self.sources and name == "train":
-            self.sampling = MixtureSampling(self.sources, self._order, loading.first_seed)
-        elif data.weights is not None:
-            self.sampling = WeightedSampling(data.weights, self._order, loading.first_seed)
+        if name == "train":
+            self.sampling = training_sampling(data, self._order, loading.first_seed)
 
     def describe(self) -> str:
         examples = f"{self.size:,} examples"

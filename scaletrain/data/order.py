@@ -70,6 +70,15 @@ class Order:
         later_epochs = epochs - position.epoch - 1
         return self.steps_left_in_epoch(position.offset) + later_epochs * self.steps_left_in_epoch(0)
 
+    def after(self, position: Position, steps: int) -> Position:
+        """Where the batch starts that follows `steps` others from `position` on."""
+        position = self._settle(position)
+        left = self.steps_left_in_epoch(position.offset)
+        if steps < left:
+            return Position(position.epoch, position.offset + steps * self.batch_size, position.seed)
+        epochs, rest = divmod(steps - left, self.steps_left_in_epoch(0))
+        return Position(position.epoch + 1 + epochs, rest * self.batch_size, self.seed)
+
     def batches(self, position: Position) -> Iterator[GlobalBatch]:
         """Batches from `position` on, without end. A batch never spans two epochs."""
         position = self._settle(position)

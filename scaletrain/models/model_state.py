@@ -68,6 +68,14 @@ class ModelState:
             if name in state["extra_state"]:
                 module.set_extra_state(state["extra_state"][name])
 
+    def reset(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        """Returns the tensors that have changed or appeared, and that the checkpoint has no values of."""
+        self.flags.undo()
+        stored = {key for model in manifest.models.values() for key in model.tensors.values()}
+        appeared = {piece.name for piece in self._values()[0]} - stored
+        changed = self.fixed.changed_names() - set(state["fixed_tensors"])
+        return sorted(changed.union(*self._world.all_gather(appeared)))
+
     def pieces(self) -> list[Piece]:
         changed, self._changed_fixed = self._changed_fixed, []
         return self._base.to_save(self._values()[0]) + changed

@@ -75,6 +75,15 @@ class OptimizerEdits:
                 reached = {key: value for key, (_, value) in changes.items()}
                 scheduler.load_state_dict(scheduler.state_dict() | reached)
 
+    def undo(self) -> None:
+        """Go back to the values that the optimizer and its schedulers were created with."""
+        for group, created in zip(self._optimizer.param_groups, self._created, strict=False):
+            for key in _storable(group | {"params": None}).keys() - {"params", *created}:
+                del group[key]
+        write_settings(self._optimizer, self._created)
+        for path, scheduler in self._schedulers.items():
+            scheduler.load_state_dict(scheduler.state_dict() | deepcopy(self._created_schedulers[path]))
+
     def _values_to_restore(self, created: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
         """A value that the config or the task's code has changed since the save is meant to take effect."""
         kept = {}

@@ -38,6 +38,15 @@ class OptimizerState:
             if name in state["updaters"]:
                 updater.load_state_dict(state["updaters"][name])
 
+    def reset(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        """A parameter may have had its first update since the checkpoint."""
+        for updater in self._updaters.values():
+            engine = updater.engine
+            for value in list(engine.stateful()):
+                engine.state.pop(engine.values[value.name].view, None)
+            updater.edits.undo()
+        return []
+
     def pieces(self) -> list[Piece]:
         pieces = list(self._dormant.pieces)
         for value, slot, content, is_counter in self._entries():

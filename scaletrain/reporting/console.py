@@ -62,6 +62,10 @@ class Progress:
         if self._bar is not None:
             self._bar.update()
 
+    def go_back(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(step - self._bar.n)
+
     def show(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Show a row of metrics, beside the bar or as a line."""
         if self._bar is not None:

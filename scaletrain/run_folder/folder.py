@@ -1,6 +1,7 @@
 """A run's folder over its life: locking it, resuming from it, and saving into it."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from scaletrain.backends import Engine
-from scaletrain.checkpoint.disk import write_text
+from scaletrain.checkpoint.disk import keep_copy, write_text
 from scaletrain.checkpoint.folder.identity import Identity
 from scaletrain.checkpoint.folder.lineage import Saved
 from scaletrain.checkpoint.folder.run_lock import run_lock
@@ -18,9 +19,10 @@ from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.saver import Saver
 from scaletrain.checkpoint.writer import own_share
-from scaletrain.config.folders import STARTS
+from scaletrain.config.folders import METRICS, STARTS
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
+from scaletrain.data.lookup.beginning import Beginning
 from scaletrain.distributed.heartbeat import Phase
 from scaletrain.distributed.world import World
 from scaletrain.errors import explained
@@ -33,8 +35,10 @@ from scaletrain.run_folder.importing import refuse_writing_to_source
 from scaletrain.run_folder.resume import Resume
 from scaletrain.run_folder.run_files import has_config, refuse_foreign_config, rewrite_metrics, write_config
 from scaletrain.run_folder.snapshots import Snapshots
+from scaletrain.run_folder.spike_file import settle_record, unsaved_rollbacks, write_record
 from scaletrain.run_folder.starting_point import StartingPoint, find_starting_point
 from scaletrain.run_folder.task_identity import task_fingerprint, task_name
+from scaletrain.spikes.guard import SpikeGuard
 from scaletrain.task import Task
 from scaletrain.train_module.state import TrainState
 
@@ -79,15 +83,17 @@ class RunFolder:
         self.foreign = self._point.foreign
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
+        self._start_id = world.token
         self._origin: Origin | None = None
         self._unrecorded_step: int | None = None  # where this start began, until starts.jsonl has it
         self._has_saved = False
         self._resumed: Checkpoint | None = None
         self._damaged: list[Path] = []
 
-    def resume(self, state: TrainState, snapshots: Snapshots, engines: Iterable[Engine]) -> None:
+    def resume(self, state: TrainState, guard: SpikeGuard, snapshots: Snapshots, engines: Iterable[Engine]) -> None:
         """Load the run's state, if there is any to go on from. The folder doesn't change yet."""
         self._state = state
+        self._guard = guard
         self._snapshots = snapshots
         if self._point.candidates:
             resume = Resume(self._config, snapshots, engines, self._world)
@@ -99,12 +105,14 @@ class RunFolder:
             self.saved_step = state.step
         snapshots.take(self.run_id)  # state that can't be saved should stop the run now, not hours in
 
-    def begin(self, task: Task, best: Record | None) -> tuple[dict[str, Any], Record | None]:
+    def begin(self, task: Task, best: Record | None, data: Beginning) -> tuple[dict[str, Any], Record | None]:
         """Bring the folder to the step that the run starts from. Returns its last row of metrics, and its `best`."""
         step = self._state.step
         last_row = self._in_folder(lambda: self._settle_files(task))
         best = self._in_folder(lambda: self._settle_best(best))
+        self._settle_spikes()
         self._unrecorded_step = step
+        self._beginning = data
         if self._resumed is None:
             self.record_start()
         elif self._mirror and self._point.in_folder:  # in case the last copy failed, or this start is a rewind
@@ -120,9 +128,10 @@ class RunFolder:
             return
         self._unrecorded_step = None
         layout = self._snapshots.layout.model_dump(include={"backend", "ranks", "precision"})
+        facts = layout | {"data": self._beginning.model_dump()}
 
         def write() -> None:
-            write_text(self.path / STARTS, with_this_start(self.path, step, layout))
+            write_text(self.path / STARTS, with_this_start(self.path, step, facts))
             write_config(self.path, to_json(self._config))
 
         self._in_folder(write)
@@ -133,11 +142,46 @@ class RunFolder:
         self.record_start()
         with self._world.heartbeat.during("saving"):
             snapshot = self._snapshots.take(self.run_id, self._config.checkpoint.is_milestone(step))
-            progress = snapshot.progress.model_copy(update={"origin": self._origin})
+            origin = self._origin
+            if origin:  # on rank 0
+                origin = origin.model_copy(update={"fallback_step": self._guard.fallback_step(step)})
+            progress = snapshot.progress.model_copy(update={"origin": origin})
             self.saver.save(snapshot.pieces, snapshot.counters, progress, background)
         self.saved_at = time.monotonic()
         self.saved_step = step
         self._has_saved = True
+
+    def saved_steps(self) -> list[int]:
+        """Those of the folder's checkpoints, once the save under way has ended."""
+        return self._in_folder(lambda: [saved.step for saved in self._store.all_saved()])
+
+    def go_back_to(self, step: int) -> Path:
+        """Set the later checkpoints aside, and return that of `step`, which the next `resume` loads."""
+
+        def set_aside() -> list[Path]:
+            if self._mirror:
+                self._mirror.finish()  # it may be reading one of them
+            keep_copy(self.path / METRICS, f"superseded-{METRICS}")
+            self._store.supersede([later for later in self._store.steps() if later > step])
+            return self._store.checkpoints()
+
+        with self._world.heartbeat.during("copying the mirror"):
+            candidates = self._in_folder(set_aside)
+        self._point = StartingPoint(candidates, self._point.first_seed, self.run_id)
+        # In a line of descent, a start goes through each step once.
+        self._start_id = self._world.on_main(lambda: secrets.token_hex(8))
+        return candidates[0]
+
+    def write_spikes(self) -> None:
+        self._in_folder(lambda: write_record(self.path, self._guard.record))
+
+    def _settle_spikes(self) -> None:
+        record = self._guard.record
+        point = self._point
+        goes_on = bool(point.candidates) and point.in_folder and not point.named
+        if goes_on:
+            record.rollbacks += self._in_folder(lambda: unsaved_rollbacks(self.path, record, self._state.step))
+        self._in_folder(lambda: settle_record(self.path, record, keep_old=not goes_on))
 
     def reserve_staging(self) -> None:
         """Get the host memory for a background save ahead of it, so that the save doesn't wait for that."""
@@ -238,7 +282,7 @@ class RunFolder:
         if self._mirror:
             passed_over = self._mirror.passed_over
         descent = Descent(self._config, self._identity, self._store, self.run_id, task_name(task))
-        self._origin, self.saver.retention = descent.settle(self._world.token, resumed, passed_over)
+        self._origin, self.saver.retention = descent.settle(self._start_id, resumed, passed_over)
         if self._mirror:
             self._mirror.retention = self.saver.retention
 

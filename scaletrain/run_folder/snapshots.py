@@ -12,7 +12,7 @@ from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.pieces import VALUE, Piece
 from scaletrain.run_folder.manifest_fields import States, decode_states, encode_states
-from scaletrain.run_folder.stateful import HasPieces, MayNotFit, Stateful
+from scaletrain.run_folder.stateful import HasPieces, MayNotFit, NeedsReset, Stateful
 from scaletrain.version import libraries
 
 
@@ -65,6 +65,15 @@ class Snapshots:
     def read(self, checkpoint: Checkpoint) -> States:
         """The checkpoint's states. Nothing changes yet."""
         return decode_states(checkpoint, self._world.device)
+
+    def reset(self, checkpoint: Checkpoint) -> list[str]:
+        """Get ready to load in the middle of a run. Returns the names of what only a new start would restore."""
+        states = self.read(checkpoint)
+        lasting = []
+        for name, stateful in self._statefuls.items():
+            if isinstance(stateful, NeedsReset):
+                lasting += stateful.reset(checkpoint.manifest, states[name])
+        return lasting
 
     def misfits(self, manifest: Manifest, states: States, without: Collection[str] = ()) -> list[str]:
         """How the checkpoint's models, optimizers and data differ from today's."""

@@ -28,6 +28,14 @@ class HasPieces(Protocol):
 
 
 @runtime_checkable
+class NeedsReset(Protocol):
+    """A Stateful whose loading takes for granted that it is newly built, as it isn't in a rollback."""
+
+    def reset(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
+        """Undo what loading `state` wouldn't overwrite, and name what can't be undone. Every rank calls this."""
+
+
+@runtime_checkable
 class MayNotFit(Protocol):
     """A Stateful that can't take just any checkpoint."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from scaletrain.reporting.metrics.means import Means
 from scaletrain.reporting.metrics.sources import SourceMeans
 from scaletrain.reporting.profiling import phase
 from scaletrain.seeds import derive, generators_kept, seed_all
+from scaletrain.spikes.guard import Measured, SpikeGuard
 from scaletrain.task import Context, CountFunction, LossFunction, Step, Update, numbers, overrides
 from scaletrain.train_module.batch_loss.outputs import refuse_count
 from scaletrain.train_module.batch_loss.replay import Replay
@@ -41,9 +43,11 @@ class StepServices:
     metrics_log: MetricsLog
     counting: Counting
     flops: FlopCounter
+    guard: SpikeGuard
     confirm_batch: Callable[[], None] = lambda: None  # precedes an update's first lasting change, and may raise
     on_gradients: Callable[[list[str]], None] | None = None  # the callbacks' `before_optimizer_step`
     sums_loss_at_once: bool = False  # so that a single rank may read `update.loss`
+    watches_spikes: bool = False  # never in a tool's trial, where a loss may be meant to diverge
     in_step: bool = False
     told_of_needless_cuts: bool = False
 
@@ -67,6 +71,7 @@ class TrainStep(Step):
         self._services = services
         self._batch = batch
         self._passes = Passes(module, state, batch, services.flops, self.seed_for)
+        self._turns: Counter[str] = Counter()  # the updates so far, by their optimizers
         self._inferences_made = 0
         self._inferred = Means()
         self._by_source: SourceMeans | None = None  # of the update under way, where each micro-batch has one source
@@ -169,6 +174,8 @@ class TrainStep(Step):
         module.buffers.start_update()
         with module.backend.updating(names):
             means = accumulate(loss_scale)
+            at_once = self._services.sums_loss_at_once or self._services.watches_spikes
+            loss = GlobalLoss(means, module.world, module.backend.announce, at_once)
             rates = {updater.name: updater.set_rates(self.index, self._state.total_steps) for updater in updaters}
             self._services.confirm_batch()
             module.wait_for_save()
@@ -178,7 +185,11 @@ class TrainStep(Step):
                 norms = self._finish_gradients(names, loss_scale * excess)
                 if not norms and count.terms and count.terms.any_is_zero():
                     return self._take_back(names)
-                stepped = finish_update(updaters, norms, excess, self.index, module.config.nonfinite_limit)
+                if self._is_skipped_as_spike(names, loss, norms):
+                    stepped = False
+                    self._discard(names)
+                else:
+                    stepped = finish_update(updaters, norms, excess, self.index, module.config.nonfinite_limit)
         if stepped:
             self.stepped_optimizers.update(norms)
         else:
@@ -188,16 +199,32 @@ class TrainStep(Step):
             facts = {"lr": rates[updater.name], "grad_norm": norms.get(updater.name, 0.0)}
             if updater.loss_scale:
                 facts["loss_scale"] = loss_scale
-            self._services.metrics_log.note(updater.name, means, facts, count.total())
+            self._services.metrics_log.note(updater.name, means, facts, count.total(), stepped)
             if self._by_source is not None:
                 self._services.metrics_log.note_sources(updater.name, self._by_source, stepped)
-        loss = GlobalLoss(means, module.world, module.backend.announce, self._services.sums_loss_at_once)
         return Update(loss.read, math.hypot(*norms.values()), stepped)
+
+    def _is_skipped_as_spike(self, names: list[str], loss: GlobalLoss, norms: Mapping[str, float]) -> bool:
+        module = self._module
+        if not (self._services.watches_spikes and norms):
+            return False
+        whole_norm = math.hypot(*norms.values())
+        norm: float | None = whole_norm
+        if module.precision == "fp16" and not math.isfinite(whole_norm):
+            norm = None
+        optimizer = "+".join(names)
+        turn = self._turns[optimizer]
+        self._turns[optimizer] += 1
+        adversarial = len(names) < len(module.updaters)
+        return self._services.guard.skips(Measured(self.index + 1, optimizer, turn, loss.read(), norm, adversarial))
+
+    def _discard(self, names: list[str]) -> None:
+        for name in names:
+            self._module.updaters[name].engine.discard()
 
     def _take_back(self, names: list[str]) -> Update:
         """Only the forwards could show that every term has a count of zero."""
-        for name in names:
-            self._module.updaters[name].engine.discard()
+        self._discard(names)
         self._module.buffers.undo_update()
         return self._skip(names)
 

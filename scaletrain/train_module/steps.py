@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from scaletrain.data.batches import LocalBatch
 from scaletrain.reporting.metrics.log import MetricsLog
+from scaletrain.spikes.guard import SpikeGuard
 from scaletrain.task import overrides
 from scaletrain.train_module.counting import Counting
 from scaletrain.train_module.meters import Meters
@@ -22,7 +23,7 @@ class Steps:
 
     def __init__(self, module: TrainModule, state: TrainState, metrics_log: MetricsLog, meters: Meters) -> None:
         counting = Counting(module.world, skips_examples=bool(module.config.loader.skip_limit))
-        self.services = StepServices(metrics_log, counting, meters.flops)
+        self.services = StepServices(metrics_log, counting, meters.flops, SpikeGuard(module.config))
         self.stepped: set[str] = set()
         self._module = module
         self._state = state
@@ -65,6 +66,15 @@ class Steps:
         module.world.heartbeat.enter("training")
         self._meters.after_step(batch, step.counted_tokens)
         module.model_state.check_after_step()
+
+    def pass_over(self, batch: LocalBatch) -> None:
+        """Count a step without running any of the user's code on its batch."""
+        start = batch.whole.start
+        self.services.metrics_log.start_step(self._state.step, start.epoch, begins_epoch=not start.offset)
+        self.services.counting.end_step()
+        self.stepped = set()
+        self._state.advance(batch)
+        self.services.guard.acted_at = self._state.step
 
     def train_on(self, batch: LocalBatch) -> None:
         """A whole step of the task, without callbacks, for the tools that only try a task out."""

@@ -26,6 +26,7 @@ from scaletrain.run_folder.importing import Import
 from scaletrain.run_folder.snapshots import Snapshots
 from scaletrain.run_folder.stateful import Stateful
 from scaletrain.seeds import seed_all
+from scaletrain.spikes.guard import SpikeGuard
 from scaletrain.task import Task
 from scaletrain.train_module.evaluation import NEEDS, EvaluationInputs, can_evaluate
 from scaletrain.train_module.meters import Meters
@@ -50,6 +51,10 @@ class Assembly:
     monitors: Monitors
     first_seed: int
 
+    @property
+    def guard(self) -> SpikeGuard:
+        return self.steps.services.guard
+
     def snapshots(self, **of_the_loop: Stateful) -> Snapshots:
         """The one list of what a checkpoint holds, in the order of loading. The names are part of the format."""
         module = self.module
@@ -61,6 +66,7 @@ class Assembly:
             "ema": self.ema,
             "monitors": self.monitors,
             "journal": self.metrics_log,
+            "spikes": self.guard,
             "feeds": _FeedsState(self.feeds, self.state),
             **of_the_loop,  # "requests" and "callbacks", which only a trainer has
         }
@@ -122,10 +128,11 @@ def assemble(
 
     peak = _peak_flops(config, module)
     metrics_log = MetricsLog(Path(config.output_dir).expanduser(), world, peak)
-    metrics_log.data_figures = lambda: feeds["train"].figures(state.position)
     module.joint_clip.log = metrics_log.log
     meters = Meters(task, feeds["train"].data, metrics_log.throughput, world, bool(peak), config.compile)
     steps = Steps(module, state, metrics_log, meters)
+    guard = steps.services.guard
+    metrics_log.run_figures = lambda: feeds["train"].figures(state.position) | guard.figures(state.step)
     teachers = Teachers(module, state, steps)
     ema = Ema(config.ema, module, steps)
     monitors = Monitors(module, state, feeds)

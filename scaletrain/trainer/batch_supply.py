@@ -46,12 +46,17 @@ class BatchSupply:
         self._module = module
         self._state = state
         self._metrics_log = metrics_log
-        self._batches = feed.unchecked_batches(state.position, state.place, state.steps_left)
-        self._first_step = state.step
+        self.open()
         self._unchecked: LocalBatch | None = None
         self._before_trial: list[Any] | None = None
         self._changes_early = False
         self._waits = module.world.size == 1 or feed.loading.ahead or own_loop or _has_state_of_its_own(module)
+
+    def open(self) -> None:
+        """Load from the state's position on. After `close`, a rollback calls this again."""
+        state = self._state
+        self._batches = self._feed.unchecked_batches(state.position, state.place, state.steps_left)
+        self._first_step = state.step
 
     def close(self) -> None:
         self._batches.close()
@@ -103,6 +108,14 @@ class BatchSupply:
         unchanged = before is None or before == _whole_state(self._module)
         self.between_steps = all(self._module.world.all_gather(unchanged))
         raise error
+
+    def confirm_unused(self) -> None:
+        """In place of `provisional`, for a batch that is passed over."""
+        self._before_trial = None
+        batch = self._unchecked
+        self._unchecked = None
+        if batch is not None:
+            self._feed.checked(batch)
 
     def confirm(self) -> None:
         """Precedes each optimizer step, after which there is no way back."""

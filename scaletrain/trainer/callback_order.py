@@ -14,6 +14,7 @@ from scaletrain.reporting.console import Progress
 from scaletrain.reporting.trackers import Trackers
 from scaletrain.run_folder.folder import RunFolder
 from scaletrain.trainer.assembly import Assembly
+from scaletrain.trainer.spikes import SpikeKeeping
 
 
 def arrange_callbacks(
@@ -38,7 +39,7 @@ def arrange_callbacks(
     cleanup.callback(profile_start.discard)
 
     def row_is_needed() -> bool:
-        return evaluator.is_due() or built.monitors.checks_training()
+        return evaluator.is_due() or built.monitors.checks_training() or built.guard.acted_at == state.step
 
     everyone.members = [
         ProfileEnd(profile_start, folder.path / "profile"),
@@ -46,6 +47,7 @@ def arrange_callbacks(
         built.ema,
         users,
         Logger(config.log, built.metrics_log, progress, state, control, row_is_needed),
+        SpikeKeeping(built.guard, folder, control),
         checkpointer,
         evaluator,
         EarlyStopping(built.monitors, built.metrics_log, checkpointer, control),

@@ -9,9 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from scaletrain.callback import Callback, Trainer
+from scaletrain.callbacks.checkpointing import Checkpointer
 from scaletrain.callbacks.control import Control
+from scaletrain.callbacks.profiling import ProfileStart
 from scaletrain.callbacks.users import UserCallbacks
 from scaletrain.config.schema import Config
+from scaletrain.data.batches import LocalBatch
+from scaletrain.data.lookup.beginning import Beginning
 from scaletrain.distributed.world import World
 from scaletrain.errors import DataError
 from scaletrain.health.watchdog import Watchdog
@@ -25,7 +29,8 @@ from scaletrain.trainer.assembly import assemble
 from scaletrain.trainer.batch_supply import NOT_SAVED, BatchSupply
 from scaletrain.trainer.callback_order import arrange_callbacks
 from scaletrain.trainer.result import Result
-from scaletrain.trainer.summary import closing_summary, opening_summary
+from scaletrain.trainer.spikes import prepare_rollback
+from scaletrain.trainer.summary import closing_summary, opening_summary, spike_summary
 from scaletrain.trainer.supervision import prepared_task
 from scaletrain.trainer.user_callbacks import build_callbacks
 
@@ -57,10 +62,11 @@ class Start:
         built = self.built
         self.control = Control(stopping, self._folder.saver, world)
         self.users = UserCallbacks(callbacks, built.module, built.state, self.control, own_loop)
+        self._snapshots = built.snapshots(requests=self.control, callbacks=self.users)
+        built.module.wait_for_save = self._folder.saver.staging.wait_for_copy
         self._resume()
         log.info(opening_summary(built.module, built.state, built.feeds["train"]))
-        self._first_step = built.state.step
-        self._first_totals = dict(built.metrics_log.throughput.totals)
+        self._mark_beginning()
 
         self._trackers = Trackers(config, self._folder.path, self._folder.run_id, self._first_step, world.is_main)
         cleanup.enter_context(self._trackers)
@@ -70,20 +76,25 @@ class Start:
             built, self.users, self._folder, self.control, self._progress, self._trackers, cleanup
         )
         built.steps.services.confirm_batch = self.batches.confirm
+        built.steps.services.watches_spikes = config.spikes.is_on
         if own_loop:
             built.steps.for_own_loop()
 
     def _resume(self) -> None:
         built = self.built
-        built.module.wait_for_save = self._folder.saver.staging.wait_for_copy
-        snapshots = built.snapshots(requests=self.control, callbacks=self.users)
-        self._folder.resume(built.state, snapshots, built.module.backend.engines.values())
+        self._folder.resume(built.state, built.guard, self._snapshots, built.module.backend.engines.values())
         if self._folder.foreign:  # so that the run no longer depends on it
             self.control.save_requested = True
         records = built.monitors.records
-        built.metrics_log.last_row, best = self._folder.begin(built.module.task, records.get("best"))
+        data = Beginning.of(built.feeds["train"], built.state.position)
+        built.metrics_log.last_row, best = self._folder.begin(built.module.task, records.get("best"), data)
         if best:
             records["best"] = best
+
+    def _mark_beginning(self) -> None:
+        """What this start has trained is counted from here."""
+        self._first_step = self.built.state.step
+        self._first_totals = dict(self.built.metrics_log.throughput.totals)
 
     @contextmanager
     def running(self, trainer: Trainer) -> Iterator[None]:
@@ -123,6 +134,41 @@ class Start:
             return False
         return not (control.poll_is_due and control.poll())
 
+    def passes_over(self, batch: LocalBatch) -> bool:
+        """Count the step without an update, if a rollback has said so."""
+        if not self.built.guard.passes_over(self.built.state.step + 1):
+            return False
+        self.batches.confirm_unused()
+        self.built.steps.pass_over(batch)
+        log.info("step %d is passed over, since the run was rolled back because of it.", self.built.state.step)
+        return True
+
+    def rolls_back(self, trainer: Trainer) -> bool:
+        """After a step's updates: resume from an earlier checkpoint within this process, if that is due."""
+        built = self.built
+        state = built.state
+        planned = built.guard.take_rollback(state.step, is_last=state.step == state.total_steps)
+        if planned is None:
+            return False
+        self.callbacks.find(Checkpointer).finish_saving(trainer)
+        with self._world.heartbeat.during("starting"):
+            if not prepare_rollback(planned, built.guard, self._folder, self._snapshots):
+                return False
+            self.batches.close()
+            self._resume()
+            self._trackers.restart(state.step)
+            self.batches.open()
+        built.steps.services.counting.end_step()  # its forecast is of another batch
+        self._progress.go_back(state.step)
+        if state.step < self._first_step:
+            self._mark_beginning()
+        self.callbacks.find(ProfileStart).discard()
+        for callback in self.callbacks.members:
+            if callback is not self.users:  # the others make up for what the checkpoint's step still lacked
+                callback.on_start(trainer)
+        self.warm_up()
+        return True
+
     def finish(self, trainer: Trainer) -> Result:
         """Follows the built-in callbacks' `on_end`, which has saved the last step."""
         self.has_ended = True
@@ -136,6 +182,8 @@ class Start:
         result = self._result()
         totals = built.metrics_log.throughput.totals
         best = built.monitors.records.get("best")
+        if not built.guard.record.is_empty:
+            log.info(spike_summary(built.guard.record, self._folder.path))
         log.info(closing_summary(result, built.module.config, built.state, self._first_totals, totals, best))
         # Before the uploads, which a scheduler may cut short.
         self._world.on_main(lambda: self._tell_batch_script(result))

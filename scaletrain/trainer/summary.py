@@ -1,16 +1,19 @@
 """What a run says about itself before its first step, and after its last."""
 
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 from tqdm import tqdm
 
 from scaletrain.config.schema import Config
+from scaletrain.config.spikes import SpikesConfig
 from scaletrain.data.feed import Feed
 from scaletrain.distributed.device import device_name
 from scaletrain.optim.updater import Updater
 from scaletrain.reporting.console import memory_words, table
 from scaletrain.reporting.metrics.record import Record
+from scaletrain.spikes.record import SpikeRecord, steps_in_words
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.state import UNKNOWN, TrainState
 from scaletrain.trainer.result import Result
@@ -34,6 +37,8 @@ def opening_summary(module: TrainModule, state: TrainState, feed: Feed) -> str:
         rows.append(("ema", f"decay {config.ema.decay:g}, and evaluation uses it"))
     elif config.ema:
         rows.append(("ema", f"decay {config.ema.decay:g}"))
+    if config.spikes.is_on:
+        rows.append(("spikes", _spikes(config.spikes)))
     rows += [("adopted", note) for note in config._adopted or ()]
     return table(rows)
 
@@ -106,6 +111,29 @@ def _steps(config: Config, state: TrainState) -> str:
     if state.last_step < state.total_steps:
         text += f", stopping at {state.last_step:,}"
     return text
+
+
+def _spikes(settings: SpikesConfig) -> str:
+    words = []
+    if settings.skip:
+        words.append("skipped")
+    if settings.rollback:
+        words.append(f"up to {settings.max_rollbacks} rollback(s)")
+    return ", ".join(words)
+
+
+def spike_summary(record: SpikeRecord, run: Path) -> str:
+    """What the whole run has skipped and passed over."""
+    skipped = sorted({skip.step for skip in record.skips})
+    passed_over = sorted(record.passed_over())
+    words = []
+    if skipped:
+        words.append(f"skipped {len(record.skips)} update(s), at {steps_in_words(skipped)}")
+    if record.rollbacks:
+        words.append(f"rolled back {len(record.rollbacks)} time(s), to pass over {steps_in_words(passed_over)}")
+    first = min(skipped + [rollback.since for rollback in record.rollbacks])
+    command = f"scaletrain preview {shlex.quote(str(run))} --step {first}"
+    return f"Loss spikes: the run {', and '.join(words)}. `{command}` prints a step's examples."
 
 
 def closing_summary(

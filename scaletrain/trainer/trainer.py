@@ -68,18 +68,23 @@ class Trainer:
             batch = start.batches.next_batch()  # this rank's micro-batches of the global batch
             if batch is None:
                 return
+            if start.passes_over(batch):  # an earlier rollback has blamed it for a loss spike
+                start.callbacks.after_step(self)
+                continue
 
             # `provisional` takes the step back if it turns out that another rank couldn't load its share.
             with start.batches.provisional(batch), steps.open(batch) as step:
                 # The task's `train_step` runs here, or the body of the user's loop. Each of its updates
                 # (TrainStep._optimize) accumulates gradients, sets the rate, calls `before_optimizer_step`,
-                # and then clips and steps, or skips a gradient that is not finite.
+                # and then clips and steps, or skips a spike or a gradient that is not finite.
                 yield step
             if step.is_dropped:  # by a `break` before the first update, so it comes again
                 start.users.agree()
                 return
 
             steps.close(step, batch)  # syncs the buffers, and moves the step and the data position on
+            if start.rolls_back(self):  # to the last good checkpoint, if the loss has stayed high
+                continue
 
             # In the order of callback_order.py: teachers, EMA, the user's callbacks, logging, saving, evaluation,
             # early stopping and trackers. The profiler comes before and after them.
@@ -164,7 +169,7 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        """The completed steps."""
+        """The completed steps. A rollback lowers it."""
         if self._start is None:
             return self._last_step
         completed = self._start.built.state.step

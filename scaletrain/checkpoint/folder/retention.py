@@ -22,10 +22,12 @@ class Retention:
         keep = self.settings.keep
         if keep is None:
             return []
+        steps = sorted(steps, reverse=True)
+        spared = {*spared, *_fallbacks(steps, read)}
         found = []
         newer = 0
         newer_and_sound = 0  # saves amid skipped updates must not crowd out those from before the trouble
-        for step in sorted(steps, reverse=True):
+        for step in steps:
             protected = step in spared or step in self.pinned or self.settings.is_milestone(step)
             if protected and newer_and_sound >= keep:
                 newer += 1
@@ -46,3 +48,13 @@ class Retention:
             if not saved.skipping:
                 newer_and_sound += 1
         return found
+
+
+def _fallbacks(steps: list[int], read: Callable[[int], Saved | None]) -> list[int]:
+    """The checkpoint that a rollback may need, and the one that will take its place. `steps` are newest first."""
+    newest = next(filter(None, map(read, steps)), None)
+    if newest is None or newest.origin is None or newest.origin.fallback_step is None:
+        return []
+    old_enough = [step for step in steps if step <= newest.origin.fallback_step]
+    too_new = [step for step in steps if step > newest.origin.fallback_step]
+    return old_enough[:1] + too_new[-1:]

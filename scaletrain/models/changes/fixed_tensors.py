@@ -55,6 +55,11 @@ class FixedTensors:
         # The ranks' buffers may differ, and rank 0's are the ones that count.
         return [piece for piece in changed if piece.replicas > 1 or piece.name in self._sharded]
 
+    def changed_names(self) -> set[str]:
+        """The same on every rank. Every rank must call this."""
+        self._find_changes(self.pieces().values())
+        return set(self._changed)
+
     def watch_buffers(self) -> None:
         """A frozen model's buffers are kept alike on all ranks once they change. Every rank must call this."""
         if self._frozen_buffers:

@@ -5,6 +5,7 @@ A resume builds the modules anew, so a checkpoint holds whatever differs from th
 
 import logging
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -86,13 +87,17 @@ class Flags:
             "layers": self._layers.state_dict(),
         }
 
-    def _agreed_changes(self) -> Settings:
-        """The settings that differ from the build. Rank 0 gets only those that are the same on every rank."""
+    def _changes(self) -> Settings:
+        """The settings that differ from the build."""
         changes = {}
         for key, value in self.settings().items():
             if _differ(value, self._built.get(key, _ABSENT)):
                 changes[key] = value
+        return changes
 
+    def _agreed_changes(self) -> Settings:
+        """Rank 0 gets only those that are the same on every rank."""
+        changes = self._changes()
         # One that differs between ranks records something, such as the last batch's size, and sets nothing.
         changes_by_rank = self._world.gather_on_main(changes)
         agreed = {}
@@ -119,6 +124,18 @@ class Flags:
             else:
                 restorable[name, path] = value
         return restorable, left_to_task
+
+    def undo(self) -> None:
+        """Go back to the settings of the build, except those that stand for a cache or a hook which is still there."""
+        restorable, _ = self._split_by_restorable(self._changes(), hooks_changed=bool(self._hooks.state_dict()))
+        places = find_places(self._modules)
+        for key in restorable:
+            if key in self._built:
+                places[key].write(copy(self._built[key]))
+            else:
+                del places[key].holder[places[key].key]
+        for parameter in self._trainable().values():
+            parameter.requires_grad = True
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restored = []

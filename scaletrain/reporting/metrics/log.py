@@ -50,7 +50,7 @@ class MetricsLog:
         self._plain: set[str] = set()
         self.latest: dict[str, Figures] = {}  # by optimizer: the figures of its latest update, as of the last row
         self.throughput = Throughput()
-        self.data_figures: Callable[[], Figures] = dict  # such as a mixture's shares
+        self.run_figures: Callable[[], Figures] = dict  # such as a mixture's shares
         self.last_row: dict[str, Any] = {}
 
     def start_step(self, step: int, epoch: int, begins_epoch: bool) -> None:
@@ -69,11 +69,11 @@ class MetricsLog:
 
         return go_back
 
-    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float) -> None:
+    def note(self, optimizer: str, means: Means, facts: Mapping[str, float], count: float, stepped: bool) -> None:
         """Keep an optimizer's latest update for the next row, so that one which updates rarely still shows."""
         self._means[optimizer] = means
         self._facts[optimizer] = dict(facts)
-        self._losses.note(optimizer, means, count, stepped=math.isfinite(facts["grad_norm"]))
+        self._losses.note(optimizer, means, count, stepped)
 
     def note_sources(self, optimizer: str, means: SourceMeans, stepped: bool) -> None:
         """Keep that update's loss on each source of a mixture."""
@@ -151,7 +151,7 @@ class MetricsLog:
 
     def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
         updates = self._updates(everyone)
-        of_the_run = self.data_figures() | self._machine([share.machine for share in everyone])
+        of_the_run = self.run_figures() | self._machine([share.machine for share in everyone])
         return updates, of_the_run, self._plain_figures({*_flat(updates), *of_the_run})
 
     def _plain_figures(self, also_taken: set[str]) -> Figures:
@@ -191,6 +191,14 @@ class MetricsLog:
         names = {"measured": sorted(self._measured), "evaluated": sorted(self._evaluated), "plain": sorted(self._plain)}
         means = self._losses.state() | self._sources.state()
         return means | {"totals": dict(self.throughput.totals), "latest": latest, "names": names}
+
+    def reset(self, manifest: object, state: Mapping[str, Any]) -> list[str]:
+        """Drop the figures that wait for a row."""
+        self._collect()
+        self._means = {}
+        self._facts = {}
+        self._logged = {}
+        return []
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses.load(state)

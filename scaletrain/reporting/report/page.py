@@ -16,17 +16,19 @@ from scaletrain.reporting.report.charts import Line, chart, smoothed
 from scaletrain.reporting.report.comparison import ABSENT, compare, upright
 from scaletrain.reporting.report.runs import Run
 from scaletrain.reporting.report.titles import optimizers_among, title
+from scaletrain.spikes.record import Rollback, Skip
 
 _SECTIONS = {"Throughput": ("speed/", "time/data_wait"), "Memory": ("memory/",)}
 _SAMPLES_SHOWN = 4
 _SAMPLE_NAME = re.compile(r"(.+)-(\d{8,})\.(png|txt)")
 _CURVES_LEGEND = (
-    "<p>A dotted line marks a resume, and a solid one a resume on another backend, number of ranks or "
+    "<p>A dotted line marks a resume or a rollback, and a solid one a resume on another backend, number of ranks or "
     "precision. A training loss is drawn faintly, with the mean around each step on top.</p>"
 )
 _COMPARISON_LEGEND = (
     f"<p>{RULE} Beside that are the config keys that differ, with {ABSENT} where a run doesn't have one.</p>"
 )
+_SPIKES_LEGEND = "<p><code>scaletrain preview RUN --step N</code> prints the examples of a step.</p>"
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -58,6 +60,8 @@ def page(runs: Sequence[Run]) -> str:
     if len(runs) > 1:
         parts += ["<h2>Comparison</h2>", _comparison(runs), _COMPARISON_LEGEND, "<h2>Last values</h2>"]
     parts.append(_overview(runs, curves, optimizers))
+    if not all(run.spikes.is_empty for run in runs):
+        parts += ["<h2>Loss spikes</h2>", _spikes(runs), _SPIKES_LEGEND]
     if curves:
         parts += ["<h2>Curves</h2>", _CURVES_LEGEND, _charts(curves, runs, optimizers)]
     for heading, prefixes in _SECTIONS.items():
@@ -93,7 +97,7 @@ def _is_curve(name: str) -> bool:
     """Whether a metric belongs in the section on training and validation curves."""
     if name == "epoch" or "/loss_running" in name:
         return False
-    return not name.startswith(("speed/", "time/", "memory/", "total/"))
+    return not name.startswith(("speed/", "time/", "memory/", "total/", "spikes/"))
 
 
 def _starts(runs: Sequence[Run]) -> str:
@@ -102,6 +106,15 @@ def _starts(runs: Sequence[Run]) -> str:
         for start in run.starts:
             rows.append([_label(run), _text(start["step"]), _text(_layout(start)), _text(start.get("time", ""))])
     return _table(["run", "from step", "layout", "time"], rows)
+
+
+def _spikes(runs: Sequence[Run]) -> str:
+    rows = []
+    for run in runs:
+        events: list[Skip | Rollback] = [*run.spikes.skips, *run.spikes.rollbacks]
+        for event in sorted(events, key=lambda event: event.step):
+            rows.append([_label(run), *map(_text, (event.step, event.optimizer, event.cause, event.action()))])
+    return _table(["run", "step", "optimizer", "cause", "what the run did"], rows)
 
 
 def _configs(runs: Sequence[Run]) -> Iterator[str]:

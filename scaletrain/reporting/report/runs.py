@@ -18,6 +18,7 @@ from scaletrain.errors import UsageError
 from scaletrain.reporting.metrics.history import read_rows
 from scaletrain.reporting.report.charts import colours
 from scaletrain.reporting.settings import without_secrets
+from scaletrain.spikes.record import SpikeRecord, read_record
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Run:
     starts: list[dict[str, Any]]
     config: dict[str, Any]
     best: dict[str, Any]
+    spikes: SpikeRecord
 
     def metric_names(self) -> list[str]:
         """In the order in which they first appear."""
@@ -81,7 +83,8 @@ def _read(folder: Path, name: str, colour: str) -> Run:
     if not rows and not starts:
         raise _no_rows(folder)
     config = without_secrets(_with_defaults(_stored_object(folder / "config.json")))
-    return Run(folder, name, colour, rows, starts, config, _stored_object(folder / "best.json"))
+    best = _stored_object(folder / "best.json")
+    return Run(folder, name, colour, rows, starts, config, best, read_record(folder) or SpikeRecord())
 
 
 def _no_rows(folder: Path) -> UsageError:

@@ -1,0 +1,1 @@
+"""Finds the examples of any step, without training."""
