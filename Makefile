@@ -71,6 +71,7 @@ benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/corpus_memory.py
 	$(BIN)/python benchmarks/mixtures.py
 	$(BIN)/python benchmarks/fine_tuning.py
+	$(BIN)/python benchmarks/spikes.py
 
 .venv/.recipes .venv/.benchmarks .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
