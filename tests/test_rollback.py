@@ -4,19 +4,21 @@ import math
 import os
 import shutil
 import signal
+from itertools import product
 from unittest.mock import patch
 
 import habits
 import pytest
 import spike_jobs as job
+import torch
 from spike_tasks import Poisoned, config, passed_over, record, skipped, train
 from test_habits import HABITS, HabitTask, named
 from thinning import matrix, thinned
 
 import scaletrain as st
-from harness import checkpoints, config_for, distance, rows, weights
-from jobs import STEPS, Job
-from ranks import BACKENDS
+from harness import JobTask, checkpoints, config_for, distance, newest, rows, stored, weights
+from jobs import STEPS, Gan, Job, LanguageModel
+from ranks import BACKENDS, ENGINES
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.cli import main
 from scaletrain.run_folder.snapshots import Snapshots
@@ -249,12 +251,74 @@ def train_habit(kind, folder, backend):
     st.train(settings, FailingHabit(kind))
 
 
-STATEFUL = [habits.SchedulerOnAdam]
-TAKEN = [(kind, engine) for kind in HABITS for engine in ("ddp", "fsdp") if engine not in kind.refused]
+NEED_A_NEW_START = (habits.TargetNetwork, habits.OtherKindsOfState)
+TAKEN = [(kind, engine) for kind in HABITS for engine in ENGINES if engine not in kind.refused]
+USUAL = [(habits.SchedulerOnAdam, "fsdp"), (habits.TargetNetwork, "zero3")]
 
 
-@pytest.mark.parametrize(("kind", "backend"), thinned(TAKEN, [(kind, "fsdp") for kind in STATEFUL]), ids=named)
+@pytest.mark.parametrize(("kind", "backend"), thinned(TAKEN, USUAL), ids=named)
 def test_what_a_task_has_changed_since_the_checkpoint_is_undone(ranks, tmp_path, kind, backend):
+    if kind in NEED_A_NEW_START:
+        with pytest.raises(st.ScaletrainError, match="Run the same command again"):
+            ranks(kind.ranks_to_train).run(train_habit, kind, tmp_path, backend)
     ranks(kind.ranks_to_train).run(train_habit, kind, tmp_path, backend)
     assert passed_over(tmp_path) == [[STEPS + 1]]
     assert distance(weights(tmp_path), habits.plain_loop(kind)) < 1e-5
+
+
+def factor_at(step):
+    return math.nan if step == STEPS else 1.0
+
+
+class FailingJob(JobTask):
+    def apply(self, loss, batch, ctx):
+        return super().apply(loss, batch, ctx) * factor_at(ctx.step)
+
+
+def train_with_and_without(job, folder, backend, changes):
+    """A rollback at the end repeats all steps but the first."""
+    changes = changes | {"ema": 0.5}
+    st.train(config_for(job, folder / "straight", backend, **changes), JobTask(job, noisy=True))
+    st.train(
+        config_for(job, folder / "back", backend, steps=STEPS + 1, spikes=ROLLBACK, **changes), FailingJob(job, True)
+    )
+
+
+JOBS = {
+    "dropout and workers": (LanguageModel(dropout=0.2, optimizer=job.ADAM), {"loader": {"workers": 1}}),
+    "bf16": (LanguageModel(optimizer=job.ADAM), {"precision": "bf16"}),
+    "Adafactor": (LanguageModel(optimizer={"type": "Adafactor", "lr": 0.01}), {}),
+    "Adagrad": (LanguageModel(optimizer={"type": "Adagrad", "lr": 0.01}), {}),
+    "a GAN": (Gan(), {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    thinned(product(JOBS, BACKENDS), [("dropout and workers", "fsdp"), ("bf16", "zero3"), ("a GAN", "zero2")]),
+)
+def test_the_repeated_steps_are_the_same_bit_for_bit(ranks, tmp_path, name, backend):
+    chosen, changes = JOBS[name]
+    if name == "bf16" and backend.startswith(("zero", "fsdp", "hsdp")):
+        backend = {"name": backend, "half_weights": True}
+    ranks(2).run(train_with_and_without, chosen, tmp_path, backend, changes)
+    assert passed_over(tmp_path / "back") == [[STEPS + 1]]
+    assert distance(stored(newest(tmp_path / "back"))[1], stored(newest(tmp_path / "straight"))[1]) == 0
+
+
+class Streamed(Poisoned):
+    def data(self):
+        return {"train": st.Data(_Stream(job.examples(poison=self.poison)))}
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __init__(self, examples):
+        self.examples = examples
+
+    def __iter__(self):
+        return iter(self.examples)
+
+
+def test_a_stream_goes_back_too(ranks, tmp_path):
+    ranks(2).run(train, tmp_path, POISON, task=Streamed, spikes=ROLLBACK)
+    assert_as_without(tmp_path, 50)

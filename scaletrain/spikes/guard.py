@@ -134,20 +134,22 @@ class SpikeGuard:
             suspects = list(range(since - 1, step + 1))
         earlier = self._rollback_near(since)
         if earlier:
-            since = min(since, earlier.since)
+            since = earlier.since
             ahead = len(earlier.passed_over)  # so that a long stretch of bad data takes few rollbacks
             suspects = list(range(since - self.settings.patience, step + ahead + 1))
         return Rollback(step=step, optimizer=optimizer, cause=cause, since=since, passed_over=suspects)
 
     def _rollback_near(self, step: int) -> Rollback | None:
-        """The last rollback, unless the run had left its stretch behind by `step`."""
+        """The last rollback, if `step` is in or beside its stretch."""
         rollbacks = self.record.rollbacks
         if not rollbacks:
             return None
         last = rollbacks[-1]
-        if step > max(last.step, *last.passed_over) + self.settings.patience:
-            return None
-        return last
+        stretch = [last.step, *last.passed_over]
+        patience = self.settings.patience
+        if min(stretch) - patience <= step <= max(stretch) + patience:
+            return last
+        return None
 
     def fallback_step(self, step: int) -> int | None:
         """How far back a rollback after `step` may have to go. A checkpoint that is no later must be kept."""
