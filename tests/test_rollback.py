@@ -277,11 +277,9 @@ class FailingJob(JobTask):
 
 def train_with_and_without(job, folder, backend, changes):
     """A rollback at the end repeats all steps but the first."""
-    changes = changes | {"ema": 0.5}
-    st.train(config_for(job, folder / "straight", backend, **changes), JobTask(job, noisy=True))
-    st.train(
-        config_for(job, folder / "back", backend, steps=STEPS + 1, spikes=ROLLBACK, **changes), FailingJob(job, True)
-    )
+    changes = changes | {"ema": 0.5, "steps": STEPS + 1}
+    st.train(config_for(job, folder / "straight", backend, stop_at_step=STEPS, **changes), JobTask(job, noisy=True))
+    st.train(config_for(job, folder / "back", backend, spikes=ROLLBACK, **changes), FailingJob(job, noisy=True))
 
 
 JOBS = {
