@@ -101,13 +101,13 @@ def load_torch_file(path: Path, also_allowed: Sequence[Any] = (), content: bytes
     except Exception as error:
         match = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if match:
-            raise needs_code(path, match[1]) from None
+            raise _needs_code(path, match[1]) from None
         raise UsageError(
             f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
         ) from None
 
 
-def needs_code(path: Path, name: str) -> UsageError:
+def _needs_code(path: Path, name: str) -> UsageError:
     return UsageError(
         f"{path} holds a Python object ({name}), and opening it could run code. "
         "If you trust the file, load it yourself and save it without that object."

@@ -83,7 +83,7 @@ def _items(folder: Path, storage: dict[Any, Any]) -> dict[tuple[str, Shape | Non
 
 
 def _tensor(folder: Path, key: str, fields: dict[str, Any], items: dict[tuple[str, Shape | None], _Item]) -> Stored:
-    shape = fields["size"]
+    shape = tuple(fields["size"])
     boxes = []
     for chunk in fields["chunks"]:
         offsets, sizes = chunk.fields["offsets"], chunk.fields["sizes"]

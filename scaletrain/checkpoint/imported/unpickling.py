@@ -3,8 +3,6 @@
 The classes on the allow-lists are read as inert stand-ins. A file that names any other is refused.
 """
 
-import io
-import pickle
 from collections import OrderedDict
 from functools import cache
 from pathlib import Path
@@ -12,7 +10,8 @@ from typing import Any
 
 import torch
 
-from scaletrain.checkpoint.weight_files import Skipped, load_torch_file, needs_code
+from scaletrain.checkpoint.imported.protocol import as_torch_file
+from scaletrain.checkpoint.weight_files import Skipped, load_torch_file
 from scaletrain.errors import UsageError
 
 _PATHS = [
@@ -47,7 +46,17 @@ _DICTS = [
     "lightning.pytorch.utilities.parsing.AttributeDict",
     "pytorch_lightning.utilities.parsing.AttributeDict",
 ]
-_METADATA_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+_METADATA = [
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.checkpoint.metadata.BytesStorageMetadata",
+    "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
+    "torch.distributed.checkpoint.metadata.Metadata",
+    "torch.distributed.checkpoint.metadata.MetadataIndex",
+    "torch.distributed.checkpoint.metadata.StorageMeta",
+    "torch.distributed.checkpoint.metadata.TensorProperties",
+    "torch.distributed.checkpoint.metadata.TensorStorageMetadata",
+    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+]
 
 
 def load_torch(path: Path, content: bytes | None = None) -> Any:
@@ -83,29 +92,13 @@ class Record:
         self.fields = state
 
 
-class _MetadataReader(pickle.Unpickler):
-    """torch's `weights_only` reader lacks the pickle protocol of these files. This one gives out no real class."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(io.BytesIO(path.read_bytes()))
-        self._path = path
-
-    def find_class(self, module: str, name: str) -> Any:
-        full_name = f"{module}.{name}"
-        if full_name == "torch.Size":
-            return tuple
-        if module in _METADATA_MODULES or full_name in ("torch.serialization._get_layout", *_PATHS):
-            return Record
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return name
-        raise needs_code(self._path, full_name)
-
-
 def load_metadata(path: Path) -> Record:
     """The `.metadata` file of a distributed checkpoint."""
     try:
-        return _MetadataReader(path).load()
-    except UsageError:
-        raise
-    except Exception as error:
+        content = as_torch_file(path.read_bytes())
+    except (OSError, ValueError) as error:
         raise UsageError(f"{path} is not readable ({type(error).__name__}). Was it copied whole?") from None
+    metadata = load_torch_file(path, [(Record, name) for name in (*_METADATA, *_PATHS)], content)
+    if not isinstance(metadata, Record):
+        raise UsageError(f"{path} is not the metadata of a distributed checkpoint.")
+    return metadata
