@@ -244,3 +244,13 @@ def test_a_set_value_is_text_or_a_number_by_what_takes_it():
     assert config.optimizer.arguments()["prefix"] == 3
     with pytest.raises(st.UsageError, match="should be a valid string"):
         build_task(load_config(BASE, ["task_args.path=1", 'task_args={"path": 2}']), Typed)
+
+
+def test_storing_a_config_uses_up_no_iterator_in_it(tmp_path):
+    rates = iter([0.1, 0.2])
+    with (tmp_path / "log.txt").open("w") as file:
+        arguments = {"task_args": {"schedules": [rates]}, "callbacks": [{"type": "a.py:Watch", "file": file}]}
+        stored = to_json(load_config({"output_dir": "run", "steps": 1, "batch_size": 1} | arguments))
+    assert stored["task_args"] == {"schedules": ["<list_iterator>"]}
+    assert stored["callbacks"][0]["file"] == "<TextIOWrapper>"
+    assert list(rates) == [0.1, 0.2]

@@ -84,12 +84,30 @@ def given_values(value: Any) -> Any:
 
 def to_json(config: Config) -> dict[str, Any]:
     """The resolved config as it is stored, without the passwords of its mirror and its MLflow server."""
-    stored = config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
+    stored = _without_iterators(config).model_dump(mode="json", fallback=_placeholder)
     if config.checkpoint.mirror:
         stored["checkpoint"]["mirror"] = hide_password(config.checkpoint.mirror)
     if config.log.mlflow.tracking_uri:
         stored["log"]["mlflow"]["tracking_uri"] = hide_password(config.log.mlflow.tracking_uri)
     return stored
+
+
+def _placeholder(value: Any) -> str:
+    return f"<{type(value).__name__}>"
+
+
+def _without_iterators(value: Any) -> Any:
+    """A dump would read a generator or an open file to its end, and leave nothing of it for the task."""
+    if isinstance(value, Iterator):
+        return _placeholder(value)
+    if isinstance(value, Section):
+        given = {key: _without_iterators(item) for key, item in value if key in value.model_fields_set}
+        return value.model_copy(update=given)
+    if isinstance(value, dict):
+        return {key: _without_iterators(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_iterators, value))
+    return value
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
