@@ -15,6 +15,7 @@ _NEEDED = {
     2: (
         "single_partition_of_fp32_groups",
         "update_lp_params",
+        "_update_model_bit16_weights",
         "scaled_global_norm",
         "setup_buckets",
         "averaged_gradients",
@@ -122,6 +123,9 @@ class Partitions:
                 self._zero._reassign_or_swap_out_partitioned_parameters(group)
         else:
             self._zero.update_lp_params()
+            # That fills the flat buffers, which a parameter has left if the task has assigned to its `.data`.
+            for group in range(len(self._zero.round_robin_bit16_groups)):
+                self._zero._update_model_bit16_weights(group)
 
     def expect_backward(self) -> None:
         """Stages 1 and 2 make their buckets at the first gradient, and then fail after a backward that has none."""
