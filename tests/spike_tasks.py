@@ -6,6 +6,10 @@ from pathlib import Path
 import spike_jobs as job
 
 import scaletrain as st
+from harness import distance, weights
+
+ROLLBACK = {"rollback": True}
+POISON = {50: 300}
 
 
 class Poisoned(st.Task):
@@ -37,6 +41,10 @@ def config(folder, backend="ddp", optimizer=job.SGD, **changes):
 
 def train(folder, poison=None, backend="ddp", task=Poisoned, **changes):
     return st.train(config(folder, backend, **changes), task(poison))
+
+
+def assert_as_without(folder, *steps):
+    assert distance(weights(folder), job.plain_loop(without=steps)[0]) < 1e-5
 
 
 def record(folder):

@@ -11,7 +11,7 @@ import habits
 import pytest
 import spike_jobs as job
 import torch
-from spike_tasks import Poisoned, config, passed_over, record, skipped, train
+from spike_tasks import POISON, ROLLBACK, Poisoned, assert_as_without, config, passed_over, record, skipped, train
 from test_habits import HABITS, HabitTask, named
 from thinning import matrix, thinned
 
@@ -22,13 +22,6 @@ from ranks import BACKENDS, ENGINES
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.cli import main
 from scaletrain.run_folder.snapshots import Snapshots
-
-ROLLBACK = {"rollback": True}
-POISON = {50: 300}
-
-
-def assert_as_without(folder, *steps):
-    assert distance(weights(folder), job.plain_loop(without=steps)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("backend", thinned(BACKENDS, ["ddp", "zero3"]))
@@ -156,8 +149,7 @@ def test_a_loss_that_climbs_slowly_uses_the_rollbacks_up(tmp_path):
 
 
 def test_a_damaged_checkpoint_is_passed_for_an_earlier_one(tmp_path):
-    train(tmp_path, POISON, spikes=ROLLBACK, stop_at_step=45)
-    train(tmp_path, POISON, spikes=ROLLBACK, stop_at_step=51)
+    train(tmp_path, POISON, spikes=ROLLBACK, stop_at_step=51, checkpoint={"every_steps": 13, "milestones": [45]})
     (tmp_path / "checkpoints/step-00000045/rank-00000.safetensors").write_bytes(b"torn")
     train(tmp_path, POISON, spikes=ROLLBACK)
     assert "damaged-step-00000045" in checkpoints(tmp_path)
@@ -253,7 +245,7 @@ def train_habit(kind, folder, backend):
 
 NEED_A_NEW_START = (habits.TargetNetwork, habits.OtherKindsOfState)
 TAKEN = [(kind, engine) for kind in HABITS for engine in ENGINES if engine not in kind.refused]
-USUAL = [(habits.SchedulerOnAdam, "fsdp"), (habits.TargetNetwork, "zero3")]
+USUAL = [(habits.SchedulerOnAdam, "fsdp"), (habits.TargetNetwork, "zero3"), (habits.AssignData, "zero2")]
 
 
 @pytest.mark.parametrize(("kind", "backend"), thinned(TAKEN, USUAL), ids=named)

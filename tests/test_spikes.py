@@ -57,6 +57,23 @@ def test_a_skip_has_a_row_and_stays_out_of_the_means_and_the_ema(tmp_path):
     assert any("ema" in key for key in before) and distance(before, after) == 0
 
 
+class LoneLastExample(Poisoned):
+    """Each epoch ends with a batch of one example, whose error is ordinary for an example, and not for a batch."""
+
+    def data(self):
+        examples = job.examples(64 * 60 + 1)
+        inputs, _ = examples[-1]
+        examples[-1] = inputs, inputs @ torch.linspace(-0.6, 0.6, 5)[:, None] + 1.5
+        return {"train": st.Data(examples, shuffle=False)}
+
+
+def test_the_short_batch_at_the_end_of_an_epoch_is_no_spike(tmp_path):
+    train(tmp_path, task=LoneLastExample, spikes=True, batch_size=64, steps=61, checkpoint={}, log={"every_steps": 1})
+    norms = [row["net/grad_norm"] for row in rows(tmp_path)]
+    assert norms[-1] > 5 * max(norms[-20:-1])
+    assert not (tmp_path / "spikes.json").exists()
+
+
 class SteepAtOneStep(Poisoned):
     """Its loss is as usual there, and its gradient is not."""
 

@@ -153,6 +153,7 @@ class Monitors:
         """A record of another metric is dropped."""
         self.judged_step = state.get("judged_step", -1)
         for name, record in self.records.items():
+            self.records[name] = Record(record.metric, record.mode)
             stored = state.get("records", {}).get(name)
             if stored and (stored["metric"], stored["mode"]) == (record.metric, record.mode):
                 self.records[name] = Record(**stored)

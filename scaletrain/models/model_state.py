@@ -69,12 +69,16 @@ class ModelState:
                 module.set_extra_state(state["extra_state"][name])
 
     def reset(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
-        """Returns the tensors that have changed or appeared, and that the checkpoint has no values of."""
-        self.flags.undo()
-        stored = {key for model in manifest.models.values() for key in model.tensors.values()}
-        appeared = {piece.name for piece in self._values()[0]} - stored
-        changed = self.fixed.changed_names() - set(state["fixed_tensors"])
-        return sorted(changed.union(*self._world.all_gather(appeared)))
+        """Returns the changes that loading can't undo, such as a tensor that the checkpoint has no values of."""
+        lasting = set(self.flags.reset(state["flags"]))
+        lasting |= self.fixed.changed_names() - set(state["fixed_tensors"])
+        stored = _stored_shapes(manifest)
+        unset = self._unset_buffers()
+        for piece in self._values()[0]:
+            has_grown = piece.shape != stored.get(piece.name) and piece.name not in unset
+            if piece.name not in stored or has_grown:
+                lasting.add(piece.name)
+        return sorted(lasting.union(*self._world.all_gather(lasting)))
 
     def pieces(self) -> list[Piece]:
         changed, self._changed_fixed = self._changed_fixed, []
@@ -90,9 +94,7 @@ class ModelState:
 
     def misfits(self, manifest: Manifest, state: dict[str, Any]) -> list[str]:
         self._buffers.make_room(state["added_buffers"])
-        stored: dict[str, tuple[int, ...]] = {}
-        for model in manifest.models.values():
-            stored |= {key: tuple(manifest.described(key).shape) for key in model.tensors.values()}
+        stored = _stored_shapes(manifest)
         present = {piece.name: piece.shape for piece in self._values()[0]}
         present |= self._base.quantized_shapes()
         unset = self._unset_buffers()
@@ -155,6 +157,13 @@ class ModelState:
                 if buffer is None or not buffer.numel():
                     unset[f"{model_name}/{name}"] = owner, attribute
         return unset
+
+
+def _stored_shapes(manifest: Manifest) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for model in manifest.models.values():
+        shapes |= {key: tuple(manifest.described(key).shape) for key in model.tensors.values()}
+    return shapes
 
 
 def _named_tensors(model: nn.Module) -> list[tuple[str, torch.Tensor]]:

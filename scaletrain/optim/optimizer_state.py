@@ -44,7 +44,7 @@ class OptimizerState:
             engine = updater.engine
             for value in list(engine.stateful()):
                 engine.state.pop(engine.values[value.name].view, None)
-            updater.edits.undo()
+            updater.reset()
         return []
 
     def pieces(self) -> list[Piece]:

@@ -39,19 +39,28 @@ class Updater:
         self.spec = spec
         self.base_rates = [float(settings["lr"]) for settings in spec.traits.settings]
         self.scaling = scaling
+        self.joint_clip = joint_clip
+        self.edits = OptimizerEdits(name, engine.optimizer, task)
+        self._begin()
+
+    def reset(self) -> None:
+        """Be as if newly built, so that a rollback can load a checkpoint."""
+        self.edits.undo()
+        self._begin()
+
+    def _begin(self) -> None:
+        """Give their first values to all attributes that the training changes."""
         self.loss_scale: float | None = None
-        if scaling:
-            self.loss_scale = scaling.initial
+        if self.scaling:
+            self.loss_scale = self.scaling.initial
         self.updates_at_this_scale = 0
         self.overflows = 0  # since the scale last grew
         self.skips_in_a_row = 0
-        self.joint_clip = joint_clip
         self.plateau_factor = 1.0
         self.scheduler: Replay | None = None
-        recipe = scheduler_recipe(spec.schedule_config)
+        recipe = scheduler_recipe(self.spec.schedule_config)
         if recipe:
-            self.scheduler = Replay(name, recipe, spec.traits.settings)
-        self.edits = OptimizerEdits(name, engine.optimizer, task)
+            self.scheduler = Replay(self.name, recipe, self.spec.traits.settings)
         self._scheduled_settings: list[dict[str, Any]] = []  # by group: what the scheduler has set beside the rate
         self._wanted_rates = list(self.base_rates)
         self._known_rates = self._rates()  # any others were set by the task
@@ -212,7 +221,7 @@ def shared_scale(updaters: Sequence[Updater]) -> float:
 
 
 def finish_update(
-    updaters: Sequence[Updater], norms: Mapping[str, float], excess: float, step: int, nonfinite_limit: int
+    updaters: Sequence[Updater], norms: Mapping[str, float], excess: float, step: int, nonfinite_limit: float
 ) -> bool:
     """Step all of `updaters` or none, and return whether they stepped.
 

@@ -155,6 +155,16 @@ class RunFolder:
         """Those of the folder's checkpoints, once the save under way has ended."""
         return self._in_folder(lambda: [saved.step for saved in self._store.all_saved()])
 
+    def fetch_before(self, step: int) -> None:
+        """A folder that was restored from the mirror has only its newest checkpoint, and a rollback needs an older."""
+
+        def fetch() -> None:
+            if self._mirror:
+                self._mirror.fetch_before(step, self._store)
+
+        with self._world.heartbeat.during("copying the mirror"):
+            self._in_folder(fetch)
+
     def go_back_to(self, step: int) -> Path:
         """Set the later checkpoints aside, and return that of `step`, which the next `resume` loads."""
 

@@ -25,6 +25,15 @@ def unsaved_rollbacks(run: Path, saved: SpikeRecord, step: int) -> list[Rollback
     return []
 
 
+def has_rolled_back_under(resume_from: str, run: Path, newest_step: int) -> bool:
+    """Whether a start with this `resume_from` has rolled back, and saved nothing since that would show it."""
+    written = read_record(run)
+    if written is None or not written.rollbacks:
+        return False
+    last = written.rollbacks[-1]
+    return last.resume_from == resume_from and newest_step <= last.to
+
+
 def settle_record(run: Path, record: SpikeRecord, keep_old: bool) -> None:
     """Make the file say what the run has done on its way to the step that it starts from."""
     written = read_record(run)

@@ -15,6 +15,7 @@ from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.config.folders import METRICS
 from scaletrain.errors import UsageError
 from scaletrain.launch.sweeps import trial_of, wandb_trial
+from scaletrain.run_folder.spike_file import has_rolled_back_under
 
 log = logging.getLogger("scaletrain")
 
@@ -148,6 +149,8 @@ def _warn_of_a_stranger(newest: Saved, identity: Identity, store: Store) -> None
 
 def _has_gone_on_from(resume_from: str, newest: Saved, store: Store, copied: bool) -> bool:
     """A requeued job repeats its command, resume_from included, and must not lose what it has done since."""
+    if not copied and has_rolled_back_under(resume_from, store.run, newest.step):
+        return True
     earlier = newest.config.get("resume_from")
     if earlier is None:
         return False

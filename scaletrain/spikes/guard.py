@@ -28,6 +28,8 @@ class Measured(NamedTuple):
     loss: float
     norm: float | None  # None after an fp16 overflow, which the loss scale deals with
     adversarial: bool  # whether the task has optimizers that this update leaves out
+    batch_share: float = 1.0  # its examples, as a share of batch_size
+    nonfinite_before: int = 0  # that optimizer's updates in a row that had no finite gradient
 
 
 class SpikeGuard:
@@ -50,7 +52,7 @@ class SpikeGuard:
         """Take in an update, and say whether it is to be skipped. One without a finite gradient is skipped anyway."""
         settings = self.settings
         window = self._windows.setdefault(f"{update.optimizer} {update.turn}", Window())
-        spike = window.find_spike(update.loss, update.norm or 0.0, settings)
+        spike = window.find_spike(update.loss, update.norm or 0.0, update.batch_share, settings)
         if spike is None and update.norm is None:
             return False
         has_gradient = update.norm is not None and math.isfinite(update.norm)
@@ -63,7 +65,7 @@ class SpikeGuard:
         else:
             window.add(update.loss, update.norm or 0.0, settings.window)
 
-        cause = self._cause_for_rollback(update, window)
+        cause = self._cause_for_rollback(update, window, has_gradient)
         if cause and window.rise and not self._due:
             self._due = self._plan(update.step, update.optimizer, cause, window.rise)
         elif spike and math.isfinite(spike.value) and window.spikes_in_a_row >= settings.patience:
@@ -87,7 +89,7 @@ class SpikeGuard:
             )
         log.warning("%s is skipped: %s.", where, spike)
 
-    def _cause_for_rollback(self, update: Measured, window: Window) -> str | None:
+    def _cause_for_rollback(self, update: Measured, window: Window, has_gradient: bool) -> str | None:
         settings = self.settings
         if not settings.rollback:
             return None
@@ -95,6 +97,9 @@ class SpikeGuard:
             return "its loss is not finite"
         if window.rise and window.rise.high_in_a_row >= settings.patience:
             return f"its loss has been high or not finite for {window.rise.high_in_a_row} update(s)"
+        # This would stop the run, which is right only if it has never had a sound update.
+        if not has_gradient and window.losses and update.nonfinite_before + 1 >= self._nonfinite_limit:
+            return f"its gradient has not been finite for {update.nonfinite_before + 1} update(s)"
         return None
 
     def _accept_new_level(self, update: Measured, spike: Spike, window: Window) -> None:
@@ -107,6 +112,13 @@ class SpikeGuard:
             spike.figure,
         )
         window.start_afresh()
+
+    @property
+    def nonfinite_limit(self) -> float:
+        """So many gradients in a row that are not finite stop the run, unless it is about to go back."""
+        if self._due:
+            return math.inf
+        return self._nonfinite_limit
 
     def take_rollback(self, step: int, is_last: bool) -> Rollback | None:
         """After a step: the rollback that is due. The run's last step can't wait to see what a spike has done."""

@@ -14,8 +14,11 @@ def level(recent: Sequence[float]) -> float:
     return float(np.median(recent[-_LEVEL_VALUES:]))
 
 
-def spike_limit(recent: Sequence[float], deviations: float, factor: float) -> float:
-    """A spike is above this. Each bound alone would take some healthy run's ordinary steps for spikes."""
+def spike_limit(recent: Sequence[float], deviations: float, factor: float, batch_share: float = 1.0) -> float:
+    """A spike is above this. Each bound alone would take some healthy run's ordinary steps for spikes.
+
+    A mean over only `batch_share` of a full batch, as at the end of an epoch, is noisier, and gets more room.
+    """
     if len(recent) < LEAST_VALUES:
         return math.inf
     present = level(recent)
@@ -23,7 +26,7 @@ def spike_limit(recent: Sequence[float], deviations: float, factor: float) -> fl
     if min(recent) >= 0:
         bounds.append(_limit_by_ratio(recent, deviations))  # wide for one near zero, with a hard batch now and then
         bounds.append(factor * present)  # wide for one that hardly moves
-    return max(bounds)
+    return present + (max(bounds) - present) / math.sqrt(batch_share)
 
 
 def noise_limit(recent: Sequence[float]) -> float:

@@ -29,6 +29,7 @@ class Rollback(BaseModel):
     since: int  # the first step that is known to be bad
     passed_over: list[int]  # steps that make no update from then on
     to: int = 0  # the checkpoint's step
+    resume_from: str | None = None  # of the start that made it
 
     def action(self) -> str:
         return f"went back to step {self.to}, and passed over {steps_in_words(self.passed_over)}"

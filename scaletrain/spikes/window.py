@@ -54,9 +54,9 @@ class Window:
             window.rise = Rise(**stored["rise"])
         return window
 
-    def find_spike(self, loss: float, norm: float, settings: SpikesConfig) -> Spike | None:
+    def find_spike(self, loss: float, norm: float, batch_share: float, settings: SpikesConfig) -> Spike | None:
         for figure, value, recent in (("loss", loss, self.losses), ("gradient norm", norm, self.norms)):
-            limit = spike_limit(recent, settings.deviations, settings.factor)
+            limit = spike_limit(recent, settings.deviations, settings.factor, batch_share)
             if not math.isfinite(value) or value > limit:
                 return Spike(figure, value, limit)
         return None

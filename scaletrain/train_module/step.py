@@ -189,7 +189,7 @@ class TrainStep(Step):
                     stepped = False
                     self._discard(names)
                 else:
-                    stepped = finish_update(updaters, norms, excess, self.index, module.config.nonfinite_limit)
+                    stepped = finish_update(updaters, norms, excess, self.index, self._services.guard.nonfinite_limit)
         if stepped:
             self.stepped_optimizers.update(norms)
         else:
@@ -215,8 +215,17 @@ class TrainStep(Step):
         optimizer = "+".join(names)
         turn = self._turns[optimizer]
         self._turns[optimizer] += 1
-        adversarial = len(names) < len(module.updaters)
-        return self._services.guard.skips(Measured(self.index + 1, optimizer, turn, loss.read(), norm, adversarial))
+        measured = Measured(
+            step=self.index + 1,
+            optimizer=optimizer,
+            turn=turn,
+            loss=loss.read(),
+            norm=norm,
+            adversarial=len(names) < len(module.updaters),
+            batch_share=max(1, self._batch.size()) / module.config.batch_size,
+            nonfinite_before=max(module.updaters[name].skips_in_a_row for name in names),
+        )
+        return self._services.guard.skips(measured)
 
     def _discard(self, names: list[str]) -> None:
         for name in names:

@@ -75,7 +75,7 @@ class BatchSupply:
             return self._feed.checked(batch)
         if steps_done in _TRIAL_STEPS:
             batch = self._feed.checked(batch)
-            self._before_trial = _lasting_state(self._module)
+            self._before_trial = lasting_state(self._module)
             return batch
         self._unchecked = batch
         return batch
@@ -120,7 +120,7 @@ class BatchSupply:
     def confirm(self) -> None:
         """Precedes each optimizer step, after which there is no way back."""
         if self._before_trial is not None:
-            self._changes_early = self._before_trial != _lasting_state(self._module)
+            self._changes_early = self._before_trial != lasting_state(self._module)
             self._before_trial = None
         self._check()
 
@@ -144,7 +144,7 @@ def _has_extra_state(model: nn.Module) -> bool:
     return any(type(layer).get_extra_state is not nn.Module.get_extra_state for layer in model.modules())
 
 
-def _lasting_state(module: TrainModule) -> list[Any]:
+def lasting_state(module: TrainModule) -> list[Any]:
     """What a checkpoint holds of the models and optimizers, and a step that is taken back wouldn't restore."""
     pieces = list(module.model_state.fixed.pieces().values())
     for engine in module.backend.engines.values():
@@ -161,7 +161,7 @@ def _lasting_state(module: TrainModule) -> list[Any]:
 
 
 def _whole_state(module: TrainModule) -> list[Any]:
-    state = _lasting_state(module)
+    state = lasting_state(module)
     for model in module.models.trained.values():
         state += [checksum(buffer.to_dense()) for buffer in model.buffers()]
     return state

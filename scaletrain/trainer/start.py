@@ -29,7 +29,7 @@ from scaletrain.trainer.assembly import assemble
 from scaletrain.trainer.batch_supply import NOT_SAVED, BatchSupply
 from scaletrain.trainer.callback_order import arrange_callbacks
 from scaletrain.trainer.result import Result
-from scaletrain.trainer.spikes import prepare_rollback
+from scaletrain.trainer.spikes import Rollbacks
 from scaletrain.trainer.summary import closing_summary, opening_summary, spike_summary
 from scaletrain.trainer.supervision import prepared_task
 from scaletrain.trainer.user_callbacks import build_callbacks
@@ -67,6 +67,9 @@ class Start:
         self._resume()
         log.info(opening_summary(built.module, built.state, built.feeds["train"]))
         self._mark_beginning()
+        self._rollbacks = Rollbacks(built.guard, self._folder, self._snapshots, built.module)
+        if config.spikes.rollback and (own_loop or self.users.any_has("on_start")):
+            self._rollbacks.watch_set_up(built.state.step)
 
         self._trackers = Trackers(config, self._folder.path, self._folder.run_id, self._first_step, world.is_main)
         cleanup.enter_context(self._trackers)
@@ -124,6 +127,7 @@ class Start:
 
     def warm_up(self) -> None:
         """Precedes the first step."""
+        self._rollbacks.end_set_up()
         self._world.heartbeat.enter("warming up")
         self.built.metrics_log.throughput.restart()
 
@@ -150,9 +154,10 @@ class Start:
         planned = built.guard.take_rollback(state.step, is_last=state.step == state.total_steps)
         if planned is None:
             return False
+        self.users.agree()  # a `break` or a stop in this step must end the loop, which `after_step` won't see to
         self.callbacks.find(Checkpointer).finish_saving(trainer)
         with self._world.heartbeat.during("starting"):
-            if not prepare_rollback(planned, built.guard, self._folder, self._snapshots):
+            if not self._rollbacks.prepare(planned):
                 return False
             self.batches.close()
             self._resume()
@@ -218,7 +223,8 @@ class Start:
 
     def _tell_batch_script(self, result: Result) -> None:
         by_user = self.control.stop_reason is not None and result.interrupted is not None
-        self.control.stopping.record(self.control.interruption, result.steps_trained > 0, by_user)
+        progressed = result.steps_trained > 0 or self._rollbacks.has_made_one
+        self.control.stopping.record(self.control.interruption, progressed, by_user)
 
     def _secure_last_save(self) -> str:
         """Wait for it and for its mirror. Returns a sentence that says where it is."""

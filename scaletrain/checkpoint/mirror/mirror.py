@@ -141,6 +141,18 @@ class Mirror:
         copies = [offer for offer in offers if offer.saved == damaged]
         return any(self._fetch(copy, store) for copy in copies)
 
+    def fetch_before(self, step: int, store: Store) -> None:
+        """Give the folder the run's newest checkpoint from before `step`, unless it has one that is so early."""
+        newest = store.newest()
+        if newest is None or any(saved.step < step for saved in store.all_saved()):
+            return
+        self.finish()
+        offers = self._list(lowest=0) or []
+        earlier = [offer for offer in offers if offer.saved.step < step and newest.descends_from(offer.saved)]
+        for offer in sorted(earlier, key=lambda offer: offer.saved.step, reverse=True):
+            if self._fetch(offer, store):
+                return
+
     def _refusal(self, other: Saved) -> UsageError:
         return UsageError(
             f"The mirror {self.title} holds another run, {str(other.folder)!r} "

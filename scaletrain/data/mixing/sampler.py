@@ -26,7 +26,8 @@ class Sampler:
         self._pools = pools
         self._shares = [pool.share for pool in pools]
         self._order = order
-        self._seed = derive(seed, "draws")
+        self._first_seed = derive(seed, "draws")
+        self._seed = self._first_seed
         # Where this start began, and the draws until there.
         self._origin = Position(0, 0, seed)
         self._drawn_at_origin = 0
@@ -70,7 +71,10 @@ class Sampler:
 
     def restart(self, position: Position) -> None:
         """Go on with other pools. They take a new seed, so that they don't replay the run's first steps."""
-        self._begin_at(position, derive(self._seed, position.epoch, position.offset))
+        self._begin_at(position, derive(self._first_seed, position.epoch, position.offset))
+        self._drawn_at_origin = 0
+        self._since = 0
+        self._earlier = [0] * len(self._pools)
 
     def _begin_at(self, position: Position, seed: int) -> None:
         self._origin = position

@@ -74,15 +74,18 @@ class Flags:
                 settings[name, path] = place.read()
         return settings
 
+    def frozen(self) -> list[str]:
+        """The optimizers' parameters whose `requires_grad` is off at present."""
+        return [name for name, parameter in self._trainable().items() if not parameter.requires_grad]
+
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
         hooks = self._hooks.state_dict()
         attributes, left_to_task = self._split_by_restorable(self._agreed_changes(), hooks_changed=bool(hooks))
-        frozen = [name for name, parameter in self._trainable().items() if not parameter.requires_grad]
         return {
             "attributes": attributes,
             "left_to_task": left_to_task,
-            "frozen": frozen,
+            "frozen": self.frozen(),
             "hooks": hooks,
             "layers": self._layers.state_dict(),
         }
@@ -125,9 +128,11 @@ class Flags:
                 restorable[name, path] = value
         return restorable, left_to_task
 
-    def undo(self) -> None:
-        """Go back to the settings of the build, except those that stand for a cache or a hook which is still there."""
-        restorable, _ = self._split_by_restorable(self._changes(), hooks_changed=bool(self._hooks.state_dict()))
+    def reset(self, state: Mapping[str, Any]) -> list[str]:
+        """Go back to the settings of the build, for `state` to be loaded. Returns the changes that can't be undone."""
+        hooks_changed = bool(self._hooks.changed_since({}))
+        restorable, left_to_task = self._split_by_restorable(self._changes(), hooks_changed)
+        self._warn_of_later_values(left_to_task, state.get("left_to_task", {}))
         places = find_places(self._modules)
         for key in restorable:
             if key in self._built:
@@ -136,6 +141,21 @@ class Flags:
                 del places[key].holder[places[key].key]
         for parameter in self._trainable().values():
             parameter.requires_grad = True
+
+        if not self._world.is_main:  # the checkpoint describes rank 0's hooks, and others may have different ones
+            return []
+        hooks = [f"the hooks on {name}" for name in self._hooks.changed_since(state.get("hooks", {}))]
+        layers = [f"the layers of {name}" for name in self._layers.changed_since(state.get("layers", {}))]
+        return hooks + layers
+
+    def _warn_of_later_values(self, present: Settings, saved: Settings) -> None:
+        later = [_assignment(*key, value) for key, value in present.items() if _differ(value, saved.get(key, _ABSENT))]
+        if later:
+            log.warning(
+                "%s is not rolled back, because it may stand for a cache or a hook. If it is a setting, keep it with "
+                "get_extra_state, or set it in every step.",
+                abridge(later, 3),
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restored = []

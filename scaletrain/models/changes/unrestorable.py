@@ -25,11 +25,18 @@ class Unrestorable:
 
     def state_dict(self) -> dict[str, Any]:
         """What differs from the build. The first time that anything does, it warns."""
-        changed = {name: current for name, current in self._describe().items() if current != self._built[name]}
+        changed = self._changes()
         if changed and not self._warned:
             self._warned = True
             log.warning(self._at_save, abridge(list(changed), 3))
         return changed
+
+    def changed_since(self, state: Mapping[str, Any]) -> list[str]:
+        """The names that are neither as they were built, nor as they were when `state` was saved."""
+        return [name for name, current in self._changes().items() if current != state.get(name)]
+
+    def _changes(self) -> dict[str, Any]:
+        return {name: current for name, current in self._describe().items() if current != self._built[name]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._expected = dict(state)
