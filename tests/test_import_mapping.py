@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -129,6 +130,29 @@ def test_groups_whose_rates_the_config_repeats_need_no_key(tmp_path):
     assert distance(imported, of_net(moments)) == 0
 
 
+@pytest.mark.parametrize("head_group", [{"lr": 0.1}, {"weight_decay": 0.3}])
+def test_a_head_with_settings_of_its_own_is_not_taken_for_the_embedding(tmp_path, head_group):
+    def build():
+        return nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+
+    net = build()
+    groups = [{"params": net[2].parameters(), **head_group}, {"params": net[:2].parameters()}]
+    save(tmp_path, net, [torch.optim.AdamW(groups)])
+    with pytest.raises(st.UsageError, match="ambiguous"):
+        move_in(tmp_path, Task(build=build, dataset=torch.arange(12) % 4))
+
+
+def test_the_order_of_a_files_entries_is_not_taken_for_the_optimizers(tmp_path):
+    both = nn.ModuleDict({"b": Net(), "a": Net()})
+    optimizer = torch.optim.AdamW(both.parameters())
+    moments = save(tmp_path, both, [optimizer])
+    content = {"a": both["a"].state_dict(), "b": both["b"].state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(content, tmp_path / "last.pt")
+    with pytest.raises(st.UsageError, match=r"could be that of a/first.weight or b/first.weight"):
+        move_in(tmp_path, Task("ab"))
+    assert distance(move_in(tmp_path, Task("ab"), resume_mapping={"optimizers": {0: ["b/*", "a/*"]}}), moments) == 0
+
+
 def test_the_stored_modules_own_order_counts(tmp_path):
     other = nn.ModuleDict({"second": nn.Linear(4, 4), "ln": nn.LayerNorm(4), "first": nn.Linear(4, 4)})
     moments = save(tmp_path, other, [torch.optim.AdamW(other.parameters())])
@@ -223,6 +247,85 @@ def test_another_kind_of_optimizer_and_a_missing_step_are_refused_with_their_key
         move_in(tmp_path, resume_mapping={"step": 2})
     assert move_in(tmp_path, resume_mapping={"step": 2, "optimizer_state": False}) == {}
     assert [row["step"] for row in rows(tmp_path / "run")] == [3]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"step": 1},  # the loop's index
+        {"history": [{"step": 1, "loss": 0.5}]},
+        {"best": {"step": 0}},
+        {"step": 8, "global_step": 2},
+        {"train_config": {"steps": 100}},
+    ],
+)
+def test_a_scripts_other_counters_are_not_taken_for_the_step(tmp_path, beside):
+    save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())], **beside)
+    move_in(tmp_path)
+    assert [row["step"] for row in rows(tmp_path / "run")] == [3]
+
+
+def test_a_count_within_the_epoch_is_refused(tmp_path):
+    save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())], epoch=1, step=0)
+    with pytest.raises(st.UsageError, match=r"'step' is 0, and its optimizer has made 2 updates.*\"step\": N"):
+        move_in(tmp_path)
+
+
+def test_a_step_that_none_of_several_optimizers_has_reached_is_warned_of(tmp_path, capsys):
+    net = Net()
+    optimizers = [torch.optim.AdamW(part) for part in ([net.first.weight, net.second.weight], vectors_of(net))]
+    save(tmp_path, net, optimizers, step=8)
+    move_in(tmp_path, steps=9)
+    assert "of step 8, and its optimizer state is of 2 updates" in printed(capsys)
+
+
+def vectors_of(net):
+    return [parameter for parameter in net.parameters() if parameter.ndim == 1]
+
+
+@pytest.mark.parametrize("name", ["ckpt_2", "state.pkl"])
+def test_a_torch_file_may_have_any_name_and_hold_a_tuple(tmp_path, name):
+    net = Net()
+    optimizer = torch.optim.AdamW(net.parameters())
+    moments = save(tmp_path, net, [optimizer])
+    torch.save((net.state_dict(), optimizer.state_dict(), 2), tmp_path / name)
+    assert distance(move_in(tmp_path, resume_from=tmp_path / name), of_net(moments)) == 0
+
+
+def test_usual_hyperparameters_need_no_code(tmp_path):
+    usual = [nn.LayerNorm, nn.BatchNorm2d, nn.Identity, nn.functional.relu, nn.functional.gelu, nn.Dropout()]
+    usual += [SimpleNamespace(width=4), frozenset("a")]
+    moments = save(tmp_path, net := Net(), [torch.optim.AdamW(net.parameters())], hyper_parameters=usual)
+    assert distance(move_in(tmp_path), of_net(moments)) == 0
+
+
+def test_a_later_pickle_protocol_and_a_folder_of_torch_files_are_named_as_the_cause(tmp_path):
+    torch.save({"model": Net().state_dict()}, tmp_path / "last.pt", pickle_protocol=4)
+    with pytest.raises(st.UsageError, match=r"last.pt was written with pickle protocol 4"):
+        move_in(tmp_path)
+    with pytest.raises(st.UsageError, match=r"a folder with last.pt. Name the checkpoint's own file"):
+        move_in(tmp_path, resume_from=tmp_path)
+
+
+def test_a_rollback_right_after_the_import_returns_to_the_imported_state(tmp_path):
+    net = Net()
+    optimizer = torch.optim.AdamW(net.parameters(), weight_decay=0)
+    save(tmp_path, net, [optimizer])
+    batches = torch.randn(5, 5, 4)
+    batches[3] = torch.nan
+    for batch in batches[[2, 4]]:
+        optimizer.zero_grad()
+        net(batch).square().mean().backward()
+        optimizer.step()
+
+    class InOrder(Task):
+        def data(self):
+            return {"train": st.Data(batches.flatten(0, 1), shuffle=False)}
+
+    move_in(tmp_path, InOrder(), steps=5, optimizer={"weight_decay": 0}, spikes={"rollback": True, "skip": False})
+    assert rows(tmp_path / "run")[-1]["spikes/rollbacks"] == 1
+    st.load_weights(moved := Net(), tmp_path / "run")
+    assert distance(moved.state_dict(), net.state_dict()) < 1e-6
 
 
 class Counting(Net):

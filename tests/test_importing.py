@@ -432,6 +432,27 @@ def test_an_item_of_a_distributed_checkpoint_that_needs_code_is_refused(ranks, w
     assert not (tmp_path / "ran").exists()
 
 
+def sgd_with_a_schedule_by_epochs(folder):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    net = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
+    net, optimizer, scheduler = accelerator.prepare(net, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 30))
+    for _ in range(3):
+        accelerator.backward(net(torch.ones(2)).sum())
+        optimizer.step()
+    scheduler.step()
+    accelerator.save_state(folder)
+
+
+@pytest.mark.full
+def test_a_schedulers_count_of_epochs_is_not_taken_for_the_step(ranks, writers, tmp_path):
+    writers(1).run(sgd_with_a_schedule_by_epochs, tmp_path / "state")
+    said = refusal(ranks(1), tmp_path / "state", Wide(), tmp_path)
+    assert "the 1 of scheduler.bin, which may be epochs" in said and '{"step": N}' in said
+
+
 def test_a_run_may_not_write_into_its_source(ranks, source):
     path, job = source("hf")
     assert "would change the checkpoint" in refusal(ranks(1), path, job, path)

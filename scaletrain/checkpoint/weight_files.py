@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -102,6 +103,11 @@ def load_torch_file(path: Path, also_allowed: Sequence[Any] = (), content: bytes
         match = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if match:
             raise _needs_code(path, match[1]) from None
+        if f"Unsupported operand {ord(pickle.FRAME)}" in str(error):
+            raise UsageError(
+                f"{path} was written with pickle protocol 4 or later, which torch can't open with weights_only. "
+                "If you trust the file, load it yourself and save it with torch.save's default protocol."
+            ) from None
         raise UsageError(
             f"{path} is not a readable torch file ({type(error).__name__}). Was it copied whole?"
         ) from None

@@ -77,11 +77,13 @@ class Import:
             return self._mapping.step, "resume_mapping"
         if source.step is not None:
             return source.step, source.step_origin
-        counts = sorted({optimizer.step for optimizer in source.optimizers if optimizer.step is not None})
-        if len(counts) == 1:
-            return counts[0], "the optimizer's count of its updates"
+        counts = source.update_counts
         fault = "it doesn't record its step"
-        if counts:
+        if source.step_doubt:
+            fault = f"its step is in doubt: {source.step_doubt}"
+        elif len(counts) == 1:
+            return counts[0], "the optimizer's count of its updates"
+        elif counts:
             fault += f", and its optimizers have made {' and '.join(map(str, counts))} updates"
         raise self._refusal(f'{fault}. Give the global batches that it has trained on: "resume_mapping": {{"step": N}}')
 
@@ -136,13 +138,13 @@ class Import:
         return "\n".join(lines)
 
     def _warn_of_progress(self, state: TrainState, feed: Feed) -> None:
-        counts = [optimizer.step for optimizer in self._source.optimizers]
-        if self._mapping.step is None and len(counts) == 1 and counts[0] not in (None, state.step):
+        counts = self._source.update_counts
+        if self._mapping.step is None and counts and state.step not in counts:
             log.warning(
-                "The checkpoint is of step %d, and its optimizer has made %d updates. Unless some were skipped, as "
-                "under fp16, set resume_mapping.step.",
+                "The checkpoint is of step %d, and its optimizer state is of %s updates. That is right if some were "
+                "skipped, as under fp16. If it counted micro-batches, set resume_mapping.step, and a new output_dir.",
                 state.step,
-                counts[0],
+                " and ".join(map(str, counts)),
             )
         theirs = self._source.epochs
         steps_per_epoch = feed.steps_until(1, Position(0, 0, 0))

@@ -274,7 +274,7 @@ def find_checkpoints(path: Path) -> list[Path]:
     if not found and path.name == "checkpoints":
         found = Store(path.parent).checkpoints()
     if not found:
-        raise UsageError(f"{str(path)!r} holds no checkpoint. Name a run's folder or one of its checkpoints.")
+        raise UsageError(f"{str(path)!r} holds no checkpoint of scaletrain's. Name a run's folder or a checkpoint.")
     return found
 
 

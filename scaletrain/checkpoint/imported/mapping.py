@@ -170,14 +170,25 @@ class OptimizerMapping:
         places = {name: place for place, name in enumerate(self._source.weights)}
         known = {p.key: [places[name] for name in p.stored_names if name in places] for p in self._everything}
         if self._source.ordered and all(known.values()):
-            return [sorted(self._everything, key=lambda parameter: min(known[parameter.key]))]
+            as_stored = sorted(self._everything, key=lambda parameter: min(known[parameter.key]))
+            return _in_any_order(self._by_state_dict(as_stored))
         return self._orders_of_models()
 
     def _orders_of_models(self) -> list[list[Parameter]]:
-        models = [model for model in (*self._models.values(), self._strangers) if model]
-        if len(models) > _MOST_MODELS_TO_REORDER:
-            return [self._everything]
-        return [[parameter for model in order for parameter in model] for order in permutations(models)]
+        return _in_any_order([model for model in (*self._models.values(), self._strangers) if model])
+
+    def _by_state_dict(self, parameters: list[Parameter]) -> list[list[Parameter]]:
+        """Split by the dict that each was saved in. All dicts with nothing of our models count as one."""
+
+        def state_dict_of(parameter: Parameter) -> str:
+            return max(filter(parameter.stored_names[0].startswith, self._source.state_dicts), key=len, default="")
+
+        ours = {state_dict_of(parameter) for model in self._models.values() for parameter in model}
+        parts: dict[str | None, list[Parameter]] = {}
+        for parameter in parameters:
+            prefix = state_dict_of(parameter)
+            parts.setdefault(prefix if prefix in ours else None, []).append(parameter)
+        return list(parts.values())
 
     def _rules(self, groups: Sequence[Sequence[Entry]]) -> Iterator[list[Rule]]:
         """What may decide between several assignments. The first list of rules that any of them obeys counts."""
@@ -186,8 +197,8 @@ class OptimizerMapping:
         rules: list[Rule] = []
         if len({_rate_and_decay(group[0].settings) for group in groups}) == len(groups):
             rules.append(partial(self._has_settings_of, groups))
-        if len(groups) == 2:
-            rules += [partial(_split, is_spared, group) for is_spared in _SPLITS for group in (0, 1)]
+        for group in _groups_spared_decay(groups):
+            rules += [partial(_split, is_spared, group) for is_spared in _SPLITS]
         yield rules
 
     def _has_settings_of(self, groups: Sequence[Sequence[Entry]], parameter: Parameter, group: int) -> bool:
@@ -259,6 +270,13 @@ def _scope(order: Sequence[Parameter], whole: Collection[str]) -> Scope:
     return scope
 
 
+def _in_any_order(models: Sequence[list[Parameter]]) -> list[list[Parameter]]:
+    """The parameters of `models`, one model after another. The given order comes first."""
+    if len(models) > _MOST_MODELS_TO_REORDER:
+        return [[parameter for model in models for parameter in model]]
+    return [[parameter for model in order for parameter in model] for order in permutations(models)]
+
+
 def _search(groups: Sequence[Sequence[Entry]], scopes: Sequence[Scope], rules: Sequence[Rule]) -> set[Assignment]:
     found: set[Assignment] = set()
     for scope in scopes:
@@ -271,6 +289,18 @@ def _rate_and_decay(settings: Mapping[str, Any]) -> tuple[str, str]:
     """Rounded, since one trainer's 3e-4 may be another's 3 * 1e-4."""
     rate = settings.get("initial_lr", settings.get("lr"))
     return f"{float(rate or 0):.6g}", f"{float(settings.get('weight_decay') or 0):.6g}"
+
+
+def _groups_spared_decay(groups: Sequence[Sequence[Entry]]) -> list[int]:
+    """Which may be the one without decay, if the groups can be a split for weight decay at all."""
+    if len(groups) != 2:
+        return []
+    rates, decays = zip(*(_rate_and_decay(group[0].settings) for group in groups), strict=True)
+    if decays[0] != decays[1]:
+        return [decays.index(min(decays, key=float))]
+    if rates[0] != rates[1]:  # they were split for their rates
+        return []
+    return [0, 1]
 
 
 def _any_group(parameter: Parameter, group: int) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class Entry:
             return (*shapes["exp_avg_sq_row"], shapes["exp_avg_sq_col"][-1])
         return max(shapes.values(), key=lambda shape: (math.prod(shape), len(shape)), default=None)
 
-    @property
+    @cached_property
     def step(self) -> int | None:
         """How often it was stepped. Some fused optimizers count that for the group."""
         return whole_number(self.state.get("step", self.settings.get("step")))
@@ -90,8 +91,10 @@ class Source:
         weights: All its models' tensors and extra state, under dotted names.
         file: The one file that they are from, if there is one.
         ordered: Whether `weights` has the order of the model's `parameters()`. Safetensors files are sorted.
+        state_dicts: The prefix of each dict of tensors, if a script laid the file out. Their order means nothing.
         omits_frozen: Whether its writer may have left out frozen parameters.
         step_origin: Where `step` was found.
+        step_doubt: Why the user has to give the step, if what it holds is misleading.
         epochs: How far it had come in its data, if it says.
         left_behind: What it holds that is of no use here.
     """
@@ -101,12 +104,19 @@ class Source:
     weights: dict[str, Any] = field(default_factory=dict)
     file: Path | None = None
     ordered: bool = False
+    state_dicts: list[str] = field(default_factory=list)
     omits_frozen: bool = False
     optimizers: list[StoredOptimizer] = field(default_factory=list)
     step: int | None = None
     step_origin: str = ""
+    step_doubt: str = ""
     epochs: float | None = None
     left_behind: list[str] = field(default_factory=list)
+
+    @property
+    def update_counts(self) -> list[int]:
+        """How many updates its optimizers have made, as far as they count them. Each number is listed once."""
+        return sorted({optimizer.step for optimizer in self.optimizers if optimizer.step is not None})
 
 
 def unwrapped(name: str) -> str:

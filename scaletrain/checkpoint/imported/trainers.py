@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from scaletrain.checkpoint.imported import zero
 from scaletrain.checkpoint.imported.distributed import METADATA, read_tree
 from scaletrain.checkpoint.imported.source import ACCELERATE, HF_TRAINER, Source, Stored, unwrapped, whole_number
-from scaletrain.checkpoint.imported.trees import fill_from_tree, optimizers_in, weights_in, with_stored
+from scaletrain.checkpoint.imported.trees import fill_from_tree, find_step, optimizers_in, weights_in, with_stored
 from scaletrain.checkpoint.imported.unpickling import load_torch
 from scaletrain.checkpoint.manifest import MANIFEST
 from scaletrain.checkpoint.weights.foreign import open_foreign, usual_file
@@ -22,6 +23,8 @@ _TORCH_SUFFIXES = (".ckpt", ".pt", ".pth", ".tar", ".bin")
 _MEMBERS = re.compile(
     r"optimizer\.(pt|bin)|trainer_state\.json|\.metadata|latest|.*mp_rank_.*|.*\.(distcp|safetensors)"
 )
+# Those of LambdaLR, which transformers' schedules are, and of OneCycleLR. Others are often stepped once an epoch.
+_KEYS_OF_PER_STEP_SCHEDULERS = {"lr_lambdas", "total_steps"}
 _LEFT_BEHIND = {
     "scheduler*": "the scheduler",
     "scaler.pt": "the loss scale",
@@ -36,7 +39,7 @@ def find_source(path: Path) -> Path | None:
     if path.is_file():
         if _MEMBERS.fullmatch(path.name) and _reader(path.parent):
             return path.parent
-        if path.suffix.lower() in _TORCH_SUFFIXES:
+        if path.suffix.lower() in _TORCH_SUFFIXES or zipfile.is_zipfile(path):  # as torch's files are
             return path
         return None
     if not path.is_dir() or _is_ours(path):
@@ -67,6 +70,9 @@ def refuse_near_miss(path: Path) -> None:
     files = [str(file.relative_to(path)) for file in _lightning_files(path)]
     if files:
         raise UsageError(f"{path} holds several checkpoints: {abridge(files)}. Name one in resume_from.")
+    files = sorted(file.name for file in path.glob("*") if file.suffix.lower() in _TORCH_SUFFIXES)
+    if files:
+        raise UsageError(f"{path} is a folder with {abridge(files)}. Name the checkpoint's own file in resume_from.")
 
 
 def _is_ours(path: Path) -> bool:
@@ -163,10 +169,15 @@ def _step_from_scheduler(source: Source) -> None:
     processes = len(list(source.path.glob("random_states_*.pkl")))
     if not file.is_file() or not processes:
         return
-    stepped = whole_number(load_torch(file).get("last_epoch"))
-    if stepped and stepped % processes == 0:
+    scheduler = load_torch(file)
+    stepped = whole_number(scheduler.get("last_epoch"))
+    if not stepped or stepped % processes:
+        return
+    if scheduler.keys() & _KEYS_OF_PER_STEP_SCHEDULERS:
         source.step = stepped // processes
         source.step_origin = f"{file.name}, taken to be stepped with the optimizer by {processes} process(es)"
+    else:
+        source.step_doubt = f"its only count is the {stepped // processes} of {file.name}, which may be epochs"
 
 
 def _from_deepspeed(folder: Path) -> Source:
@@ -187,18 +198,16 @@ def _from_distributed(folder: Path) -> Source:
         if _is_lightning(beside):
             _add_lightning_state(source, beside)
         elif source.step is None:
-            rest = Source(source.kind, folder)
-            fill_from_tree(rest, with_stored(beside))
-            source.step, source.step_origin = rest.step, rest.step_origin
+            find_step(source, with_stored(beside))
     return source
 
 
 def _from_file(file: Path) -> Source:
     content = load_torch(file)
-    if not isinstance(content, Mapping):
+    if not isinstance(content, Mapping | list | tuple):
         raise UsageError(f"{file} holds no checkpoint, but a {type(content).__name__}.")
     source = Source("torch.save", file, file=file, ordered=True)
-    if not _is_lightning(content):
+    if not isinstance(content, Mapping) or not _is_lightning(content):
         fill_from_tree(source, with_stored(content))
         return source
     # With a WeightAveraging callback, "state_dict" is the average.

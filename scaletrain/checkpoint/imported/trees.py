@@ -12,6 +12,8 @@ from scaletrain.checkpoint.weight_files import is_extra_state
 
 _STEP_NAMES = re.compile(r"(global_|train_|completed_|num_)?(steps?|iter|iterations?|updates)|iter_num")
 _NO_MODEL = re.compile(r"sched|scaler|rng|random|loader|sampler")  # in the names of entries beside the model's
+# A stored config has its budget in `steps`, and a log or a list of records has earlier steps.
+_OTHER_STEPS = re.compile(r"config|args|hparams|cfg|best|history|(^|\.)\d+($|\.)")
 
 
 def with_stored(content: Any) -> Any:
@@ -52,39 +54,73 @@ def optimizers_in(tree: Any, place: str) -> list[StoredOptimizer]:
     return found
 
 
-def fill_from_tree(source: Source, tree: Mapping[Any, Any]) -> None:
+def fill_from_tree(source: Source, tree: Any) -> None:
     """For a checkpoint whose layout was up to the user's script."""
     source.optimizers = optimizers_in(tree, source.path.name)
     source.weights = weights_in(tree)
-    steps = {}
-    for name, value in _leaves(tree, ""):
+    source.state_dicts = list(dict.fromkeys(unwrapped(prefix) for prefix in _state_dicts(tree, "")))
+    for name, _ in _leaves(tree, ""):
         if _NO_MODEL.search(name) and name not in source.weights:
             source.left_behind.append(name.rpartition(".")[0] or name)
-        elif _STEP_NAMES.fullmatch(name.rpartition(".")[2]) and _is_beside_the_models(name, value):
-            steps[name] = whole_number(value)
-    counts = set(steps.values()) - {None}
-    if len(counts) == 1:
-        source.step = counts.pop()
-        source.step_origin = f"its entry {min(steps)!r}"
+    find_step(source, tree)
 
 
-def _is_beside_the_models(name: str, value: Any) -> bool:
-    """A buffer of a model may be called `step` too, and a stored config has its budget in `steps`."""
-    if re.search("config|args|hparams|cfg", name):
+def find_step(source: Source, tree: Any) -> None:
+    """A script's own counter may count anything, so it is held against the optimizers' counts of their updates."""
+    entries = {}
+    for name, value in _leaves(tree, ""):
+        if _may_be_the_step(name, value):
+            entries[whole_number(value)] = name
+    steps = [step for step in entries if step is not None]
+    counts = source.update_counts
+    steps = [step for step in steps if step in counts] or steps
+    if len(steps) != 1:
+        return
+    step = steps[0]
+    entry = f"its entry {entries[step]!r}"
+    if counts and step == counts[0] - 1:
+        source.step = counts[0]
+        source.step_origin = f"the optimizer's count of its updates, since {entry} counts from 0"
+    elif counts and step < counts[0]:  # as a count within the epoch is
+        source.step_doubt = f"{entry} is {step}, and its optimizer has made {counts[0]} updates"
+    else:
+        source.step = step
+        source.step_origin = entry
+
+
+def _may_be_the_step(name: str, value: Any) -> bool:
+    place, _, last = name.rpartition(".")
+    if not _STEP_NAMES.fullmatch(last) or _NO_MODEL.search(place) or _OTHER_STEPS.search(place):
         return False
-    return not isinstance(value, Stored) or not re.search("model|net|ema", name)
+    return not isinstance(value, Stored) or not re.search("model|net|ema", place)  # a buffer may be called `step`
+
+
+def _state_dicts(tree: Any, prefix: str) -> Iterator[str]:
+    """The prefix of each tensor's own dict."""
+    for key, value in _children(tree, prefix).items():
+        if isinstance(value, Stored):
+            yield prefix
+        else:
+            yield from _state_dicts(value, f"{prefix}{key}.")
 
 
 def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """An optimizer is a leaf, and so is a module's extra state."""
-    name = prefix.removesuffix(".")
-    if isinstance(tree, list | tuple) and any(isinstance(value, Mapping) for value in tree):
-        tree = dict(enumerate(tree))
-    if not isinstance(tree, Mapping) or _is_optimizer(tree) or is_extra_state(name):
-        yield name, tree
-        return
-    for key, value in tree.items():
+    children = _children(tree, prefix)
+    if not children:
+        yield prefix.removesuffix("."), tree
+    for key, value in children.items():
         yield from _leaves(value, f"{prefix}{key}.")
+
+
+def _children(tree: Any, prefix: str) -> Mapping[Any, Any]:
+    """An optimizer has none, and neither has a module's extra state."""
+    if is_extra_state(prefix.removesuffix(".")) or _is_optimizer(tree):
+        return {}
+    if isinstance(tree, list | tuple) and any(isinstance(value, Mapping) for value in tree):
+        return dict(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return tree
+    return {}
 
 
 def _is_optimizer(value: Any) -> bool:

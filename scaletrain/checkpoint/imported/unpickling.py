@@ -3,6 +3,7 @@
 The classes on the allow-lists are read as inert stand-ins. A file that names any other is refused.
 """
 
+import inspect
 from collections import OrderedDict
 from functools import cache
 from pathlib import Path
@@ -38,8 +39,15 @@ _HYDRA = [
     "typing.Any",
     "functools.partial",
 ]
-_HYPERPARAMETERS_OF_TORCH = ("torch.optim.", "torch.nn.modules.activation.", "torch.nn.modules.loss.")
+# The classes that are commonly passed as hyperparameters, by where they are defined.
+_HYPERPARAMETERS_OF_TORCH = (
+    "torch.optim.",
+    *(f"torch.nn.modules.{kind}." for kind in ("activation", "loss", "dropout", "pooling")),
+    *(f"torch.nn.modules.{kind}." for kind in ("normalization", "batchnorm", "instancenorm")),
+    "torch.nn.modules.linear.Identity",
+)
 _STANDARD = [*_PATHS, "datetime.datetime", "datetime.timedelta", "builtins.range", "_io.BytesIO"]
+_STANDARD += ["builtins.frozenset", "builtins.slice", "datetime.date", "types.SimpleNamespace"]
 _DICTS = [
     "lightning.fabric.utilities.data.AttributeDict",
     "lightning_fabric.utilities.data.AttributeDict",
@@ -71,9 +79,16 @@ def _allow_list() -> list[Any]:
     members = [*vars(torch.optim).values(), *vars(torch.optim.lr_scheduler).values(), *vars(torch.nn).values()]
     classes = [f"{kind.__module__}.{kind.__name__}" for kind in members if isinstance(kind, type)]
     of_torch = [name for name in classes if name.startswith(_HYPERPARAMETERS_OF_TORCH)]
+    functions = filter(inspect.isroutine, vars(torch.nn.functional).values())
+    of_torch += [f"{function.__module__}.{function.__name__}" for function in functions if _is_of_nn(function)]
     allowed: list[Any] = [(Skipped, name) for name in (*_DEEPSPEED, *_HYDRA, *_STANDARD, *of_torch)]
     allowed += [(OrderedDict, name) for name in _DICTS]
     return [*allowed, (_plain_dict, "collections.defaultdict")]
+
+
+def _is_of_nn(function: Any) -> bool:
+    """Such as F.relu or F.gelu, and not what torch.nn.functional merely imports."""
+    return str(function.__module__).endswith(("nn.functional", "._nn"))
 
 
 def _plain_dict(*default_factory: Any) -> dict[Any, Any]:
