@@ -98,10 +98,28 @@ def test_a_loss_that_is_not_finite_goes_back_at_once(tmp_path, factor):
     assert_as_without(tmp_path, 5)
 
 
-def test_the_first_step_has_nothing_to_go_back_to(tmp_path, capsys):
+def test_the_first_step_has_nothing_to_go_back_to(tmp_path):
     train(tmp_path, {1: math.nan}, spikes=ROLLBACK)
-    assert "No checkpoint is from before step 1" in capsys.readouterr().err
+    assert passed_over(tmp_path) == []
     assert_as_without(tmp_path, 1)
+
+
+def test_without_an_early_checkpoint_the_run_says_so_and_goes_on(tmp_path, capsys):
+    train(tmp_path / "first", spikes=ROLLBACK, stop_at_step=49)
+    train(tmp_path / "second", {50: math.nan}, spikes=ROLLBACK, resume_from=str(tmp_path / "first"))
+    assert "No checkpoint is from before step 50" in capsys.readouterr().err
+    assert_as_without(tmp_path / "second", 50)
+
+
+@pytest.mark.parametrize("spikes", [True, ROLLBACK])
+def test_a_gradient_that_was_never_finite_stops_the_run(tmp_path, spikes):
+    with pytest.raises(st.ScaletrainError, match=r"step 10: the gradient of net is non-finite"):
+        train(tmp_path, dict.fromkeys(range(1, 91), math.nan), spikes=spikes)
+
+
+def test_the_summary_names_no_step_past_the_end(tmp_path, capsys):
+    train(tmp_path, dict.fromkeys(range(40, 65), 300), spikes=True, steps=52)
+    assert "to pass over steps 35 to 52." in capsys.readouterr().out
 
 
 def test_a_spike_just_before_the_end_is_not_left_in_the_weights(tmp_path):

@@ -91,14 +91,14 @@ class SpikeGuard:
 
     def _cause_for_rollback(self, update: Measured, window: Window, has_gradient: bool) -> str | None:
         settings = self.settings
-        if not settings.rollback:
+        # A loss that has never been finite is a fault of the task, and passing over its batches would only hide that.
+        if not (settings.rollback and window.has_been_sound):
             return None
         if not math.isfinite(update.loss) and not settings.skip:
             return "its loss is not finite"
         if window.rise and window.rise.high_in_a_row >= settings.patience:
             return f"its loss has been high or not finite for {window.rise.high_in_a_row} update(s)"
-        # This would stop the run, which is right only if it has never had a sound update.
-        if not has_gradient and window.losses and update.nonfinite_before + 1 >= self._nonfinite_limit:
+        if not has_gradient and update.nonfinite_before + 1 >= self._nonfinite_limit:  # or the run would stop
             return f"its gradient has not been finite for {update.nonfinite_before + 1} update(s)"
         return None
 

@@ -45,6 +45,7 @@ class Window:
     norms: list[float] = field(default_factory=list)
     spikes_in_a_row: int = 0
     rise: Rise | None = None
+    has_been_sound: bool = False  # whether any update so far was no spike
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Window":
@@ -91,6 +92,7 @@ class Window:
         """Take in an update that is no spike."""
         self.losses = [*self.losses, loss][-size:]
         self.norms = [*self.norms, norm][-size:]
+        self.has_been_sound = True
         self.spikes_in_a_row = 0
 
     def start_afresh(self) -> None:

@@ -188,7 +188,7 @@ class Start:
         totals = built.metrics_log.throughput.totals
         best = built.monitors.records.get("best")
         if not built.guard.record.is_empty:
-            log.info(spike_summary(built.guard.record, self._folder.path))
+            log.info(spike_summary(built.guard.record, self._folder.path, built.state.total_steps))
         log.info(closing_summary(result, built.module.config, built.state, self._first_totals, totals, best))
         # Before the uploads, which a scheduler may cut short.
         self._world.on_main(lambda: self._tell_batch_script(result))

@@ -122,10 +122,10 @@ def _spikes(settings: SpikesConfig) -> str:
     return ", ".join(words)
 
 
-def spike_summary(record: SpikeRecord, run: Path) -> str:
+def spike_summary(record: SpikeRecord, run: Path, total_steps: int) -> str:
     """What the whole run has skipped and passed over."""
     skipped = sorted({skip.step for skip in record.skips})
-    passed_over = sorted(record.passed_over())
+    passed_over = sorted(step for step in record.passed_over() if step <= total_steps)
     words = []
     if skipped:
         words.append(f"skipped {len(record.skips)} update(s), at {steps_in_words(skipped)}")
