@@ -154,6 +154,12 @@ def test_a_long_stretch_of_bad_data_is_crossed(tmp_path):
     assert_as_without(tmp_path, *range(35, 82))
 
 
+def test_a_run_does_not_finish_by_passing_over_the_rest(tmp_path):
+    with pytest.raises(st.ScaletrainError, match="pass over all the steps that are left, so the run stops"):
+        train(tmp_path, dict.fromkeys(range(30, 91), math.nan), spikes=True)
+    assert newest(tmp_path).name < "step-00000030"
+
+
 class Climbing(Poisoned):
     def loss(self, batch, ctx):
         return 3 + 0.05 * super().loss(batch, ctx) + 0.2 * max(0, ctx.step - 49)

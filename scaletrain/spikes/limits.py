@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 LEAST_VALUES = 20  # fewer say too little about the noise
+_SETTLED_VALUES = 40  # fewer say too little about its rare values, and a run's first steps are rough
 _LEVEL_VALUES = 10  # the newest, whose median is the present level
 
 
@@ -22,6 +23,7 @@ def spike_limit(recent: Sequence[float], deviations: float, factor: float, batch
     if len(recent) < LEAST_VALUES:
         return math.inf
     present = level(recent)
+    deviations *= max(1, _SETTLED_VALUES / len(recent))
     bounds = [present + deviations * float(np.std(recent))]  # wide for a loss that swings, as a GAN's does
     if min(recent) >= 0:
         bounds.append(_limit_by_ratio(recent, deviations))  # wide for one near zero, with a hard batch now and then

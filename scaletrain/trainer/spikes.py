@@ -69,7 +69,7 @@ class Rollbacks:
     def _present_state(self) -> list[Any]:
         return [*lasting_state(self._module), self._module.model_state.flags.frozen()]
 
-    def prepare(self, planned: Rollback) -> bool:
+    def prepare(self, planned: Rollback, total_steps: int) -> bool:
         """Leave the folder as a resume needs it, and the models and optimizers as if they were newly built.
 
         Returns False if there is no checkpoint to go back to.
@@ -80,9 +80,10 @@ class Rollbacks:
             log.warning("%s No checkpoint is from before step %d, so the run goes on.", trouble, planned.since)
             self._guard.forget_rises()
             return False
-        if len(self._guard.record.rollbacks) >= self._guard.settings.max_rollbacks:
+        objection = self._objection(planned, total_steps)
+        if objection:
             self._folder.go_back_to(target)
-            raise ScaletrainError(f"{trouble} {self._used_up(target, planned.since)}")
+            raise ScaletrainError(f"{trouble} {objection}, so {self._stops_at(target, planned.since)}")
 
         passed_over = [step for step in planned.passed_over if step > target]
         facts = {"to": target, "passed_over": passed_over, "resume_from": self._module.config.resume_from}
@@ -103,13 +104,23 @@ class Rollbacks:
         before_suspects = [step for step in good if step < first_suspect]
         return max(before_suspects, default=min(good, default=None))
 
-    def _used_up(self, target: int, first_bad_step: int) -> str:
+    def _objection(self, planned: Rollback, total_steps: int) -> str | None:
+        """Why this trouble is beyond a rollback, if it is."""
+        most = self._guard.settings.max_rollbacks
+        if len(self._guard.record.rollbacks) >= most:
+            return f"The {most} rollback(s) of spikes.max_rollbacks are used up"
+        has_come_back = planned.passed_over[-1] > planned.step
+        is_much = total_steps - planned.since > total_steps / 10
+        if has_come_back and is_much and planned.passed_over[-1] >= total_steps:  # it would "finish" untrained
+            return "Another rollback would pass over all the steps that are left"
+        return None
+
+    def _stops_at(self, target: int, first_bad_step: int) -> str:
         preview = f"scaletrain preview {shlex.quote(str(self._folder.path))} --step {first_bad_step}"
         return (
-            f"The {self._guard.settings.max_rollbacks} rollback(s) of spikes.max_rollbacks are used up, so the run "
-            f"stops, with step {target} as its newest checkpoint. Lower the learning rate, or look at the data with "
-            f"`{preview}`. If the loss is meant to rise here, set spikes.rollback to false. The same command then "
-            "goes on."
+            f"the run stops, with step {target} as its newest checkpoint. Lower the learning rate, or look at the "
+            f"data with `{preview}`. If the loss is meant to rise here, set spikes.rollback to false. The same "
+            "command then goes on."
         )
 
     def _reset_for(self, checkpoint: Checkpoint) -> None:

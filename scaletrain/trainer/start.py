@@ -157,7 +157,7 @@ class Start:
         self.users.agree()  # a `break` or a stop in this step must end the loop, which `after_step` won't see to
         self.callbacks.find(Checkpointer).finish_saving(trainer)
         with self._world.heartbeat.during("starting"):
-            if not self._rollbacks.prepare(planned):
+            if not self._rollbacks.prepare(planned, state.total_steps):
                 return False
             self.batches.close()
             self._resume()
