@@ -66,9 +66,12 @@ def step_seconds(recipe: str, watching: bool) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         config = settings(recipe, folder, "steps=150", f"spikes={watching}")
-        task = task_class(config)(**config.task_args)
-        task.callbacks = lambda: [Clock()]
-        st.train(config, task)
+
+        class Timed(task_class(config)):
+            def callbacks(self):
+                return [Clock()]
+
+        st.train(config, Timed)
     return statistics.median(np.diff(times[100:]))  # once the window is full
 
 

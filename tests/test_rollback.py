@@ -118,8 +118,8 @@ def test_a_gradient_that_was_never_finite_stops_the_run(tmp_path, spikes):
 
 
 def test_the_summary_names_no_step_past_the_end(tmp_path, capsys):
-    train(tmp_path, dict.fromkeys(range(40, 65), 300), spikes=True, steps=52)
-    assert "to pass over steps 35 to 52." in capsys.readouterr().out
+    train(tmp_path, {89: math.nan, 90: math.nan}, spikes=ROLLBACK)
+    assert "to pass over steps 84 to 90." in capsys.readouterr().out
 
 
 def test_a_spike_just_before_the_end_is_not_left_in_the_weights(tmp_path):

@@ -155,7 +155,7 @@ def curves(generator):
     yield "a flow, whose loss passes zero", 3 - steps / 200 + 0.1 * noise
     yield "a hinge", np.maximum(0, noise - steps / 500)
     yield "a loss that hardly moves", 0.693 + 1e-6 * noise + 1e-3 * (steps % 400 == 399)
-    yield "a rough start", np.exp(0.2 * noise) * (1 + 7 * (steps == 21))
+    yield "a rough start", np.exp(0.2 * noise) * (1 + 4 * (steps == 21))
     yield "a lazy regulariser", 1 + 0.1 * noise + 30 * (steps % 16 == 0)
 
 

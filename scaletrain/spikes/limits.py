@@ -1,6 +1,7 @@
 """How far a loss or a gradient norm may rise above its recent values."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ _LEVEL_VALUES = 10  # the newest, whose median is the present level
 
 def level(recent: Sequence[float]) -> float:
     """Where the figure stands at present."""
-    return float(np.median(recent[-_LEVEL_VALUES:]))
+    return statistics.median(recent[-_LEVEL_VALUES:])
 
 
 def spike_limit(recent: Sequence[float], deviations: float, factor: float, batch_share: float = 1.0) -> float:
@@ -29,6 +30,13 @@ def spike_limit(recent: Sequence[float], deviations: float, factor: float, batch
         bounds.append(_limit_by_ratio(recent, deviations))  # wide for one near zero, with a hard batch now and then
         bounds.append(factor * present)  # wide for one that hardly moves
     return present + (max(bounds) - present) / math.sqrt(batch_share)
+
+
+def may_be_a_spike(value: float, recent: Sequence[float], factor: float) -> bool:
+    """A quick look, which spares nearly every step the work of `spike_limit`."""
+    if not math.isfinite(value) or min(recent, default=-1) < 0:
+        return True
+    return value > factor * level(recent)
 
 
 def noise_limit(recent: Sequence[float]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from scaletrain.config.spikes import SpikesConfig
-from scaletrain.spikes.limits import noise_limit, spike_limit
+from scaletrain.spikes.limits import may_be_a_spike, noise_limit, spike_limit
 
 
 class Spike(NamedTuple):
@@ -57,6 +57,8 @@ class Window:
 
     def find_spike(self, loss: float, norm: float, batch_share: float, settings: SpikesConfig) -> Spike | None:
         for figure, value, recent in (("loss", loss, self.losses), ("gradient norm", norm, self.norms)):
+            if not may_be_a_spike(value, recent, settings.factor):
+                continue
             limit = spike_limit(recent, settings.deviations, settings.factor, batch_share)
             if not math.isfinite(value) or value > limit:
                 return Spike(figure, value, limit)
@@ -67,8 +69,11 @@ class Window:
     ) -> None:
         """Begin, continue or end the rise. An `adversarial` loss climbs whenever its opponent gains."""
         if self.rise is None or (self.rise.updates >= settings.window and not self.rise.high_in_a_row):
-            limit = spike_limit(self.losses, settings.deviations, settings.factor)
-            self.rise = Rise(step, noise_limit(self.losses), limit)
+            self.rise = None
+            edge = noise_limit(self.losses)
+            if spike is None and loss <= edge:
+                return
+            self.rise = Rise(step, edge, spike_limit(self.losses, settings.deviations, settings.factor))
         rise = self.rise
         rise.updates += 1
         if spike and applied and not (rise.applied_spikes and rise.high_in_a_row):
