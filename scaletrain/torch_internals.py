@@ -65,6 +65,8 @@ except (ImportError, AttributeError) as error:
 BACKWARD_FUNCTION = "_engine_run_backward"  # the innermost Python frame during a backward
 LOADER_WAIT_FUNCTION = "_try_get_data"  # where a DataLoader waits for its workers
 EXTRA_STATE_KEY = "_extra_state"  # of what `get_extra_state` returns
+# torch.compile, activation checkpointing and FSDP put these into a state dict's names, at any depth.
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 MODULE_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_CHILD_TABLE = "_modules"
 MODULE_CONVERT_METHOD = "_apply"  # behind `to`, `float`, `cuda` and their kin

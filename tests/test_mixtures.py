@@ -16,6 +16,7 @@ import scaletrain as st
 from harness import distance, rows, weights
 from ranks import BACKENDS, ENGINES
 from scaletrain.reporting.report.page import page
+from scaletrain.reporting.report.runs import read_runs
 from toy import config, network
 
 SIZES = {"web": 13, "code": 5, "rare": 2}
@@ -429,6 +430,6 @@ def test_no_held_out_example_is_ever_trained_on(tmp_path):
 
 def test_the_report_shows_each_source(tmp_path):
     run(tmp_path, Mixed())
-    report = page([tmp_path])
+    report = page(read_runs([tmp_path]))
     for title in ("Share of web", "Passes over code", "Training loss on rare", "Validation loss on web"):
         assert f">{title}</span></figcaption>" in report

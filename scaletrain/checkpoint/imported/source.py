@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from scaletrain.pieces import Piece
+from scaletrain.torch_internals import WRAPPER_NAMES
 
 Shape = tuple[int, ...]
 
 HF_TRAINER = "HF Trainer"
 ACCELERATE = "Accelerate"
-
-# torch.compile and activation checkpointing put these into names, at any depth.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ class Source:
 
 
 def unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def whole_number(value: Any) -> int | None:
