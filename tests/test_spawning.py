@@ -101,6 +101,10 @@ def test_views_of_a_tensor_send_it_once():
     assert len(pack({"rows": list(whole)}).content) < 1.1 * whole.nbytes
 
 
+def addresses_listened_on(process):
+    return {entry.laddr for entry in process.net_connections() if entry.status == "LISTEN"}
+
+
 @pytest.mark.slow
 def test_ranks_get_torchruns_variables_and_the_callers_definitions(tmp_path, monkeypatch, capsys):
     (tmp_path / "off_path.py").write_text(
@@ -129,10 +133,11 @@ def test_ranks_get_torchruns_variables_and_the_callers_definitions(tmp_path, mon
         print(f"hello from {torch.distributed.get_rank()}")
         gathered = [None, None]
         torch.distributed.all_gather_object(gathered, (dict(os.environ), holder))  # with plain pickle
-        listening = [entry.laddr for entry in psutil.Process().parent().net_connections() if entry.status == "LISTEN"]
+        listening = addresses_listened_on(psutil.Process().parent())
         torch.distributed.destroy_process_group()
         return [variables for variables, _ in gathered], gathered[1][1].value, sys.argv, listening
 
+    earlier = addresses_listened_on(psutil.Process())  # a run of an earlier test may have left its process group
     environments, value, arguments, listening = spawn(work, 2, holder=sys.modules["off_path"].Holder())
     assert value == (55, True, torch.float64) and arguments == sys.argv
     assert sorted(capsys.readouterr().out.splitlines()) == ["hello from 0", "hello from 1"]
@@ -141,10 +146,8 @@ def test_ranks_get_torchruns_variables_and_the_callers_definitions(tmp_path, mon
         expected |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), "2")
         expected |= {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "3"}
         assert expected.items() <= variables.items() and variables["TORCHELASTIC_RUN_ID"]
-        assert ("127.0.0.1", int(variables["MASTER_PORT"])) in listening
-    assert not set(listening) & {
-        entry.laddr for entry in psutil.Process().net_connections() if entry.status == "LISTEN"
-    }
+        assert ("127.0.0.1", int(variables["MASTER_PORT"])) in listening - earlier
+    assert not (listening - earlier) & addresses_listened_on(psutil.Process())
 
 
 @pytest.mark.slow
