@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.config.files.reading import read_config
-from scaletrain.config.urls import hide_password
+from scaletrain.config.urls import password_is_hidden
 from scaletrain.errors import UsageError
 
 METRICS = "metrics.jsonl"
@@ -46,7 +46,7 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 def require_password(mirror: str) -> None:
     """Refuse a mirror's URL that was read back from a run's files, which hide its secrets."""
-    if "***" in mirror and hide_password(mirror) == mirror:
+    if password_is_hidden(mirror):
         raise UsageError(
             f"checkpoint.mirror is {mirror}, since a run's files don't keep the password. Give the whole URL again "
             "with --set checkpoint.mirror=URL, or go on without a mirror with --set checkpoint.mirror=null."

@@ -150,10 +150,14 @@ def _with_dotted_keys_nested(sources: Sequence[Any]) -> Iterator[Any]:
         dotted = [key for key in source if "." in str(key)]
         yield {key: value for key, value in source.items() if key not in dotted}
         for key in dotted:
-            value = source[key]
-            for name in reversed(str(key).split(".")):
-                value = {name: value}
-            yield value
+            yield _nested(str(key).split("."), source[key])
+
+
+def _nested(names: Sequence[str], value: Any) -> dict[str, Any]:
+    """From ["a", "b"] and 1 to {"a": {"b": 1}}."""
+    for name in reversed(names):
+        value = {name: value}
+    return value
 
 
 def _read(source: Any, origins: Origins) -> dict[str, Any]:
@@ -211,10 +215,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     names = key.strip().split(".")
     if not equals or not all(names):
         raise UsageError(f"--set {override}: write key=value, such as --set optimizer.lr=3e-4.")
-    value = _parse_value(text, key, names)
-    for name in reversed(names):
-        value = {name: value}
-    return value
+    return _nested(names, _parse_value(text, key, names))
 
 
 def _parse_value(text: str, key: str, names: list[str]) -> Any:

@@ -1,6 +1,6 @@
-"""Every config key, with its type, default and meaning. Those of an optimizer are in optimizer_sections.py.
+"""Every config key, with its type, default and meaning. optimizer_sections.py and spikes.py hold those sections'.
 
-docs/generate.py makes the manual's tables from the two files.
+docs/generate.py makes the manual's tables from the three files.
 """
 
 from __future__ import annotations

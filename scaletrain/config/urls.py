@@ -17,6 +17,11 @@ def hide_password(url: str) -> str:
     return "".join(links)
 
 
+def password_is_hidden(url: str) -> bool:
+    """Whether `url` has stars for its secrets, as one that was read back from a run's files has."""
+    return _HIDDEN in url and hide_password(url) == url
+
+
 def hide_password_in(message: str, url: str) -> str:
     """A library's `message` without the secrets of `url`. One that misreads the URL quotes them in parts."""
     secrets = []

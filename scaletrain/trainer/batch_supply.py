@@ -112,10 +112,7 @@ class BatchSupply:
     def confirm_unused(self) -> None:
         """In place of `provisional`, for a batch that is passed over."""
         self._before_trial = None
-        batch = self._unchecked
-        self._unchecked = None
-        if batch is not None:
-            self._feed.checked(batch)
+        self._wait_for_other_ranks()
 
     def confirm(self) -> None:
         """Precedes each optimizer step, after which there is no way back."""
@@ -125,14 +122,17 @@ class BatchSupply:
         self._check()
 
     def _check(self) -> None:
-        batch = self._unchecked
-        self._unchecked = None
-        if batch is None:
-            return
         try:
-            self._feed.checked(batch)
+            self._wait_for_other_ranks()
         except DataError as error:
             raise _Abandoned(error) from None
+
+    def _wait_for_other_ranks(self) -> None:
+        """For their word on the unchecked batch. Raises a DataError if one couldn't load its share."""
+        batch = self._unchecked
+        self._unchecked = None
+        if batch is not None:
+            self._feed.checked(batch)
 
 
 def _has_state_of_its_own(module: TrainModule) -> bool:

@@ -1,1 +1,1 @@
-"""Config files: JSON and YAML, the lines that their keys stand on, and the JSON Schema for editors."""
+"""Config files: JSON and YAML, and the lines that their keys stand on."""

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from scaletrain.reporting.console import human_bytes
+from scaletrain.reporting.metrics.throughput import MEASURED
 from scaletrain.reporting.report.best import RULE
 from scaletrain.reporting.report.charts import Line, chart, smoothed
 from scaletrain.reporting.report.comparison import ABSENT, compare, upright
 from scaletrain.reporting.report.runs import Run
 from scaletrain.reporting.report.titles import optimizers_among, title
+from scaletrain.spikes import guard
 from scaletrain.spikes.record import Rollback, Skip
 
 _SECTIONS = {"Throughput": ("speed/", "time/data_wait"), "Memory": ("memory/",)}
@@ -97,7 +99,7 @@ def _is_curve(name: str) -> bool:
     """Whether a metric belongs in the section on training and validation curves."""
     if name == "epoch" or "/loss_running" in name:
         return False
-    return not name.startswith(("speed/", "time/", "memory/", "total/", "spikes/"))
+    return not name.startswith((*MEASURED, "total/", guard.PREFIX))
 
 
 def _starts(runs: Sequence[Run]) -> str:

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 
 from scaletrain.config.loading import to_json
 from scaletrain.config.schema import Config
-from scaletrain.config.urls import hide_password, hide_password_in
+from scaletrain.config.urls import hide_password, hide_password_in, password_is_hidden
 from scaletrain.errors import ScaletrainError, UsageError
+from scaletrain.reporting.metrics.throughput import MEASURED
 from scaletrain.reporting.settings import flattened, without_secrets
 from scaletrain.reporting.sinks.mlflow_names import accepted_name, accepted_value
 from scaletrain.reporting.sinks.sink import Ending, Sink, numbers
@@ -24,7 +25,6 @@ _HIGHEST = "scaletrain.highest_step"  # and none after this one
 _CHANGED = "changed."  # before the key of a parameter, which can't be changed itself
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_OF_THE_MACHINE = ("speed/", "time/", "memory/")  # these differ whenever a step is repeated
 _BATCH = 1000  # metrics
 
 
@@ -158,7 +158,8 @@ class Mlflow(Sink):
         stored = self._earlier[key].get(step)
         if stored is None:
             return True
-        if key.startswith(_OF_THE_MACHINE) or (math.isnan(stored) and math.isnan(value)):
+        # The machine's figures differ whenever a step is repeated.
+        if key.startswith(MEASURED) or (math.isnan(stored) and math.isnan(value)):
             return False
         return not math.isclose(stored, value, rel_tol=1e-5)  # another layout rounds in other ways
 
@@ -184,7 +185,7 @@ def _tracking_uri(given: str | None, default: str) -> str:
     """A URI that was read back from a run's files lacks its password, which MLFLOW_TRACKING_URI may have."""
     if not given or given == hide_password(default):
         return default
-    if "***" in given and hide_password(given) == given:
+    if password_is_hidden(given):
         raise UsageError(
             f"log.mlflow.tracking_uri is {given}, since a run's files don't keep the password. Give the whole URI "
             "again with --set, or in MLFLOW_TRACKING_URI."
