@@ -35,6 +35,8 @@ class Model:
         momentum: With `follows`, the weight of its own values at each step, or a function `(step, total_steps)` that
             gives it. 0 is a copy.
         quantize: "nf4" (or "4bit") or "8bit": keep the blocks' frozen linear layers quantized. It implies `meta`.
+        tensor_plan: For `parallel.tensor`: patterns of layers' names, each with "colwise" or "rowwise". The default is
+            a transformers model's own plan.
     """
 
     build: Callable[[], nn.Module] | nn.Module
@@ -51,6 +53,7 @@ class Model:
     follows: str | None = None
     momentum: float | Callable[[int, int], float] | None = None
     quantize: str | None = None
+    tensor_plan: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Data:
             cut into micro-batches of equal numbers of tokens.
         weights: One sampling weight for each training example, as a list, array or tensor. An epoch is then
             `len(dataset)` draws, and an example of weight zero is never drawn.
+        sequence: For `parallel.context`: the keys of a micro-batch that are cut along dimension 1. `count` and `loss`
+            then see this rank's slice.
     """
 
     dataset: Any
@@ -81,6 +86,7 @@ class Data:
     per_rank: bool | None = None
     pack: bool = False
     weights: Any = None
+    sequence: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)

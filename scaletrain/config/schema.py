@@ -1,6 +1,6 @@
-"""Every config key, with its type, default and meaning. optimizer_sections.py and spikes.py hold those sections'.
+"""Every config key, with its type, default and meaning. Some sections have files of their own beside this one.
 
-docs/generate.py makes the manual's tables from the three files.
+docs/generate.py makes the manual's tables from them.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from scaletrain.config.files.origins import Origins
 from scaletrain.config.optimizer_sections import GroupConfig as GroupConfig
 from scaletrain.config.optimizer_sections import OptimizerConfig as OptimizerConfig
 from scaletrain.config.optimizer_sections import ScheduleConfig as ScheduleConfig
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.sections import (
     Amount,
     Direction,
@@ -351,6 +352,8 @@ class Config(Section):
     """Hold out this share of `train`, or from 1 up this many examples, as `val`. The seed picks them."""
     backend: BackendConfig = BackendConfig()
     """A name, or [an object](#backend)."""
+    parallel: ParallelConfig = ParallelConfig()
+    """[Context and tensor parallelism](#parallel), for sequences and layers that one device can't take."""
     precision: Annotated[Precision, spelled(*get_args(Precision))] = "fp32"
     """`fp32`, `bf16`, `fp16`, or `auto`: bf16 where the device has it natively, else fp16 on a GPU, else fp32."""
     activation_checkpointing: bool | Positive = False

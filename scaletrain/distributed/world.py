@@ -75,6 +75,8 @@ class World:
         self.size: int = state.num_processes
         self._check_size(launched)
         self.mesh = Mesh(self.rank, self.size)
+        self.context_group: Any = None  # the process groups along those axes, where the mesh has them
+        self.tensor_group: Any = None
         if cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
         else:
@@ -120,6 +122,28 @@ class World:
                     "rank for each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
                 )
             first_rank_on[member.device] = rank
+
+    def divide(self, context: int, tensor: int) -> None:
+        """Give the mesh its context and tensor axes. Every rank must call this alike, before any data is dealt."""
+        mesh = self.mesh.divided(context, tensor)
+        for ranks in mesh.tensor_groups():
+            hosts = sorted({self.members[rank].host for rank in ranks})
+            if len(hosts) > 1:
+                raise UsageError(
+                    f"parallel.tensor: ranks {ranks[0]} to {ranks[-1]} would exchange every layer's activations "
+                    f"between the nodes {', '.join(hosts)}. Set a size that divides the ranks of each node, and start "
+                    "neighbouring ranks on one node."
+                )
+        self.mesh = mesh
+        if context > 1:
+            self.context_group = self._own_group(mesh.context_groups())
+        if tensor > 1:
+            self.tensor_group = self._own_group(mesh.tensor_groups())
+
+    def _own_group(self, lines: list[list[int]]) -> Any:
+        key = ("lines", *map(tuple, lines))
+        own, _ = self.shared(key, partial(dist.new_subgroups_by_enumeration, lines))
+        return own
 
     @property
     def is_main(self) -> bool:

@@ -38,6 +38,7 @@ def supervised(config: Config, reports: bool = True) -> Iterator[tuple[World, Wa
         with on_failure, config._origins.located():
             torch_internals.check()
             require_same_setup(config, world)
+            world.divide(config.parallel.context, config.parallel.tensor)
             cleanup.enter_context(kernel_settings(config.tf32, config.cudnn_benchmark, config.deterministic))
             if world.device.type == "cuda":
                 release_memory()  # what an earlier run's exception has kept alive
