@@ -19,6 +19,7 @@ class MicroBatch:
     content: Any = None
     draws: list[int] | None = None  # as in a GlobalBatch
     source: str | None = None  # the one source of a mixture that it holds
+    share: float = 1.0  # of its sequences' positions, where `content` is a context rank's slice
 
     @property
     def keys(self) -> list[int]:
@@ -40,6 +41,11 @@ class MicroBatch:
         if self.filler:
             return 0
         return len(self.indices)
+
+    @property
+    def weight(self) -> float:
+        """What a mean over its examples counts for. The slices of a micro-batch divide its `size` between them."""
+        return self.size * self.share
 
 
 # What one rank gets in one round: a micro-batch's number, which is past the end if none is left for that rank, and the

@@ -252,5 +252,8 @@ class IndexedFeed(Feed):
     def _announced(self, batch: LocalBatch) -> LocalBatch:
         """Tells the other ranks how the loading went, without waiting for them."""
         batch = self._with_stand_ins(batch)
-        loaded = sum(len(micro.indices) for micro in batch.micro_batches if not micro.filler)
-        return replace(batch, tally=self.loading.world.start_sum([loaded, len(batch.faults) + is_incomplete(batch)]))
+        world = self.loading.world
+        loaded = 0
+        if world.per_group.speaks:
+            loaded = sum(micro.size for micro in batch.micro_batches)
+        return replace(batch, tally=world.start_sum([loaded, len(batch.faults) + is_incomplete(batch)]))

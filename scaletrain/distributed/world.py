@@ -25,6 +25,7 @@ from scaletrain.distributed.host import raise_open_file_limit
 from scaletrain.distributed.joining import join
 from scaletrain.distributed.mesh import Mesh
 from scaletrain.distributed.messages import Channel, Message, MessagePart, Passenger, attempt, unpack
+from scaletrain.distributed.once import Once
 from scaletrain.distributed.process import lasting
 from scaletrain.errors import UsageError
 from scaletrain.torch_internals import default_store, foreach_copy_
@@ -144,6 +145,16 @@ class World:
         key = ("lines", *map(tuple, lines))
         own, _ = self.shared(key, partial(dist.new_subgroups_by_enumeration, lines))
         return own
+
+    @property
+    def per_group(self) -> Once:
+        """For what belongs to whole examples, such as their number. The ranks of a group have the same."""
+        return Once(self, self.mesh.group_size)
+
+    @property
+    def per_loss(self) -> Once:
+        """For what belongs to a slice of the sequences, such as a count or a loss. A tensor group has the same."""
+        return Once(self, self.mesh.tensor_size)
 
     @property
     def is_main(self) -> bool:

@@ -99,7 +99,7 @@ class Counting:
         numbers = [_number_or(0.0, count) for count in own]
         by_term = sum(isinstance(count, dict) for count in own)
         plain = sum(not micro.filler for micro in batch.micro_batches) - by_term
-        message = self._world.start_sum([sum(numbers), ahead, by_term, plain])
+        message = self._world.per_loss.start_sum([sum(numbers), ahead, by_term, plain])
         if plain and not by_term:
             return Count(numbers, _Totals(message), forecast)
 
@@ -114,7 +114,7 @@ class Counting:
 
     def _count_examples(self, batch: LocalBatch) -> Count:
         """Unless bad examples may be left out, a step either has all of its own or is taken back."""
-        own = [float(micro.size) for micro in batch.micro_batches]
+        own = [micro.weight for micro in batch.micro_batches]
         planned = len(batch.whole.indices)
         loaded = batch.tally or Message([planned, math.nan])
         if self._skips_examples:

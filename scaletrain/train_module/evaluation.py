@@ -107,7 +107,7 @@ class SetEvaluation(Evaluation):
             log.warning("step %d: the count of the set %r is zero, so it has no mean.", self.step, data)
         self.recorded |= results
         if self._inputs.feeds[data].sources:
-            totals = summed(self._world.all_gather(totals_of(by_source)))
+            totals = summed(self._world.per_loss.all_gather(totals_of(by_source)))
             self.recorded |= {f"{data}/{name}/{source}": loss_of(totals[source]) for source in sorted(totals)}
         return results.get(f"{data}/{name}", math.nan)
 
@@ -123,7 +123,7 @@ class SetEvaluation(Evaluation):
             if micro.filler:
                 return
             records.append(Record.of(loss, ctx))
-            sizes.append(micro.size)
+            sizes.append(micro.weight)
             sources.append(micro.source)
             if with_context:
                 counts.append(call_count(count, micro, ctx))
@@ -132,7 +132,7 @@ class SetEvaluation(Evaluation):
 
         self._visit(data, add)
         numbers = [one for one in counts if not isinstance(one, dict)]
-        by_term, plain, examples = self._world.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
+        by_term, plain, examples = self._world.per_loss.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
         if by_term and plain:
             raise mixed_counts()
         weights = numbers

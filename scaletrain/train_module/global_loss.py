@@ -37,6 +37,8 @@ class GlobalLoss:
 
     def _start_sum(self) -> torch.Tensor:
         total = self._means.total_on("loss", self._world.device)
+        if not self._world.per_loss.speaks:
+            total.zero_()
         if self._world.size > 1:
             self._work = dist.all_reduce(total, async_op=True)
         return total

@@ -70,13 +70,13 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     if micro.filler:
         return 0.0
     if function is None:
-        return len(micro.indices)
+        return micro.weight
     if ctx is None:
         count = function(micro.content)
     else:
         count = function(micro.content, ctx)
     if count is None:
-        return len(micro.indices)
+        return micro.weight
     if isinstance(count, Mapping):
         return {term: _number(value, function, f" for the term {term!r}") for term, value in count.items()}
     return _number(count, function)

@@ -97,12 +97,12 @@ class Passes:
             self._module.backend.runner.accumulate(names, micro_pass)
 
     def excess(self, count: Count) -> float:
-        """What the reduced gradient is too large by, beside the loss scale. Engines average over the ranks."""
-        return count.total() / count.divisor() / self._module.world.mesh.data_size
+        """What the reduced gradient is too large by, beside the loss scale. Engines average over the losses."""
+        return count.total() / count.divisor() / self._module.world.mesh.loss_size
 
     def end_forwards(self) -> None:
         """Follows an update's forward of each micro-batch."""
-        self._module.buffers.end_forwards(batch_is_cut=len(self._caches) * self._module.world.mesh.data_size > 1)
+        self._module.buffers.end_forwards(batch_is_cut=len(self._caches) * self._module.world.mesh.loss_size > 1)
 
     def without_gradients(self, visit: Callable[[int], None], whole_weights: bool) -> None:
         """Call `visit` with each slot. Every rank must call this."""

@@ -103,7 +103,7 @@ class TrainStep(Step):
         self._inferences_made += 1
         for values, micro in zip(logged, self._batch.micro_batches, strict=True):
             if micro.size:
-                self._inferred.add(values, micro.size)
+                self._inferred.add(values, micro.weight)
         prefix = _INFER
         while prefix in self.optimizers:
             prefix += "_logged"

@@ -45,7 +45,7 @@ class TermCounts:
     def summed(cls, counts: Sequence[float | dict[str, float]], world: World) -> "TermCounts":
         """Every rank must call this. A filler's count is a number, which stands for no term."""
         own = [count if isinstance(count, dict) else {} for count in counts]
-        return cls(own, _summed(world.all_gather(_summed(own))), world.device)
+        return cls(own, _summed(world.per_loss.all_gather(_summed(own))), world.device)
 
     def any_is_zero(self) -> bool:
         return not all(self.totals.values())

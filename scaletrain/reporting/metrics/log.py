@@ -109,7 +109,7 @@ class MetricsLog:
         means = self._means.pop(optimizer, None)
         if means is None:
             return None
-        return self._world.sum([means.total("loss")])[0]
+        return self._world.per_loss.sum([means.total("loss")])[0]
 
     def write(self, step: int, steps_left: int | None) -> dict[str, float | None]:
         """Every rank must call this."""
@@ -145,8 +145,9 @@ class MetricsLog:
         if measure:  # last, since the above waits for the device
             machine = self.throughput.read(steps_left) | memory_in_use(self._world.device)
         everyone = self._world.gather_on_main(_Share(totals, losses, sources, machine))
-        self._losses.add([share.losses for share in everyone])
-        self._sources.add([share.sources for share in everyone])
+        per_loss = self._world.per_loss.pick(everyone)
+        self._losses.add([share.losses for share in per_loss])
+        self._sources.add([share.sources for share in per_loss])
         return everyone
 
     def _row(self, everyone: Sequence[_Share]) -> tuple[dict[str, Figures], Figures, Figures]:
@@ -161,10 +162,11 @@ class MetricsLog:
 
     def _updates(self, everyone: Sequence[_Share]) -> dict[str, Figures]:
         """By optimizer, the figures of its update since the last row."""
+        per_loss = self._world.per_loss.pick(everyone)
         updates = {}
         for optimizer in self._means:
             facts = self._facts[optimizer] | self._sources.of(optimizer)
-            logged = combine([{optimizer: share.totals[optimizer]} for share in everyone])
+            logged = combine([{optimizer: share.totals[optimizer]} for share in per_loss])
             taken = [f"{optimizer}/{name}" for name in (RUNNING, EPOCH, *facts)]
             ours = {f"{optimizer}/{name}": value for name, value in (self._losses.of(optimizer) | facts).items()}
             updates[optimizer] = self._names.rename_taken(taken, logged) | ours

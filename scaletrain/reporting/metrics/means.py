@@ -72,5 +72,5 @@ def _mean(shares: Sequence[tuple[float, float]]) -> float:
 
 def reduce_means(own: Mapping[str, Totals], world: World) -> dict[str, float]:
     """`combine` over all ranks' totals, on every rank."""
-    everyone = world.gather_on_main(own)
+    everyone = world.per_loss.gather_on_main(own)
     return world.on_main(lambda: combine(everyone))
