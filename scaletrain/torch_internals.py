@@ -147,6 +147,13 @@ def forward_pre_hook_table(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def scratch_tables(module: nn.Module, hook_in_place_of: Callable[[Any], Any]) -> dict[str, Any]:
+    """Entries for `vars(module)`, for a trial: copies of its buffers, and other forward hooks."""
+    buffers = {key: buffer.clone() for key, buffer in module._buffers.items() if buffer is not None}
+    hooks = {number: hook_in_place_of(hook) for number, hook in module._forward_hooks.items()}
+    return {"_buffers": module._buffers | buffers, "_forward_hooks": hooks}
+
+
 def non_persistent_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

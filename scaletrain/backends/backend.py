@@ -18,6 +18,7 @@ from scaletrain.backends.hints import with_hints
 from scaletrain.backends.parts import OptimizerPlan, Part, Setting
 from scaletrain.backends.runner import MicroPass, Runner
 from scaletrain.backends.selection import create_engine, create_frozen_engine
+from scaletrain.backends.tensor.models import SplitModels
 from scaletrain.backends.whole_gradients import WholeGradients, refusing_backward, whole_norms
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
@@ -59,6 +60,7 @@ class Backend:
         gather_once: bool,
         branching: bool,
         synced: SyncedLayers,
+        split: SplitModels,
         cleanup: ExitStack,
     ) -> None:
         advice = (
@@ -82,7 +84,7 @@ class Backend:
         paths = None
         if branching and world.size > 1 and BACKENDS[config.name].engine != "ddp":  # DDP takes any path as it is
             paths = Paths(world, self._lockstep, gather_once, cleanup)
-        setting = Setting(config, world, dtype, accumulates, gather_once, paths, self._lockstep, cleanup)
+        setting = Setting(config, world, dtype, accumulates, gather_once, paths, self._lockstep, split, cleanup)
         built: dict[str, Any] = {}  # the parameters' hooks, before an engine replaces the parameters
         for part in parts:
             built |= {name: gradient_hook_tables(parameter) for name, parameter in part.parameters().items()}

@@ -45,6 +45,7 @@ class Engine(ABC):
     needs_leaves = False  # whether `before_backward` looks at the graph
     communicates_in_backward = True  # in the present micro-batch
     shards_gradients = True  # whether a rank holds only its own pieces of the reduced gradient
+    sliced: Collection[str] = ()  # the parameters of which the forward uses only this rank's slice
 
     def __init__(self, part: Part, plan: OptimizerPlan, setting: Setting) -> None:
         self.part = part
@@ -160,6 +161,10 @@ class Engine(ABC):
         """The whole tensor that the forward uses, if this rank has it now. For `needs_gradient` it may gather."""
         return self.parameters[name]
 
+    def is_live(self, name: str, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is the whole tensor that the forward uses."""
+        return self.live_parameter(name, needs_gradient=False) is tensor
+
     def takes_write_in_loss(self, name: str) -> bool:
         """Whether the rest of this micro-batch would see an `overwrite`."""
         return False
@@ -169,7 +174,8 @@ class Engine(ABC):
         value = self.values[name]
         whole = torch.zeros(math.prod(value.shape), dtype=piece.dtype, device=self.world.device)
         if not value.replica:
-            whole[value.start : value.start + piece.numel()] = piece.detach().reshape(-1)
+            place = value.within(whole[value.start : value.stop])
+            place.copy_(piece.detach().reshape(place.shape))
         if self.world.size > 1:
             dist.all_reduce(whole.view(torch.uint8))  # as bytes, which keeps every bit of any dtype
         return whole.view(value.shape).clone()

@@ -9,6 +9,7 @@ from torch import nn
 
 from scaletrain.backends.branching.paths import Paths
 from scaletrain.backends.optimizers.plan import OptimizerPlan
+from scaletrain.backends.tensor.models import SplitModels
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.lockstep import Lockstep
 from scaletrain.distributed.world import World
@@ -47,4 +48,5 @@ class Setting:
     gather_once: bool  # sharded weights stay gathered between them
     paths: Paths | None  # orders the engines' collectives, if the ranks may take different paths
     lockstep: Lockstep
+    split: SplitModels  # the layers that tensor parallelism splits
     cleanup: ExitStack  # unwinds when the run ends

@@ -52,6 +52,7 @@ class Runner:
         self._world = setting.world
         self._lockstep = setting.lockstep
         self._paths = setting.paths
+        self._split = setting.split
         self._gather_once = setting.gather_once
         self._frozen_meanwhile: list[torch.Tensor] = []
 
@@ -107,7 +108,7 @@ class Runner:
         self.stuck_in_backward = any(engine.communicates_in_backward for engine in self._all)
         if self._paths:
             self._paths.start_backward(loss, leaves)
-        with self._access.backward():
+        with self._access.backward(), self._split.backward():
             loss.backward()
         if self._paths:
             self._paths.finish_backward(last)

@@ -38,6 +38,9 @@ class Checkpoint:
         staged = []
         for piece in pieces:
             view = piece.view.detach()
+            if piece.columns:  # whole rows are read, so one tensor at a time
+                view.copy_(piece.pick(self.read_range(piece.key, piece.start, piece.stop)))
+                continue
             target = view
             if not view.is_contiguous():  # channels_last, say: files are in row-major order
                 target = torch.empty(view.shape, dtype=view.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from scaletrain.checkpoint.columns import ColumnTrade
 from scaletrain.checkpoint.folder.retention import Retention
 from scaletrain.checkpoint.folder.store import Store
 from scaletrain.checkpoint.manifest import Progress
@@ -110,8 +111,10 @@ class Saver:
         started = time.monotonic()
         outcome: Receipt | ScaletrainError | None = self._attempt(action, self.staging.finish_copy)
         partial = self._store.folder / self._channel.on_main(begin)
+        trade = ColumnTrade(share, self._channel, world.rank)
         if outcome is None:
-            outcome = self._attempt(action, lambda: write_share(partial, world.rank, share, counters))
+            outcome = self._attempt(action, lambda: write_share(partial, world.rank, share, counters, trade.read))
+        trade.finish()
         outcomes = self._channel.gather_on_main(outcome)
         self.latest = self._store.folder / self._channel.on_main(commit)
         self.seconds = time.monotonic() - started

@@ -1,7 +1,7 @@
 """Messages between the ranks' hosts that don't hold up a step."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -59,7 +59,7 @@ class Passenger(Message):
 
 
 class Channel:
-    """Exchanges with rank 0, in tagged messages.
+    """Exchanges between the ranks' hosts, in tagged messages.
 
     Collectives from two threads would need a group each, but each thread can have a tag on the same group.
     """
@@ -84,6 +84,12 @@ class Channel:
         outcome = attempt(action)
         self._send(outcome, range(1, self._size))
         return unpack(outcome)
+
+    def swap(self, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]) -> None:
+        """Send and fill contiguous host tensors, each by the rank at the other end."""
+        transfers = [dist.irecv(tensor, rank, self._group, self._tag) for rank, tensor in incoming.items()]
+        transfers += [dist.isend(tensor, rank, self._group, self._tag) for rank, tensor in outgoing.items()]
+        _wait(transfers)
 
     def _send(self, value: Any, ranks: Sequence[int]) -> None:
         if not ranks:

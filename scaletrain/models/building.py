@@ -11,6 +11,8 @@ from torch import nn
 from scaletrain.backends import Backend
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.backends.parts import Part
+from scaletrain.backends.tensor.models import SplitModels
+from scaletrain.backends.tensor.plan import check_backend, plan_models
 from scaletrain.checkpoint.imported.matching import Matcher
 from scaletrain.checkpoint.weights.loading import Put, put_whole
 from scaletrain.config.loading import by_name
@@ -84,6 +86,7 @@ class Models:
         imported: Matcher | None = None,
     ) -> None:
         self._config = config
+        check_backend(config.parallel.tensor, config.backend.name)
         self.specs = _specs(task)
         check_following(self.specs)
         check_quantizing(self.specs)
@@ -124,6 +127,7 @@ class Models:
             for name, module in self.trained.items()
         }
 
+        self._tensor_plans = plan_models(self.specs, self.modules, self.quantized, config.parallel.tensor)
         checks.check_parts(self.parts)
         checks.check_blocks(config, self.modules, self.blocks)
         checks.warn_of_stray_parameters(task, self.modules)
@@ -263,7 +267,9 @@ class Models:
         for name in self.modules:
             self._broadcast_and_move(name, world, moved_by_engines)
 
+        self.split = SplitModels(self._tensor_plans, self.modules, self.blocks, world, cleanup)
         with temporary_forwards(self.modules.values(), cleanup):
+            self.split.wrap_layers()
             synced.wrap_forwards()
             for name, module in self.modules.items():
                 self._wrap_forwards(module, self.blocks[name], world.device)
@@ -293,6 +299,7 @@ class Models:
     def _wrap_forwards(self, module: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
         if self._compiler:
             self._compiler.compile_model(module, blocks)
+        self.split.wrap_regions(module)
         if self._config.activation_checkpointing:
             turn_off_attention_cache(module)
             stride = int(self._config.activation_checkpointing)  # True means every block
@@ -302,6 +309,7 @@ class Models:
             offload = ActivationOffload(device)
             for block in blocks:
                 offload.apply_to(block)
+        self.split.watch_inputs(module)
         if self._compiler:
             self._compiler.fence_off(module, blocks)
 

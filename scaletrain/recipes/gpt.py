@@ -11,6 +11,14 @@ from torch import nn
 
 import scaletrain as st
 
+# For `parallel.tensor`. A slice of the fused qkv holds no whole heads, so attention itself runs unsplit.
+TENSOR_PLAN = {
+    "blocks.*.qkv": "colwise_gather_output",
+    "blocks.*.attention_out": "rowwise_split_input",
+    "blocks.*.mlp_in": "colwise",
+    "blocks.*.mlp_out": "rowwise",
+}
+
 
 class Block(nn.Module):
     """A pre-norm transformer block: causal self-attention, then an MLP."""
@@ -98,7 +106,7 @@ class GPT(st.Task):
         self.build = lambda: Transformer(layers, heads, width, context, dropout)
 
     def models(self) -> dict[str, st.Model]:
-        return {"gpt": st.Model(self.build, blocks=[Block])}
+        return {"gpt": st.Model(self.build, blocks=[Block], tensor_plan=TENSOR_PLAN)}
 
     def data(self) -> dict[str, st.Data]:
         if self.text is None:

@@ -81,6 +81,7 @@ class TrainModule:
             config.gather_once,
             self.models.branching,
             self._synced,
+            self.models.split,
             cleanup,
         )
         self.models.fill(self.backend, world, first_seed)

@@ -174,7 +174,7 @@ class Lender:
                 return False
             if self._is_stand_in(value):
                 engine, name = self._homes[id(value)]
-                if engine.live_parameter(name, needs_gradient=False) is not value:
+                if not engine.is_live(name, value):
                     return False
         return True
 
@@ -194,6 +194,11 @@ class Lender:
             if not self._is_stand_in(value):
                 return value
             engine, name = self._homes[id(value)]
+            if function is torch.autograd.grad and name in engine.sliced:
+                raise UsageError(
+                    f"The task asks torch.autograd.grad for the gradient of {name}, of which parallel.tensor leaves "
+                    "each rank a slice. Leave that layer out of the model's tensor_plan."
+                )
             is_first_argument = bool(args) and value is args[0]
             if operation in _SIZES:
                 self.needed_in_backward = True

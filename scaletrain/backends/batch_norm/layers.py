@@ -68,7 +68,10 @@ class SyncedLayers:
         """Every rank must call this."""
         self._lockstep = lockstep
         # DDP's buckets fill at other moments on a rank that leaves a parameter unused, so the two can't share a group.
-        self._group = self._world.shared("batch norm", dist.new_group)
+        mesh = self._world.mesh
+        lines = [list(range(first, mesh.ranks, mesh.tensor_size)) for first in range(mesh.tensor_size)]
+        create = partial(dist.new_subgroups_by_enumeration, lines)  # a tensor group's examples must count once
+        self._group, _ = self._world.shared(("batch norm", mesh.tensor_size), create)
 
     def announce(self, event: str) -> None:
         """The check runs even in a pass with whole weights, in which the ranks may otherwise differ."""

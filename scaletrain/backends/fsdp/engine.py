@@ -5,6 +5,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch import nn
 from scaletrain import torch_internals
 from scaletrain.backends.engine import Engine
 from scaletrain.backends.fsdp.exchange import exchange
-from scaletrain.backends.fsdp.sharding import mesh_for, shard_piece, sharder
+from scaletrain.backends.fsdp.sharding import device_mesh, mesh_for, shard_piece, sharder
+from scaletrain.backends.fsdp.slices import Slices
 from scaletrain.backends.fsdp.units import untied, untied_layers
 from scaletrain.backends.fsdp.vocabulary import VocabularyGroups
 from scaletrain.backends.gradients import local_norm
@@ -35,7 +37,8 @@ class FsdpEngine(Engine):
         super().__init__(part, plan, setting)
         torch_internals.check()  # it can look at FSDP only once that is imported
         self.world.require_process_group()
-        self._mesh = mesh_for(setting)
+        # What isn't cut into slices is sharded over the tensor axis too.
+        self._mesh = replace(mesh_for(setting), tensor_size=1)
         self._has_replicas = self._mesh.replicate_size > 1
         self.title = "FSDP2"
         if self._has_replicas:
@@ -53,12 +56,16 @@ class FsdpEngine(Engine):
         # The task may have kept the parameters that FSDP is about to replace.
         self._originals = {name: weakref.ref(parameter) for name, parameter in self._to_shard().items()}
         keep_recurrent_weights_in_place(part)
+        self._slices = Slices(part, self._blocks, self._to_shard(), setting)
+        self.sliced = self._slices.dims
+        self.parameters = part.parameters()
         self._shard()
         # FSDP settles its shards and dtypes at the first forward, and must see the parameters trainable then.
         with torch.no_grad():
             self._shell(self._note_root)
         for unit in self._units:
             unit.reshard()
+        self._note_slices()
 
         self.parameters = part.parameters()
         self.values = {name: self._piece(name) for name in self.parameters}
@@ -90,7 +97,8 @@ class FsdpEngine(Engine):
         if self.half_weights:
             match_norm_inputs(self._shell, self.world.device)
         kept_whole = {self.parameters[name] for name in self._whole}
-        shard = sharder(self.setting, self._mesh, self.half_weights, self.offloaded, kept_whole)
+        shard = sharder(self.setting, self.half_weights, self.offloaded, kept_whole)
+        shard = partial(shard, mesh=device_mesh(self._mesh, self.world))
         names = {id(parameter): name for name, parameter in self._to_shard().items()}
         self._in_root = set(self.parameters)
         self._block_of: dict[str, Any] = {}
@@ -100,7 +108,10 @@ class FsdpEngine(Engine):
             self._in_root -= in_block
             self._block_of |= dict.fromkeys(in_block, block)
             self._in_block[block] = in_block
-            self._shard_block(block, partial(shard, reshard_after_forward=self._reshards_after_forward))
+            shard_block = partial(shard, reshard_after_forward=self._reshards_after_forward)
+            if block in self._slices.blocks:
+                shard_block = partial(shard_block, mesh=device_mesh(self._slices.mesh, self.world))
+            self._shard_block(block, shard_block)
         self._vocabulary.shard(shard)
         shard(self._shell, reshard_after_forward=False)
 
@@ -111,9 +122,19 @@ class FsdpEngine(Engine):
         self._vocabulary.gather()
         self._note_gathered(self._in_root)
 
+    def _note_slices(self) -> None:
+        """FSDP creates a block's gathered parameters at its first all-gather, but slices are lent from the start."""
+        for block in self._slices.blocks:
+            block.unshard()
+            self._note_gathered(self._in_block[block])
+            block.reshard()
+        self._slices.hand_over(self._gathered)
+
     def _piece(self, name: str) -> Piece:
         if name in self._whole:
             return self._whole_piece(name)
+        if self._block_of.get(name) in self._slices.blocks:
+            return self._slices.piece(name, self.parameters[name], self.shapes[name])
         return shard_piece(name, self.parameters[name], self.shapes[name], self._mesh)
 
     def _passing_flags_on(self, call: Callable[[], Any]) -> Any:
@@ -158,6 +179,7 @@ class FsdpEngine(Engine):
                 tensor.grad = local_shard(gradient).view(-1)
                 if not self.values[name].replica:
                     shards.append(tensor.grad)
+        self._slices.finish_gradients(self._tensors)
         whole = [self.parameters[name].grad for name in self._whole if self.parameters[name].grad is not None]
         used = torch.tensor([name in self._used for name in self._optional], dtype=torch.float32, device="cpu")
         used = used.to(device, non_blocking=True)
@@ -211,6 +233,8 @@ class FsdpEngine(Engine):
     def stand_ins(self) -> Iterable[tuple[str, torch.Tensor]]:
         for name, reference in self._originals.items():
             yield name, self.parameters[name]
+            if name in self.sliced:
+                yield name, self._gathered[name]
             original = reference()
             if original is not None:
                 yield name, original
@@ -219,6 +243,16 @@ class FsdpEngine(Engine):
         block = self._block_of.get(name)
         if needs_gradient and block is not None:
             self._hold(block)
+        present = self._present(name)
+        if present is not None and name in self.sliced:
+            return self._slices.join(name, present)
+        return present
+
+    def is_live(self, name: str, tensor: torch.Tensor) -> bool:
+        return name not in self.sliced and self._present(name) is tensor
+
+    def _present(self, name: str) -> torch.Tensor | None:
+        """The gathered parameter, if its module holds it now."""
         module, key = self.part.homes[name]
         if key not in parameter_table(module):
             raise self.replaced(name)
@@ -228,7 +262,7 @@ class FsdpEngine(Engine):
         return present
 
     def takes_write_in_loss(self, name: str) -> bool:
-        return self.live_parameter(name, needs_gradient=False) is None
+        return self._present(name) is None
 
     @abstractmethod
     def _hold(self, block: Any) -> None:

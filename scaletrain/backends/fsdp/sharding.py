@@ -27,9 +27,7 @@ def mesh_for(setting: Setting) -> Mesh:
     return world.mesh
 
 
-def sharder(
-    setting: Setting, mesh: Mesh, half_weights: bool, offloaded: bool, kept_whole: set[nn.Parameter]
-) -> Callable[..., Any]:
+def sharder(setting: Setting, half_weights: bool, offloaded: bool, kept_whole: set[nn.Parameter]) -> Callable[..., Any]:
     """`fully_shard`, with the arguments that all units of an engine have in common."""
     precision = MixedPrecisionPolicy()
     if half_weights:
@@ -39,18 +37,24 @@ def sharder(
         offload = CPUOffloadPolicy(pins_memory(setting.world.device))
     return partial(
         fully_shard,
-        mesh=_device_mesh(mesh, setting.world),
         mp_policy=precision,
         offload_policy=offload,
         ignored_params=kept_whole,
     )
 
 
-def _device_mesh(mesh: Mesh, world: World) -> DeviceMesh:
+def device_mesh(mesh: Mesh, world: World) -> DeviceMesh:
+    """The ranks among which FSDP shards. With a tensor axis, they are those that run the same slice as this one."""
     axes = mesh.parameter_axes()
+    names = tuple(axes)
+    if mesh.tensor_size > 1:
+        axes["tensor"] = mesh.tensor_size
     shape = tuple(axes.values())
     create = partial(init_device_mesh, world.device.type, shape, mesh_dim_names=tuple(axes))
-    return world.shared(("mesh", shape), create)
+    all_ranks = world.shared(("mesh", *axes.items()), create)
+    if mesh.tensor_size > 1:
+        return all_ranks[names]
+    return all_ranks
 
 
 def shard_piece(name: str, sharded: torch.Tensor, shape: tuple[int, ...], mesh: Mesh) -> Piece:

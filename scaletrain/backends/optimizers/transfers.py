@@ -2,15 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from scaletrain.distributed.world import World
-from scaletrain.pieces import Piece
+from scaletrain.pieces import Columns, Piece
 
 Tensors = Mapping[str, torch.Tensor]  # by parameter name, in the same order on every rank
 Parcels = dict[int, list[torch.Tensor]]  # by the rank at the other end
+
+
+class _Place(NamedTuple):
+    """Where a rank's piece lies in its tensor."""
+
+    start: int
+    stop: int
+    columns: Columns | None
+    replica: int
+
+    @classmethod
+    def of(cls, piece: Piece) -> "_Place":
+        return cls(piece.start, piece.stop, piece.columns, piece.replica)
+
+    def view_in(self, whole: torch.Tensor) -> torch.Tensor:
+        held = whole.reshape(-1)[self.start : self.stop]
+        if self.columns:
+            return self.columns.of(held)
+        return held
 
 
 class Transfers:
@@ -22,22 +42,22 @@ class Transfers:
     def __init__(self, values: Mapping[str, Piece], owners: Mapping[str, int], world: World) -> None:
         self._owners = owners
         self._world = world
-        own_places = [(values[name].start, values[name].view.numel(), values[name].replica) for name in owners]
+        own_places = [_Place.of(values[name]) for name in owners]
         places_by_rank = world.all_gather(own_places)
         self._sent: set[str] = set()  # the tensors whose owners take this rank's piece
-        self._holders: dict[str, dict[int, slice]] = defaultdict(dict)  # of each tensor owned here: who has which range
-        self._sources: dict[str, dict[int, slice]] = defaultdict(dict)  # those of them in this rank's replica
+        self._holders: dict[str, dict[int, _Place]] = defaultdict(dict)  # of each tensor owned here: who has what
+        self._sources: dict[str, dict[int, _Place]] = defaultdict(dict)  # those of them in this rank's replica
         for number, (name, owner) in enumerate(owners.items()):
-            _, _, owners_replica = places_by_rank[owner][number]
+            owners_replica = places_by_rank[owner][number].replica
             if values[name].replica == owners_replica:
                 self._sent.add(name)
             if owner != world.rank:
                 continue
             for rank, places in enumerate(places_by_rank):
-                start, length, replica = places[number]
-                self._holders[name][rank] = slice(start, start + length)
-                if replica == owners_replica:
-                    self._sources[name][rank] = slice(start, start + length)
+                place = places[number]
+                self._holders[name][rank] = place
+                if place.replica == owners_replica:
+                    self._sources[name][rank] = place
 
     def gather(self, pieces: Tensors, wholes: Tensors) -> None:
         """Fill the `wholes`."""
@@ -67,20 +87,19 @@ class Transfers:
         return parcels
 
 
-def _by_range(wholes: Tensors, ranges: Mapping[str, Mapping[int, slice]]) -> Parcels:
+def _by_range(wholes: Tensors, ranges: Mapping[str, Mapping[int, _Place]]) -> Parcels:
     parcels: Parcels = defaultdict(list)
     for name, whole in wholes.items():
-        flat = whole.reshape(-1)
         for rank, held in ranges[name].items():
             if held.start < held.stop:
-                parcels[rank].append(flat[held])
+                parcels[rank].append(held.view_in(whole))
     return parcels
 
 
 def _exchange(outgoing: Parcels, incoming: Parcels, world: World) -> None:
-    """An all-to-all of flat tensors, with one message for each pair of ranks that have anything to say."""
+    """An all-to-all of tensors, with one message for each pair of ranks that have anything to say."""
     for source, target in zip(outgoing.pop(world.rank, []), incoming.pop(world.rank, []), strict=True):
-        target.copy_(source)
+        target.copy_(source.reshape(target.shape))
 
     operations = []
     packed: dict[tuple[int, ...], torch.Tensor] = {}  # replicas are sent the same message
@@ -101,12 +120,13 @@ def _exchange(outgoing: Parcels, incoming: Parcels, world: World) -> None:
     for rank, tensors in incoming.items():
         parts = received[rank].split([tensor.nbytes for tensor in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
-            tensor.view(torch.uint8).copy_(part)
+            raw = tensor.view(torch.uint8)
+            raw.copy_(part.view(raw.shape))
 
 
 def _pack(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """As bytes, so that dtypes may mix. Offloaded tensors travel through the device, as NCCL needs."""
-    parts = [tensor.view(torch.uint8) for tensor in tensors]
+    parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
     if len(parts) == 1:
         return parts[0].to(device)
     return torch.cat(parts).to(device)

@@ -92,7 +92,7 @@ class WholeTensors:
 
     def state_piece(self, name: str) -> Piece:
         """The range of a tensor that its owner's state is for. Its view tells only the shape and the device."""
-        piece = replace(self._values[name], start=0, replica=0, replicas=1)
+        piece = replace(self._values[name], start=0, replica=0, replicas=1, columns=None)
         if name in self._replicated:
             return piece
         blank = torch.zeros((), dtype=piece.view.dtype, device=self._device)

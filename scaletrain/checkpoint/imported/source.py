@@ -35,7 +35,7 @@ class Stored:
 
     def range_of(self, piece: Piece) -> torch.Tensor:
         """Read the elements that correspond to `piece`, in its shape."""
-        return self.read_range(piece.start, piece.start + piece.view.numel()).view(piece.view.shape)
+        return piece.pick(self.read_range(piece.start, piece.stop))
 
 
 @dataclass(frozen=True)

@@ -144,8 +144,8 @@ class LeftOut:
             if list(piece.shape) != self._origins[key].shape:
                 written.append(key)
                 continue
-            held = piece.view.detach().cpu().reshape(-1)
-            stored = reader.read_part(key, piece.start, piece.start + len(held))
+            held = piece.view.detach().cpu()
+            stored = piece.pick(reader.read_part(key, piece.start, piece.stop))
             if not torch.equal(held, stored.to(held.dtype)):
                 written.append(key)
         return written

@@ -30,15 +30,18 @@ class _Link:
         """In the shape of the teacher's piece. Every rank must call this."""
         values = self.source.view.detach()
         start = self.source.start
+        view = self.own.view
         if self.engine and self.route == "parameter":
             values, start = self.engine.parameters[self.source.name].detach(), 0
         elif self.engine and self.route == "gather":
             values, start = self.engine.gather(self.source.name, values), 0
-        view = self.own.view
-        if values.shape == view.shape:
+        elif self.source.columns and view.numel():  # the teacher's piece has the same elements
+            return values
+        if values.shape == view.shape and not self.own.columns:
             return values
         first = max(0, self.own.start - start)
-        return values.reshape(-1)[first : first + view.numel()].view(view.shape)
+        length = self.own.stop - self.own.start
+        return self.own.pick(values.reshape(-1)[first : first + length])
 
 
 class Teacher:
@@ -130,4 +133,6 @@ def _average(own: torch.Tensor, source: torch.Tensor, momentum: float) -> None:
 def _covers(outer: Piece, inner: Piece) -> bool:
     if not inner.view.numel():
         return True
-    return outer.start <= inner.start and inner.start + inner.view.numel() <= outer.start + outer.view.numel()
+    if outer.columns:
+        return (outer.start, outer.stop, outer.columns) == (inner.start, inner.stop, inner.columns)
+    return outer.start <= inner.start and inner.stop <= outer.stop

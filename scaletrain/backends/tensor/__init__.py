@@ -1,0 +1,1 @@
+"""Tensor parallelism: the plan, the split layers and their collectives, and the test of the split model."""

@@ -1,0 +1,119 @@
+"""Applies the plans to a run's models. Their classes, names and attributes stay."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.layers import SplitLayer
+from scaletrain.backends.tensor.plan import Plan
+from scaletrain.backends.tensor.regions import Forward, Region, find_regions
+from scaletrain.distributed.world import World
+from scaletrain.torch_internals import parameter_table, tree_leaves
+
+
+class SplitModels:
+    """The split layers of all models, and the regions around them. Without tensor parallelism there are none.
+
+    Inside a region only the mean of the ranks' gradients is the true one. That mean is taken where a gradient leaves
+    for the task's code, so hooks and `torch.autograd.grad` there see what they would in one process.
+    """
+
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        models: Mapping[str, nn.Module],
+        blocks: Mapping[str, Sequence[nn.Module]],
+        world: World,
+        cleanup: ExitStack,
+    ) -> None:
+        self.axis = TensorAxis(world)
+        self.layers: dict[nn.Module, SplitLayer] = {}
+        self._regions: dict[nn.Module, list[Region]] = {}  # by model
+        for name, plan in plans.items():
+            modules: dict[str, Any] = dict(models[name].named_modules())
+            layers = {path: SplitLayer(f"{name}/{path}", modules[path], plan[path], self.axis) for path in plan}
+            self.layers |= {layer.module: layer for layer in layers.values()}
+            self._regions[models[name]] = find_regions(name, models[name], blocks[name], layers, self.axis)
+        self._in_backward = False  # of a micro-batch, and not one that the task asks for
+        self._outputs = WeakIdKeyDictionary()  # of regions
+        self._hooks = WeakIdKeyDictionary()  # by tensor, the handle
+        cleanup.callback(self._remove_hooks)
+
+    def wrap_layers(self) -> None:
+        """Before the blocks are compiled."""
+        for regions in self._regions.values():
+            for region in regions:
+                for layer in region.layers:
+                    layer.module.forward = region.forward_of(layer)  # type: ignore[method-assign]
+
+    def wrap_regions(self, model: nn.Module) -> None:
+        """After they are compiled, and before they are checkpointed."""
+        for region in self._regions.get(model, ()):
+            region.module.forward = region.around(region.module.forward)
+
+    def watch_inputs(self, model: nn.Module) -> None:
+        """After they are checkpointed."""
+        for region in self._regions.get(model, ()):
+            region.module.forward = self._averaging(region, region.module.forward)
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Surrounds a micro-batch's own backward."""
+        self._in_backward = True
+        try:
+            yield
+        finally:
+            self._in_backward = False
+
+    def _averaging(self, region: Region, forward: Forward) -> Forward:
+        tables = [parameter_table(module) for module in region.module.modules() if parameter_table(module)]
+
+        @wraps(forward, updated=())
+        def averaging(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            self._watch(region, tables, (args, kwargs))
+            output = forward(*args, **kwargs)
+            self._note_outputs(output)
+            return output
+
+        return averaging
+
+    @torch.compiler.disable
+    def _watch(self, region: Region, tables: Sequence[Mapping[str, Any]], inputs: Any) -> None:
+        """A micro-batch's backward needs no mean between two regions, nor for parameters, which engines average."""
+        for tensor in _differentiable(inputs):
+            self._hook(tensor, always=tensor not in self._outputs)
+        slices = {id(tensor) for layer in region.layers for tensor in layer.slices}
+        for table in tables:
+            for parameter in table.values():
+                if type(parameter) is nn.Parameter and id(parameter) not in slices and parameter.requires_grad:
+                    self._hook(parameter, always=False)
+
+    @torch.compiler.disable
+    def _note_outputs(self, output: Any) -> None:
+        for tensor in _differentiable(output):
+            self._outputs[tensor] = None
+
+    def _hook(self, tensor: torch.Tensor, always: bool) -> None:
+        if tensor not in self._hooks:
+            self._hooks[tensor] = tensor.register_hook(partial(self._average, always))
+
+    def _average(self, always: bool, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or (self._in_backward and not always):
+            return None
+        return self.axis.sum(gradient) / self.axis.size
+
+    def _remove_hooks(self) -> None:
+        for handle in list(self._hooks.values()):
+            handle.remove()
+
+
+def _differentiable(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]

@@ -1,0 +1,180 @@
+"""Tests that a plan fits a region: that whatever lies between its split layers treats each slice by itself."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from scaletrain.backends.access.callers import belongs_to_task
+from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.layers import SplitLayer
+from scaletrain.errors import ScaletrainError, UsageError, is_out_of_memory
+from scaletrain.seeds import generators_kept
+from scaletrain.torch_internals import scratch_tables, tree_leaves, tree_map
+
+# Both runs get the same numbers from every split layer, so only the kernels' order of summing differs.
+_TOLERANCE = 2e-3
+_TOLERANCE_IN_16_BITS = 2e-2
+_ADVICE = (
+    "Between a colwise layer and its rowwise partner, the model must treat each feature or head by itself: no softmax "
+    "or norm over all features, and a reshape with -1 for the number of heads. Make a fused layer, such as qkv, "
+    "'colwise_gather_output' and its partner 'rowwise_split_input', or leave both out of the tensor_plan."
+)
+
+
+class _Sight(NamedTuple):
+    """A tensor at a point where the whole run and a slice's run are compared."""
+
+    place: str
+    values: torch.Tensor
+    is_slice: bool
+
+
+class Probe:
+    """Replays one call of a region, without gradients: once whole, and then once as each rank of the group.
+
+    The split layers give made-up outputs meanwhile. So the test needs no collective, gives every rank the same
+    verdict, and is as sharp with weights that start small or at zero.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        region: nn.Module,
+        forward: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        axis: TensorAxis,
+    ) -> None:
+        self._title = title
+        self._region = region
+        self._forward = forward
+        self._arguments = (args, kwargs)
+        self._axis = axis
+        self._rank: int | None = None  # whose run this is, or None for the whole one
+        self._calls: list[SplitLayer] = []  # in this run
+        self._sights: list[_Sight] = []
+        self._expected: list[_Sight] = []
+        self._at_layer: Callable[[SplitLayer], None] = lambda layer: None
+
+    def run_whole(self) -> None:
+        self._expected = self._run(None, training=False)
+
+    def compare_slices(self) -> None:
+        """Raises unless each rank would see its own slice of what the whole run saw."""
+        for rank in range(self._axis.size):
+            try:
+                sights = self._run(rank, training=False)
+            except Exception as error:
+                if isinstance(error, ScaletrainError) or is_out_of_memory(error) or not self._calls:
+                    raise
+                raise self._misfit(f"it fails after {self._calls[-1].title} ({error})") from error
+            if [sight.place for sight in sights] != [sight.place for sight in self._expected]:
+                raise self._misfit("it runs other layers")
+            for sight, expected in zip(sights, self._expected, strict=True):
+                self._compare(sight, expected.values, rank)
+
+    def draws_on_slices(self, generator: torch.Generator) -> bool:
+        """Whether, in training mode, random numbers are drawn between a colwise layer and the next rowwise one."""
+        states: list[torch.Tensor] = []  # since the last rowwise layer
+        found = False
+
+        def look(layer: SplitLayer) -> None:
+            nonlocal found
+            if layer.style.gives_slice:
+                states.append(generator.get_state())
+            elif layer.style.takes_slice and states:
+                found |= not torch.equal(states[-1], generator.get_state())
+                states.clear()
+
+        self._at_layer = look
+        self._run(self._axis.rank, training=True)
+        return found
+
+    def in_place_of(self, layer: SplitLayer, input: torch.Tensor) -> torch.Tensor:
+        """Note the layer's input, and make up its output."""
+        self._at_layer(layer)
+        self._sights.append(_Sight(f"the input of {layer.title}", input.clone(), layer.style.takes_slice))
+        self._calls.append(layer)
+        device = input.device
+        generator = torch.Generator(device).manual_seed(len(self._calls))
+        output = torch.randn(*input.shape[:-1], layer.outputs, generator=generator, device=device)
+        output *= torch.linspace(0.5, 1.5, layer.outputs, device=device)  # so that slices differ in their norms too
+        if self._rank is not None and layer.style.gives_slice:
+            output = output.chunk(self._axis.size, -1)[self._rank].contiguous()
+        if torch.is_autocast_enabled(device.type):
+            return output.to(torch.get_autocast_dtype(device.type))
+        return output.to(input.dtype)
+
+    def _run(self, rank: int | None, training: bool) -> list[_Sight]:
+        self._rank = rank
+        self._calls = []
+        self._sights = []
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(generators_kept(self._axis.device))
+            for path, module in self._region.named_modules():  # the run must leave no trace on them
+                changes = scratch_tables(module, partial(self._hook_in_place_of, f"{self._title}.{path}"))
+                stack.enter_context(patch.dict(vars(module), changes, training=training))
+            args, kwargs = tree_map(_scratch_copy, self._arguments)
+            self._note("its output", self._forward(*args, **kwargs))
+        return self._sights
+
+    def _hook_in_place_of(self, title: str, hook: Any) -> Any:
+        """The task's forward hook must not get made-up values, nor slices later on."""
+        if not belongs_to_task(hook):
+            return hook
+        if (getattr(hook, "__module__", None) or "").startswith("transformers."):  # it only collects what is asked for
+            return lambda *_: None
+        return lambda *arguments: self._note(f"what the forward hook of {title} gets", arguments[-1])
+
+    def _note(self, place: str, output: Any) -> None:
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, torch.Tensor):
+                self._sights.append(_Sight(place, leaf.clone(), is_slice=False))
+
+    def _compare(self, sight: _Sight, expected: torch.Tensor, rank: int) -> None:
+        if sight.is_slice:
+            expected = expected.chunk(self._axis.size, -1)[rank]
+        if sight.values.shape != expected.shape:
+            raise self._misfit(
+                f"{sight.place} has the shape {tuple(sight.values.shape)}, and should have {tuple(expected.shape)}"
+            )
+        tolerance = _TOLERANCE
+        if expected.itemsize < 4 or torch.is_autocast_enabled(expected.device.type):
+            tolerance = _TOLERANCE_IN_16_BITS
+        found = sight.values.float().nan_to_num(0, 0, 0)
+        expected = expected.float().nan_to_num(0, 0, 0)
+        if (found - expected).norm() > tolerance * expected.norm():
+            raise self._misfit(f"{sight.place} changes")
+
+    def _misfit(self, finding: str) -> UsageError:
+        return UsageError(
+            f"parallel.tensor: the plan doesn't fit {self._title}. Once it is split, {finding}. {_ADVICE}"
+        )
+
+
+def _scratch_copy(value: Any) -> Any:
+    """A forward may write to its input, and appends to transformers' cache of keys and values."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if hasattr(value, "get_seq_length"):
+        with _CopyingResults():
+            return copy.deepcopy(value)
+    return value
+
+
+class _CopyingResults(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that are part of a graph."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__:
+            return args[0].clone()
+        return function(*args, **(kwargs or {}))
