@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from scaletrain.backends.access.callers import belongs_to_task
 from scaletrain.backends.tensor.axis import TensorAxis
 from scaletrain.backends.tensor.layers import SplitLayer
 from scaletrain.errors import ScaletrainError, UsageError, is_out_of_memory
@@ -129,9 +128,10 @@ class Probe:
 
     def _hook_in_place_of(self, title: str, hook: Any) -> Any:
         """The task's forward hook must not get made-up values, nor slices later on."""
-        if not belongs_to_task(hook):
+        origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if origin.startswith(("torch.distributed.", "scaletrain.backends.")):
             return hook
-        if (getattr(hook, "__module__", None) or "").startswith("transformers."):  # it only collects what is asked for
+        if origin.startswith("transformers."):  # it only collects what is asked for
             return lambda *_: None
         return lambda *arguments: self._note(f"what the forward hook of {title} gets", arguments[-1])
 
