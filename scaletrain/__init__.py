@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from scaletrain.callbacks.optional.pruning import OptunaPruning
     from scaletrain.checkpoint.weights.loading import load_weights, open_weights
     from scaletrain.config.schema import Config
+    from scaletrain.context.mode import whole_attention, whole_sequence
     from scaletrain.cross_entropy import chunked_cross_entropy
     from scaletrain.data.mixing.mixture import Mixture
     from scaletrain.distributed.heartbeat import report_progress
@@ -58,6 +59,8 @@ __all__ = [
     "report_progress",
     "train",
     "verify",
+    "whole_attention",
+    "whole_sequence",
 ]
 
 # Imported on first use, so that the command line reports a bad config without waiting for torch.
@@ -86,6 +89,8 @@ _HOMES = {
     "plan": "tools.planner",
     "report_progress": "distributed.heartbeat",
     "verify": "tools.verification",
+    "whole_attention": "context.mode",
+    "whole_sequence": "context.mode",
 }
 
 

@@ -13,6 +13,7 @@ from scaletrain.data.kinds import is_stream
 from scaletrain.data.mixing.sampling import changed_sources, digest
 from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, gains_from_workers, mixture_behind, sources_of
+from scaletrain.data.slicing import require_sequences
 from scaletrain.data.streams.feed import StreamFeed
 from scaletrain.distributed.agreement import require_same
 from scaletrain.distributed.world import World
@@ -35,6 +36,8 @@ def build_feeds(
     sets = checked_sets(_sets_of(task, world), config, first_seed)
     sizes = {name: _size(data) for name, data in sets.items()}
     _require_same_sets(sets, sizes, world)
+    if world.mesh.context_size > 1:
+        require_sequences(sets)
 
     all_have_workers = all(world.all_gather(workers > 0))  # the default depends on each rank's cores
     loading = Loading(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from scaletrain.context.slices import Slices
 from scaletrain.data.cutting import Cutter
 from scaletrain.data.order import GlobalBatch, Group, Position
 from scaletrain.task import Data
@@ -20,6 +21,8 @@ class MicroBatch:
     draws: list[int] | None = None  # as in a GlobalBatch
     source: str | None = None  # the one source of a mixture that it holds
     share: float = 1.0  # of its sequences' positions, where `content` is a context rank's slice
+    slices: Slices | None = None  # how its sequences are divided, in that case
+    uncut: Any = None  # and the content that the slice is from
 
     @property
     def keys(self) -> list[int]:
@@ -34,6 +37,12 @@ class MicroBatch:
             return replace(self, indices=keys)
         index_of = dict(zip(self.draws, self.indices, strict=True))
         return replace(self, indices=[index_of[key] for key in keys], draws=keys)
+
+    def unsliced(self) -> "MicroBatch":
+        """The same with its whole sequences."""
+        if self.slices is None:
+            return self
+        return replace(self, content=self.uncut, share=1.0, slices=None, uncut=None)
 
     @property
     def size(self) -> int:

@@ -17,6 +17,7 @@ from scaletrain.data.mixing.mixture import Sources
 from scaletrain.data.mixing.sampling import MixtureSampling, WeightedSampling, by_source, first_of_each
 from scaletrain.data.order import GlobalBatch, Group, Order, Position
 from scaletrain.data.sets import label_of, sources_of
+from scaletrain.data.slicing import sliced
 from scaletrain.distributed.world import World
 from scaletrain.task import Data
 
@@ -148,12 +149,22 @@ class Feed(ABC):
         loaded = (micro for micro in batch.micro_batches if micro.content is not LOST)
         self._stand_in = next(loaded, self._stand_in)
         if self._stand_in is None or not is_incomplete(batch):
-            return batch
+            return self._sliced(batch)
         filler = replace(self._stand_in, filler=True)
         micro_batches = list(batch.micro_batches)
         for slot, micro in enumerate(micro_batches):
             if micro.content is LOST:
                 micro_batches[slot] = filler
+        return self._sliced(replace(batch, micro_batches=micro_batches))
+
+    def _sliced(self, batch: LocalBatch) -> LocalBatch:
+        mesh = self.loading.world.mesh
+        if mesh.context_size == 1:
+            return batch
+        micro_batches = list(batch.micro_batches)
+        for slot, micro in enumerate(micro_batches):
+            if micro.content is not LOST:
+                micro_batches[slot] = sliced(micro, self.data.sequence or (), mesh, self.name)
         return replace(batch, micro_batches=micro_batches)
 
     def _label(self, index: int) -> str:

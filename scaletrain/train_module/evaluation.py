@@ -234,7 +234,7 @@ class SetEvaluation(Evaluation):
         batches = feeds[data].once(settings.batch_size or feeds[data].loading.micro_batch_size, settings.max_examples)
         with autocast(self.device, torch.float32), closing(batches):
             for micro in self._until_interrupted(batches):
-                with self._pass(data, micro.indices[0]):
+                with self._pass(data, micro.indices[0]), module.slices_of(micro):
                     visit(micro, module.on_device(micro), replace(self._context(), filler=micro.filler))
         self._seed("between")
 

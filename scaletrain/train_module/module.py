@@ -1,7 +1,7 @@
 """The models and their optimizers, set up on a backend."""
 
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from scaletrain.backends import Backend, shards_frozen
 from scaletrain.backends.batch_norm.layers import SyncedLayers
 from scaletrain.checkpoint.imported.matching import Matcher
 from scaletrain.config.schema import Config
+from scaletrain.context.exchange import Exchange
+from scaletrain.context.mode import on_slices, running_exchange
 from scaletrain.data.copies import to_device
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.feed import Feed
@@ -27,6 +29,7 @@ from scaletrain.optim.optimizer_state import OptimizerState
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.optim.updater import JointClip, Updater
 from scaletrain.task import Context, Task
+from scaletrain.train_module.context.setup import prepare_for_slices
 from scaletrain.train_module.state import TrainState
 
 
@@ -65,6 +68,8 @@ class TrainModule:
         if any(map(training_batch_norms, self.models.modules.values())):
             feed.mix_sources_for_batch_norm()
         accumulates = feed.most_rounds > 1 or bool(config.micro_batch_tokens)
+        if world.mesh.context_size > 1:
+            prepare_for_slices(self.models.modules, config, self._synced, cleanup)
         check_batch_norm(config, self.models.trained, self._synced, accumulates)
         self.models.prepare(world, frozen, self._synced, cleanup)
         flags = Flags(self.models.modules, world)
@@ -117,6 +122,12 @@ class TrainModule:
         """What a loss function gets beside its micro-batch."""
         device = self.world.device
         return Context(self.models.modules, state.step, device, cache, epoch=epoch, total_steps=state.known_total_steps)
+
+    def slices_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
+        """Under context parallelism, connects the models with the other slices of `micro`, unless they are already."""
+        if micro.slices is None or running_exchange():
+            return nullcontext()
+        return on_slices(Exchange(micro.slices, self.world.context_group), self.world.device)
 
     def forward_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
         """Surrounds the user's function on one micro-batch of a step."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from scaletrain.models.compiling import allow_passes_without_gradients
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.profiling import phase
 from scaletrain.task import Context, describe
+from scaletrain.train_module.context.idle import silenced
 from scaletrain.train_module.counting import Count
 from scaletrain.train_module.losses import Cache, name_of
 from scaletrain.train_module.module import TrainModule
@@ -67,7 +69,7 @@ class Passes:
         micro = self.batch.micro_batches[slot]
         self.seed_for(f"{purpose}{micro.number}")
         module.world.heartbeat.beat()
-        with module.forward_of(micro), module.world.stopwatch.running(), phase("forward"):
+        with module.slices_of(micro), module.forward_of(micro), module.world.stopwatch.running(), phase("forward"):
             return function(module.on_device(micro), ctx)
 
     def accumulate(
@@ -85,6 +87,9 @@ class Passes:
         micro = self.batch.micro_batches[slot]
         if slot:
             self._module.buffers.next_micro_batch()
+        if micro.slices and not micro.filler and not live:
+            loss = partial(_only_for_other_slices, loss)
+            live = True
         micro_pass = MicroPass(
             loss=loss,
             weight=weight,
@@ -93,7 +98,8 @@ class Passes:
             first=slot == 0,
             last=slot == len(self._caches) - 1,
         )
-        with self._flops.watching((*names, kind), micro.content, micro.filler), phase("micro-batch"):
+        watching = self._flops.watching((*names, kind), micro.content, micro.filler)
+        with watching, phase("micro-batch"), self._module.slices_of(micro):
             self._module.backend.runner.accumulate(names, micro_pass)
 
     def excess(self, count: Count) -> float:
@@ -151,6 +157,10 @@ class Passes:
         yield
         for tensor, gradient in held:
             tensor.grad = gradient
+
+
+def _only_for_other_slices(loss: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return silenced(loss())
 
 
 def keep_results(fn: Callable[..., Any], results: Any, ctx: Context) -> None:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scaletrain.backends.batch_norm.graph import fed_by_other_ranks
-from scaletrain.backends.graph import ancestors, silence
+from scaletrain.backends.graph import ancestors
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means
 from scaletrain.reporting.metrics.sources import SourceMeans
 from scaletrain.task import Context
+from scaletrain.train_module.context.idle import silence_own
 from scaletrain.train_module.losses import Terms
 
 
@@ -173,5 +173,4 @@ def _summed(counts: Iterable[Mapping[str, float]]) -> dict[str, float]:
 def _silence(terms: Sequence[torch.Tensor], but: Sequence[torch.Tensor]) -> None:
     """Make the operations that only `terms` depend on pass exact zeros back."""
     nodes = ancestors(term.grad_fn for term in terms) - ancestors(term.grad_fn for term in but)
-    # Synchronised BatchNorm passes on the gradients of the ranks on which such a term does count.
-    silence(nodes - fed_by_other_ranks(nodes))
+    silence_own(nodes)

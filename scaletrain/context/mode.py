@@ -1,0 +1,108 @@
+"""Runs unchanged models on slices, by standing between them and torch's attention."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from scaletrain.context.attention import require_slice, sliced_attention
+from scaletrain.context.exchange import Attend, Exchange
+from scaletrain.context.noise import DRAWS, DROPOUTS, is_by_position, own_noise
+from scaletrain.errors import UsageError
+
+PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
+
+_WATCHED = {F.scaled_dot_product_attention, F.multi_head_attention_forward, Tensor.backward, *DROPOUTS, *DRAWS}
+
+_running: list[tuple[Exchange, torch.device]] = []  # not by thread: a GPU's backward recomputes in one of its own
+
+
+def running_exchange() -> Exchange | None:
+    """That of the micro-batch that runs now. None if its sequences are whole."""
+    if not _running:
+        return None
+    exchange, _ = _running[-1]
+    return exchange
+
+
+@contextmanager
+def on_slices(exchange: Exchange, device: torch.device) -> Iterator[None]:
+    """Surrounds a forward, and its backward too if that may recompute a part of it."""
+    _running.append((exchange, device))
+    try:
+        with _Sliced():
+            yield
+    finally:
+        _running.pop()
+
+
+@torch.compiler.disable
+def whole_sequence(tensor: Tensor, dim: int = 1) -> Tensor:
+    """Under `parallel.context`, all ranks' slices of `tensor`, joined along `dim`. Otherwise `tensor` itself.
+
+    Gradients flow through it. Every rank of the group must call it.
+    """
+    exchange = running_exchange()
+    if exchange is None:
+        return tensor
+    if tensor.shape[dim] != exchange.slices.size:
+        raise UsageError(
+            f"st.whole_sequence got a tensor of the shape {tuple(tensor.shape)}, whose dimension {dim} is not this "
+            f"rank's slice of {exchange.slices.size} positions."
+        )
+    return exchange.gather(tensor, dim)
+
+
+@torch.compiler.disable
+def whole_attention(attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """`attend(query, key, value)`, for an attention other than torch's `scaled_dot_product_attention`.
+
+    Under `parallel.context`, `attend` gets whole sequences and this rank's share of the heads. The arguments and the
+    result are (rows, heads, positions, width).
+    """
+    exchange = running_exchange()
+    if exchange is None:
+        return attend(query, key, value)
+    require_slice(exchange, query)
+    require_slice(exchange, key)
+    return exchange.attention(attend, query, key, value)
+
+
+class _Sliced(TorchFunctionMode):
+    """It holds no state, so that compiled code is the same for every micro-batch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WATCHED:
+            return func(*args, **kwargs)
+        if func in DROPOUTS and not (kwargs["training"] and kwargs["p"]):
+            return func(*args, **kwargs)
+        return _redirect(func, args, kwargs)
+
+
+@torch.compiler.disable
+def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    exchange, device = _running[-1]
+    if func is F.scaled_dot_product_attention:
+        return sliced_attention(exchange, *args, **kwargs)
+    if func is Tensor.backward:
+        return _backward(*args, **kwargs)
+    if func is F.multi_head_attention_forward:
+        raise UsageError(
+            "parallel.context can't split nn.MultiheadAttention, which attends out of its reach. Build the attention "
+            "from linear layers and F.scaled_dot_product_attention."
+        )
+    if func in DROPOUTS or is_by_position(exchange.slices, args, kwargs):
+        with own_noise(exchange.slices.rank, device):
+            return func(*args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def _backward(loss: Tensor, gradient: Tensor | None = None, **settings: Any) -> None:
+    """torch leaves a mode while it handles a call. Every kind of activation checkpointing needs it in the backward."""
+    with _Sliced():
+        torch.autograd.backward(loss, gradient, **settings)

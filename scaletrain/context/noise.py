@@ -1,0 +1,51 @@
+"""Random numbers in a context group. Its ranks share a seed, so that what is drawn for an example is the same on all.
+
+What is drawn for each position or head, such as a dropout mask, comes from a stream of the rank's own instead.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scaletrain.context.slices import Slices
+from scaletrain.seeds import derive
+
+DROPOUTS = (F.dropout, F.alpha_dropout)  # they hand a mode `p` and `training` by name
+DRAWS = (
+    *(torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like),
+    *(torch.bernoulli, torch.normal, torch.dropout, F.gumbel_softmax),
+    *(Tensor.bernoulli, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_, Tensor.exponential_, Tensor.random_),
+)
+
+
+def is_by_position(slices: Slices, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether one of `DRAWS` is asked for a slice's shape. All ranks of the group find the same."""
+    shape = args
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, Tensor):
+            shape = argument.shape
+            break
+        if isinstance(argument, tuple | list):
+            shape = argument
+    return any(isinstance(size, int) and size in slices.sizes for size in shape[1:])
+
+
+@contextmanager
+def own_noise(rank: int, device: torch.device) -> Iterator[None]:
+    """It takes one number from the shared stream, whatever is drawn inside. So a recomputation draws the same again."""
+    seed = derive(int(torch.randint(2**62, (), device="cpu")), rank)
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,1 @@
+"""Context parallelism in a step: setting the models up for it, testing them, and slices that count nothing."""
