@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 
@@ -22,7 +23,14 @@ from scaletrain.distributed.world import World
 from scaletrain.seeds import derive, seed_all
 from scaletrain.task import Data
 
-LOST = object()  # the content of a micro-batch of which nothing could be loaded
+
+class _Content(Enum):
+    """Unlike a bare object, its member is still itself on another rank."""
+
+    LOST = auto()
+
+
+LOST = _Content.LOST  # the content of a micro-batch of which nothing could be loaded
 
 Request = tuple[MicroBatch, Mapping[int, Fault]]  # with those of its examples that are known to fail
 
@@ -37,7 +45,7 @@ class LocalBatch:
     waited: float = 0.0  # seconds that training stood still for it
     upcoming: list[MicroBatch] | None = None  # the next step's, where the loader has them ready
     faults: list[Fault] = field(default_factory=list)  # this rank's
-    tally: Message | None = None  # until it is checked: the examples that all ranks have loaded, and their faults
+    tally: Message | None = None  # until it is checked: the examples that all ranks have loaded, and any trouble
 
     def size(self) -> int:
         """The examples in the global batch, without any that are left out."""

@@ -12,6 +12,7 @@ from typing import Any
 from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.faults import Skips
+from scaletrain.data.fingerprints.groups import imbalance, same_in_group
 from scaletrain.data.fingerprints.sample import Sample
 from scaletrain.data.mixing.mixture import Sources
 from scaletrain.data.mixing.sampling import MixtureSampling, WeightedSampling, by_source, first_of_each
@@ -24,6 +25,11 @@ from scaletrain.task import Data
 log = logging.getLogger("scaletrain")
 
 Batches = Generator[LocalBatch, None, None]
+
+_SEED_IT = (
+    "In the dataset and in collate, draw from torch, NumPy or `random`, which are seeded alike, and not from a "
+    "generator of your own."
+)
 
 
 @dataclass(frozen=True)
@@ -117,12 +123,14 @@ class Feed(ABC):
         """Waits for the other ranks' word on `batch`. All raise a DataError, or leave out the same examples."""
         if batch.tally is None:
             return batch
-        if batch.tally.result()[1]:
+        _, troubles, unlike = batch.tally.result()
+        if troubles or unlike:
             batch = self._without_faults(batch)
         return replace(batch, tally=None)
 
     def _without_faults(self, batch: LocalBatch) -> LocalBatch:
         world = self.loading.world
+        batch = same_in_group(batch, world, self.name, self._how_to_load_alike())
         whole = self._without(batch, self.skips.judge(batch.faults))
         supplied = world.all_gather(self._stand_in is not None)
         if any(supplied) and not all(supplied):
@@ -130,9 +138,11 @@ class Feed(ABC):
             offered = None
             if world.rank == lender:
                 offered = self._stand_in
-            lent = world.all_gather(offered)[lender]
-            self._stand_in = self._stand_in or lent
+            self._stand_in = world.all_gather(offered)[lender]
         return self._with_stand_ins(replace(batch, whole=whole, faults=[]))
+
+    def _how_to_load_alike(self) -> str:
+        return _SEED_IT
 
     def _without(self, batch: LocalBatch, left_out: set[int]) -> GlobalBatch:
         whole = batch.whole
@@ -140,7 +150,7 @@ class Feed(ABC):
             return replace(whole, indices=[index for index in whole.indices if index not in left_out])
         # An example that comes twice may have failed under only one of its seeds.
         own = [draw for micro in batch.micro_batches if not micro.filler for draw in micro.keys]
-        loaded = sorted(chain.from_iterable(self.loading.world.all_gather(own)))
+        loaded = sorted(chain.from_iterable(self.loading.world.per_group.all_gather(own)))
         index_of = dict(zip(whole.draws, whole.indices, strict=True))
         return replace(whole, indices=[index_of[draw] for draw in loaded], draws=loaded)
 
@@ -267,4 +277,5 @@ class IndexedFeed(Feed):
         loaded = 0
         if world.per_group.speaks:
             loaded = sum(micro.size for micro in batch.micro_batches)
-        return replace(batch, tally=world.start_sum([loaded, len(batch.faults) + is_incomplete(batch)]))
+        troubles = len(batch.faults) + is_incomplete(batch)
+        return replace(batch, tally=world.start_sum([loaded, troubles, imbalance(batch, world)]))

@@ -190,7 +190,7 @@ class SetEvaluation(Evaluation):
     def _in_order(self, own_rows: dict[int, Any]) -> list[Any]:
         """All ranks' rows, by their examples' indices."""
         all_rows: dict[int, Any] = {}
-        for of_one_rank in self._world.all_gather(own_rows):
+        for of_one_rank in self._world.per_group.all_gather(own_rows):
             all_rows |= of_one_rank
         return [all_rows[index] for index in sorted(all_rows)]
 

@@ -78,7 +78,7 @@ class TrainState:
         if self.place is not None:
             places = [list(vars(self.place).values())]
         if self._feed.per_rank:
-            places = [place for (place,) in self._world.gather_on_main(places or [])]
+            places = [place for (place,) in self._world.per_group.gather_on_main(places or [])]
         return {"step": self.step, "size": self._feed.size, "places": places, **asdict(self.position)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -97,7 +97,7 @@ class TrainState:
         if places is not None and len(places) != self._streams() and state["offset"]:
             return [
                 f"it stands in the middle of {len(places)} stream(s), and now there are {self._streams()}. Where each "
-                "rank has a stream of its own, the number of ranks can change only at the end of an epoch"
+                "rank has a stream of its own, the number of data-parallel ranks can change only at the end of an epoch"
             ]
         return []
 

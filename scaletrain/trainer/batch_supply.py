@@ -51,6 +51,8 @@ class BatchSupply:
         self._before_trial: list[Any] | None = None
         self._changes_early = False
         self._waits = module.world.size == 1 or feed.loading.ahead or own_loop or _has_state_of_its_own(module)
+        if module.world.mesh.group_size > 1:  # a filler on one rank wouldn't fit the exchanges with its group
+            self._waits = True
 
     def open(self) -> None:
         """Load from the state's position on. After `close`, a rollback calls this again."""

@@ -9,7 +9,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from scaletrain.data.batches import LOST, LocalBatch, with_contents
 from scaletrain.data.collating import collate_good_examples
@@ -17,6 +17,7 @@ from scaletrain.data.copies import copied
 from scaletrain.data.dealing import MicroBatch, deal
 from scaletrain.data.faults import Fault
 from scaletrain.data.feed import Batches, Feed, Loading
+from scaletrain.data.fingerprints.groups import imbalance
 from scaletrain.data.order import GlobalBatch, Position
 from scaletrain.data.streams.reader import Chunk, Place, Reader, keeps_state
 from scaletrain.data.workers import Activity, ActivityLog, Loader, WorkerDied
@@ -29,6 +30,14 @@ _WORKER_DEATHS = {
     Activity.COLLATING: "begins the batch that ended the loader worker in collate",
     Activity.NOTHING: "didn't arrive, because the loader worker died between two examples",
 }
+
+
+class _First(NamedTuple):
+    """How one rank's stream begins."""
+
+    size: int  # 0 if it is empty
+    fingerprint: int
+    comparable: bool
 
 
 class StreamFeed(Feed):
@@ -48,12 +57,13 @@ class StreamFeed(Feed):
             self._salt = self._mesh.data_rank
 
         data_size = self._mesh.data_size
-        if data_size == 1:
-            self.per_rank = False
-        elif data.per_rank is None:
-            self.per_rank = self._first_examples_differ()
-        else:
-            self.per_rank = data.per_rank
+        must_tell_kind = data_size > 1 and data.per_rank is None
+        self.per_rank = data_size > 1 and bool(data.per_rank)
+        if must_tell_kind or self._mesh.group_size > 1:
+            firsts = self._first_examples()
+            self._require_one_stream_in_each_group(firsts)
+            if must_tell_kind:
+                self.per_rank = self._differ(firsts)
         if self.per_rank and name == "train" and loading.batch_size < data_size:
             raise UsageError(f"Each of {data_size} ranks has a stream of its own, so batch_size must be at least that.")
 
@@ -63,7 +73,9 @@ class StreamFeed(Feed):
 
     def describe(self) -> str:
         kind = "one stream"
-        if self.per_rank:
+        if self.per_rank and self._mesh.group_size > 1:
+            kind = "a stream for each group of ranks"
+        elif self.per_rank:
             kind = "a stream for each rank"
         resumed = "its state_dict"
         if self._first_state is None:
@@ -191,19 +203,20 @@ class StreamFeed(Feed):
         troubled = bool(faults) or any(micro.content is LOST for micro in micro_batches)
 
         place = chunk.after
+        batch = LocalBatch(GlobalBatch([], start, start), micro_batches, waited=waited, faults=faults)
+        batch = self._with_stand_ins(batch)
         rows = self._world.all_gather_integers(
-            chunk.size, place.ended, place.fingerprint, place.read, troubled, self._mesh.data_rank
+            chunk.size, place.ended, place.fingerprint, place.read, troubled, imbalance(batch, self._world)
         )
-        sizes, ended, fingerprints, reads, troubles, data_ranks = zip(*rows, strict=True)
-        indices = self._global_indices(sizes, reads, data_ranks)
+        sizes, ended, fingerprints, reads, troubles, imbalances = zip(*rows, strict=True)
+        indices = self._global_indices(self._world.per_group.pick(sizes), self._world.per_group.pick(reads))
         end = Position(start.epoch, start.offset + len(indices), start.seed)
         if all(ended):
             end = Position(start.epoch + 1, 0, self.loading.seed)
             place = Place(0, place.state)
 
-        batch = LocalBatch(GlobalBatch(indices, start, end), micro_batches, place, waited, faults=faults)
-        batch = self._with_stand_ins(batch)
-        if any(troubles):
+        batch = replace(batch, whole=GlobalBatch(indices, start, end), place=place)
+        if any(troubles) or sum(imbalances):
             batch = self._without_faults(batch)
         if not self.per_rank and len(set(zip(sizes, ended, fingerprints, strict=True))) > 1:
             raise UsageError(
@@ -216,16 +229,14 @@ class StreamFeed(Feed):
             return replace(batch, micro_batches=self._filled(batch.micro_batches, sizes, micro_batch_size))
         return batch
 
-    def _global_indices(self, sizes: Sequence[int], reads: Sequence[int], data_ranks: Sequence[int]) -> list[int]:
-        """The examples of the global batch, stream by stream. The arguments have an entry for each process."""
+    def _global_indices(self, sizes: Sequence[int], reads: Sequence[int]) -> list[int]:
+        """The examples of the global batch, stream by stream. The arguments have an entry for each group."""
         if not self.per_rank:
             return list(range(reads[0] - sizes[0], reads[0]))
-        reader_of = {data_rank: rank for rank, data_rank in enumerate(data_ranks)}
         indices: list[int] = []
-        for data_rank in range(self._mesh.data_size):
-            rank = reader_of[data_rank]
-            stop = data_rank * _RANK_STRIDE + reads[rank]
-            indices.extend(range(stop - sizes[rank], stop))
+        for data_rank, (size, read) in enumerate(zip(sizes, reads, strict=True)):
+            stop = data_rank * _RANK_STRIDE + read
+            indices.extend(range(stop - size, stop))
         return indices
 
     def _reading_faults(self, chunk: Chunk) -> list[Fault]:
@@ -243,7 +254,7 @@ class StreamFeed(Feed):
     def _label(self, index: int) -> str:
         data_rank, index_in_stream = divmod(index, _RANK_STRIDE)
         if self.per_rank:
-            return f"{index_in_stream} (in the stream of rank {data_rank})"
+            return f"{index_in_stream} (in the stream of rank {data_rank * self._mesh.group_size})"
         return str(index_in_stream)
 
     def _cut(self, start: Position, micro_batch_size: int, examples: list[Any], read: int) -> list[tuple[Any, ...]]:
@@ -294,7 +305,8 @@ class StreamFeed(Feed):
             return share + 1
         return share
 
-    def _first_examples_differ(self) -> bool:
+    def _first_examples(self) -> list[_First]:
+        """Every rank's."""
         start = Position(0, 0, self.loading.seed)
         place = self.first_place
         workers = 0
@@ -317,13 +329,31 @@ class StreamFeed(Feed):
         with closing(Loader(reader, self._world, workers, 1)) as chunks:
             chunk, _ = _next_chunk(chunks, place, activity_log)
         self.skips.judge(self._reading_faults(chunk))
-        everyone = self._world.all_gather((chunk.size, chunk.after.fingerprint, chunk.comparable))
-        if not all(comparable for _, _, comparable in everyone):
+        return self._world.all_gather(_First(chunk.size, chunk.after.fingerprint, chunk.comparable))
+
+    def _require_one_stream_in_each_group(self, firsts: list[_First]) -> None:
+        for rank, first in enumerate(firsts):
+            speaker = rank - rank % self._mesh.group_size
+            if first != firsts[speaker]:
+                raise UsageError(
+                    f"Ranks {speaker} and {rank} work on the same examples under `parallel`, but the stream "
+                    f"{self.name!r} begins differently on them. {self._how_to_load_alike()}"
+                )
+
+    def _how_to_load_alike(self) -> str:
+        size = self._mesh.group_size
+        return (
+            f"Give every rank the whole stream, or split it into WORLD_SIZE // {size} parts and take the part "
+            f"RANK // {size}. {super()._how_to_load_alike()}"
+        )
+
+    def _differ(self, firsts: list[_First]) -> bool:
+        if not all(first.comparable for first in firsts):
             raise UsageError(
                 f"The examples of the stream {self.name!r} can't be compared between ranks. Say whether each rank has "
                 "its own part: st.Data(..., per_rank=True), or per_rank=False."
             )
-        return len(set(everyone)) > 1
+        return len(set(firsts)) > 1
 
     def _empty(self, epoch: int) -> UsageError:
         fix = "Check its path and filters."

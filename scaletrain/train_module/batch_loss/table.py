@@ -25,13 +25,13 @@ class Table:
         self._world = world
         indices = [micro.keys[: micro.size] for micro in batch.micro_batches]
         layouts = [layout_of(columns) for columns in own]
-        everyone = world.all_gather((list(chain.from_iterable(indices)), layouts))
+        everyone = world.per_group.all_gather((list(chain.from_iterable(indices)), layouts))
         all_layouts = list(chain.from_iterable(theirs for _, theirs in everyone))
         require_one_layout(all_layouts)
         self.layout = all_layouts[0]
 
         places = _places([theirs for theirs, _ in everyone], batch.whole.keys)
-        own_places = torch.tensor(places[world.rank], dtype=torch.int64, device="cpu")
+        own_places = torch.tensor(places[world.mesh.data_rank], dtype=torch.int64, device="cpu")
         self._places = own_places.to(world.device, non_blocking=True).split([len(some) for some in indices])
         size = sum(map(len, places))
         self.columns = {name: self._gathered([columns[name] for columns in own], size) for name in self.layout}
@@ -74,7 +74,7 @@ class Table:
     def _gathered(self, own: Sequence[torch.Tensor], size: int) -> torch.Tensor:
         column = own[0].new_zeros(size, *own[0].shape[1:])
         for places, rows in zip(self._places, own, strict=True):
-            if len(places):
+            if len(places) and self._world.per_group.speaks:
                 column[places] = rows.detach()
         if self._world.size > 1 and column.numel():
             dist.all_reduce(column.view(-1).view(torch.uint8))  # as bytes, which keeps every bit of any dtype
