@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.errors import UsageError
 
 
@@ -69,6 +70,15 @@ class Mesh:
         """Which copy of the parameters this rank's shards belong to."""
         return self.rank // self.tensor_size // self.shard_size
 
+    def place(self) -> str:
+        """Such as "data 1, tensor 0", without the axes that aren't in use."""
+        words = [f"data {self.data_rank}"]
+        if self.context_size > 1:
+            words.append(f"context {self.context_rank}")
+        if self.tensor_size > 1:
+            words.append(f"tensor {self.tensor_rank}")
+        return ", ".join(words)
+
     def tensor_groups(self) -> list[list[int]]:
         """The ranks of each line along the tensor axis."""
         return [list(range(first, first + self.tensor_size)) for first in range(0, self.ranks, self.tensor_size)]
@@ -116,3 +126,8 @@ class Mesh:
         if single_node and node_size > 2 and node_size % (2 * self.tensor_size) == 0:
             return node_size // 2
         return node_size
+
+
+def data_ranks(parallel: ParallelConfig, ranks: int) -> int:
+    """How many of `ranks` are data-parallel, for code that runs before they start. Refuses ranks that don't divide."""
+    return Mesh(0, ranks).divided(parallel.context, parallel.tensor).data_size

@@ -9,12 +9,13 @@ import sys
 import sysconfig
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 
 from scaletrain import errors
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.distributed.world import Member
 from scaletrain.errors import abridge
 from scaletrain.torch_internals import BACKWARD_FUNCTION
@@ -23,6 +24,8 @@ _PACKAGE = str(Path(errors.__file__).parent) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<")
 _COMPILERS = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)")
 _COLLECTIVES = re.compile(r"torch/distributed/|deepspeed/comm/")
+_DISPATCHER = "torch/_ops.py"  # DTensor's collectives are operators, and wait inside it
+_MOST_PLACES = 8  # ranks on a line whose places on the axes are spelled out
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class StackSummary:
     compiling: bool
     stack: str
 
+    @property
+    def is_stuck(self) -> bool:
+        """In work of its own, and not for want of another rank."""
+        return self.doing.startswith("is stuck")
+
 
 def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     """Summarize the stack of `thread`.
@@ -43,7 +51,7 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     """
     innermost = sys._current_frames()
     frames = traceback.extract_stack(innermost[thread])
-    inner = frames[-1]
+    inner = next(frame for frame in reversed(frames) if not frame.filename.endswith(_DISPATCHER))
     user_frames = _users_frames(frames)
     where = ""
     if user_frames:
@@ -102,11 +110,14 @@ def _compiles(frame: FrameType) -> bool:
     return _activity(frame) == "compiling" and frame.f_code.co_name != "step"  # a step runs what was compiled
 
 
-def name_ranks(ranks: Iterable[int], members: Sequence[Member]) -> str:
-    """Such as "ranks 0, 1 on node1, rank 2 on node2"."""
+def name_ranks(ranks: Collection[int], members: Sequence[Member], mesh: Mesh | None = None) -> str:
+    """Such as "ranks 0, 1 on node1, rank 2 on node2". With `mesh`, a few ranks come with their places on its axes."""
     by_host: dict[str, list[str]] = defaultdict(list)
     for rank in sorted(ranks):
-        by_host[members[rank].host].append(str(rank))
+        name = str(rank)
+        if mesh and mesh.group_size > 1 and len(ranks) <= _MOST_PLACES:
+            name += f" ({replace(mesh, rank=rank).place()})"
+        by_host[members[rank].host].append(name)
     phrases = []
     for host, numbers in by_host.items():
         if len(numbers) == 1:
@@ -116,20 +127,24 @@ def name_ranks(ranks: Iterable[int], members: Sequence[Member]) -> str:
     return abridge(phrases, 8)
 
 
-def explain_hang(answers: Mapping[int, StackSummary], members: Sequence[Member]) -> tuple[list[str], str]:
+def explain_hang(
+    answers: Mapping[int, StackSummary], members: Sequence[Member], mesh: Mesh | None = None
+) -> tuple[list[str], str]:
     """A line for each group of ranks, the likely culprits first, and the groups' stacks."""
     everyone = set(range(len(members)))
     lines = []
     silent = everyone - answers.keys()
     if silent:
-        lines.append(f"{name_ranks(silent, members)}: no answer, so killed (out of memory?), stopped or cut off")
+        lines.append(f"{name_ranks(silent, members, mesh)}: no answer, so killed (out of memory?), stopped or cut off")
 
+    # Ranks that wait in one exchange are missing from another, through no fault of theirs.
+    culprits = silent | {rank for rank, answer in answers.items() if answer.is_stuck}
     stacks = []
     for ranks in _groups_by_suspicion(answers):
         answer = answers[ranks[0]]
-        names = name_ranks(ranks, members)
+        names = name_ranks(ranks, members, mesh)
         line = f"{names}: {answer.doing}"
-        absent = everyone - set(ranks)
+        absent = culprits or everyone - set(ranks)
         if answer.waits and absent:
             line += f"; missing there: {name_ranks(absent, members)}"
         lines.append(line)
@@ -144,7 +159,6 @@ def _groups_by_suspicion(answers: Mapping[int, StackSummary]) -> list[list[int]]
         groups[answer.doing].append(rank)
 
     def order(ranks: list[int]) -> tuple[bool, int]:
-        stuck = answers[ranks[0]].doing.startswith("is stuck")
-        return not stuck, len(ranks)
+        return not answers[ranks[0]].is_stuck, len(ranks)
 
     return sorted(groups.values(), key=order)

@@ -232,7 +232,7 @@ class Watchdog:
             all_answered = len(answers) == len(members)
             if all_answered and (only_losses or compiling):
                 return
-            lines, stacks = explain_hang(answers, members)
+            lines, stacks = explain_hang(answers, members, self._world.mesh)
         except Unreachable:
             lines = [f"{name_ranks([0], members)}: no answer, so that host has gone or the link to it is cut"]
             stacks = f"\nStack of rank {self._world.rank}:\n{self._stacks.local_stack()}"
