@@ -8,9 +8,19 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError
+from scaletrain.config.parallel import ranks_in_words
 from scaletrain.errors import UsageError
 from scaletrain.pieces import EMA, tensor_key
 
@@ -150,6 +160,15 @@ class Layout(Record):
     ranks: Count
     precision: str
     micro_batch_size: Count
+    context: PositiveInt = 1
+    tensor: PositiveInt = 1
+
+    @model_serializer(mode="wrap")
+    def _without_unused_axes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if (key, value) not in (("context", 1), ("tensor", 1))}
+
+    def in_words(self) -> str:
+        return f"{self.backend} on {ranks_in_words(self.ranks, self.context, self.tensor)}"
 
 
 class Origin(Record):

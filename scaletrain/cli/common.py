@@ -8,6 +8,7 @@ from typing import Any
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import load_config
 from scaletrain.config.schema import Config
+from scaletrain.distributed.mesh import data_ranks
 from scaletrain.errors import UsageError
 
 _OUR_RANK = "SCALETRAIN_NPROC"  # set for the ranks that --nproc starts, which see that option again
@@ -50,6 +51,7 @@ def start_ranks(arguments: argparse.Namespace, config: Config | None = None) -> 
     from scaletrain.launch.local import launch
 
     if config is not None:
+        data_ranks(config.parallel, arguments.nproc)
         check_task(config)
     max_restarts = getattr(arguments, "max_restarts", 0)
     return launch(arguments.nproc, arguments.words, max_restarts, {_OUR_RANK: "1"})

@@ -127,7 +127,7 @@ class RunFolder:
         if step is None:
             return
         self._unrecorded_step = None
-        layout = self._snapshots.layout.model_dump(include={"backend", "ranks", "precision"})
+        layout = self._snapshots.layout.model_dump(exclude={"micro_batch_size"})
         facts = layout | {"data": self._beginning.model_dump()}
 
         def write() -> None:

@@ -13,6 +13,7 @@ from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import differences, to_json
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, UsageError
@@ -96,16 +97,16 @@ class Resume:
 def _announce(checkpoint: Checkpoint, config: Config) -> None:
     manifest = checkpoint.manifest
     log.info(
-        "Resumed from %s (%s on %d rank(s)) at step %d, epoch %d, example %d.",
+        "Resumed from %s (%s) at step %d, epoch %d, example %d.",
         checkpoint.path,
-        manifest.layout.backend,
-        manifest.layout.ranks,
+        manifest.layout.in_words(),
         manifest.step,
         manifest.data.epoch + 1,
         manifest.data.offset,
     )
     now = to_json(config)
     defaults = {key: value for key, value in now.items() if key not in config.model_fields_set}
+    defaults["parallel"] = ParallelConfig().model_dump()
     for change in differences(defaults | manifest.config, now):  # an earlier release had fewer keys
         log.info("  changed since the save: %s", change)
 

@@ -15,6 +15,7 @@ from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, given_values, load_config
 from scaletrain.config.schema import Config
 from scaletrain.distributed.device import capacity, release_memory
+from scaletrain.distributed.mesh import data_ranks
 from scaletrain.distributed.world import World
 from scaletrain.launch.spawn.launcher import SAVE_SECONDS, checked_nproc, spawn
 from scaletrain.launch.spawn.settings import ProcessSettings
@@ -44,6 +45,7 @@ def train(
         nproc = checked_nproc(nproc)
     config = load_config(config, ranks=nproc)
     if nproc and nproc > 1:
+        data_ranks(config.parallel, nproc)  # one quick failure, before any rank starts
         named = _named_in_main(config)
         caller = Caller(uses_wandb="wandb" in config.log.trackers)
         settings = ProcessSettings()
@@ -95,7 +97,7 @@ def _train_automatically(config: Config, task: Task | type[Task] | None) -> Resu
                 raise result
             return result
         reason = f"a micro-batch of {size} ran out of memory"
-        size = evened(max(1, size // 2), math.ceil(config.batch_size / launched_ranks()))
+        size = evened(max(1, size // 2), math.ceil(config.batch_size / data_ranks(config.parallel, launched_ranks())))
 
 
 def _train_in_subprocess(config: Config, task: Task | type[Task] | None, note: Note) -> Result | Exception:
@@ -120,7 +122,8 @@ def _earlier_size(config: Config) -> int | None:
     keys = ("precision", "activation_checkpointing", "activation_offload", "batch_size")
     same_config = all(earlier.get(key) == getattr(config, key) for key in keys)
     layout = manifest.layout
-    if same_config and (layout.backend, layout.ranks) == (config.backend.name, launched_ranks()):
+    same_axes = (layout.context, layout.tensor) == (config.parallel.context, config.parallel.tensor)
+    if same_config and same_axes and (layout.backend, layout.ranks) == (config.backend.name, launched_ranks()):
         return layout.micro_batch_size
     return None
 

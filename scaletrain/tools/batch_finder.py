@@ -12,6 +12,7 @@ from scaletrain.config.schema import Config, LossScaleConfig
 from scaletrain.data.batches import LocalBatch
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.data.order import GlobalBatch
+from scaletrain.distributed.mesh import data_ranks
 from scaletrain.errors import OutOfMemory, UsageError
 from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.task import Step, Task
@@ -44,7 +45,7 @@ def find_batch_size(
     config = with_backend(load_config(config, ranks=nproc), task, nproc)
     if config.micro_batch_tokens:
         raise UsageError("micro_batch_tokens already bounds the micro-batches. Remove it, or don't search for a size.")
-    share = math.ceil(config.batch_size / (nproc or launched_ranks()))
+    share = math.ceil(config.batch_size / data_ranks(config.parallel, nproc or launched_ranks()))
     wanted = min(limit or share, share)
     search = _Search(top=math.ceil(wanted / (1 - margin)))
     while search.next_size():

@@ -75,6 +75,8 @@ class Assembly:
             ranks=module.world.size,
             precision=module.precision,
             micro_batch_size=self.feeds["train"].loading.micro_batch_size,
+            context=module.world.mesh.context_size,
+            tensor=module.world.mesh.tensor_size,
         )
         return Snapshots(statefuls, module.config, layout, self.first_seed, module.world)
 

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from scaletrain.checkpoint.folder.store import Store, damage_report, open_newest
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
+from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, load_config
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import BackendConfig, Config
 from scaletrain.distributed.device import release_memory
 from scaletrain.errors import UsageError
@@ -52,7 +56,12 @@ def _without_auto(config: Config) -> Config:
 def _evaluate(
     config: Config, task: Task | type[Task] | None, checkpoint: str | os.PathLike[str] | None
 ) -> dict[str, float]:
+    is_undivided = config.parallel.group_size > 1 and _is_alone()
+    if is_undivided:
+        config = config.model_copy(update={"parallel": ParallelConfig()})
     with supervised(config) as (world, _, cleanup):
+        if is_undivided:
+            log.info("One process evaluates without `parallel`. If that doesn't fit, start as many ranks as it takes.")
         path = world.on_main(lambda: _find_checkpoint(config, checkpoint))
         stored = None
         first_seed = None
@@ -69,6 +78,10 @@ def _evaluate(
         log.info("Evaluating %s.", path or "the starting weights")
         metrics = {"step": built.state.step, **evaluation.evaluate(inputs, built.ema.for_evaluation())}
     return metrics
+
+
+def _is_alone() -> bool:
+    return launched_ranks() == 1 and not (dist.is_initialized() and dist.get_world_size() > 1)
 
 
 def _find_checkpoint(config: Config, named: str | os.PathLike[str] | None) -> Path | None:

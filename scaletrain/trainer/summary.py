@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from scaletrain.config.parallel import ranks_in_words
 from scaletrain.config.schema import Config
 from scaletrain.config.spikes import SpikesConfig
 from scaletrain.data.feed import Feed
@@ -45,7 +46,8 @@ def opening_summary(module: TrainModule, state: TrainState, feed: Feed) -> str:
 
 def _backend(module: TrainModule) -> str:
     config = module.config
-    words = [f"{config.backend.name} on {module.world.size} rank(s)", device_name(module.world.device)]
+    ranks = ranks_in_words(module.world.size, config.parallel.context, config.parallel.tensor)
+    words = [f"{config.backend.name} on {ranks}", device_name(module.world.device)]
     if config.precision == "auto":
         words.append(f"{module.precision} (auto)")
     else:
@@ -90,14 +92,17 @@ def _optimizer(updater: Updater, precision: str) -> str:
 
 def _batch(feed: Feed) -> str:
     loading = feed.loading
-    ranks = loading.world.mesh.data_size
+    mesh = loading.world.mesh
+    ranks = f"{mesh.data_size} rank(s)"
+    if mesh.group_size > 1:
+        ranks = f"{mesh.data_size} group(s) of {mesh.group_size} ranks"
     if loading.micro_batch_tokens:
-        return f"{loading.batch_size} = micro-batches of up to {loading.micro_batch_tokens:,} tokens on {ranks} rank(s)"
+        return f"{loading.batch_size} = micro-batches of up to {loading.micro_batch_tokens:,} tokens on {ranks}"
     if feed.most_rounds > loading.rounds:
         cut = f"up to {loading.micro_batch_size} of one source per micro-batch"
-        return f"{loading.batch_size} = {cut} x {ranks} rank(s) x up to {feed.most_rounds} accumulated"
-    product = f"{loading.micro_batch_size} per micro-batch x {ranks} rank(s) x {loading.rounds} accumulated"
-    unused = loading.micro_batch_size * ranks * loading.rounds - loading.batch_size
+        return f"{loading.batch_size} = {cut} x {ranks} x up to {feed.most_rounds} accumulated"
+    product = f"{loading.micro_batch_size} per micro-batch x {ranks} x {loading.rounds} accumulated"
+    unused = loading.micro_batch_size * mesh.data_size * loading.rounds - loading.batch_size
     if unused > 0:
         product += f", {unused} places unused"
     return f"{loading.batch_size} = {product}"

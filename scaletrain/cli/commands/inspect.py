@@ -70,7 +70,7 @@ def _summary(path: Path, manifest: "Manifest", best_step: int | None, verified: 
         path.name,
         f"step {manifest.step}",
         human_bytes(manifest.nbytes),
-        f"{layout.backend} on {layout.ranks} rank(s), {layout.precision}",
+        f"{layout.in_words()}, {layout.precision}",
         f"{manifest.saved_at[:19]} UTC",
     ]
     if manifest.milestone:

@@ -14,7 +14,9 @@ from pathlib import Path
 from scaletrain.cli.common import add_config, at_least, check_task
 from scaletrain.config.folders import require_password
 from scaletrain.config.loading import given_values, load_config
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.units import parse_duration
+from scaletrain.distributed.mesh import data_ranks
 from scaletrain.errors import ScaletrainError, UsageError, explained
 from scaletrain.launch.slurm import ACCELERATE_SETTINGS, Job, fits_a_directive, log_pattern
 
@@ -52,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--ranks-per-node is {per_node}, but each rank needs one of the {gpus} GPU(s) to itself.")
     ranks = arguments.nodes * per_node
     config = load_config(arguments.configs, arguments.set, ranks)
+    _check_axes(config.parallel, ranks, per_node)
 
     output = Path(config.output_dir).expanduser().absolute()
     folder = output / "slurm" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -80,6 +83,16 @@ def run(arguments: argparse.Namespace) -> int:
     number = _submit(job, json.dumps(given_values(config), indent=2) + "\n")
     print(f"Submitted job {number}. Its script, frozen config and log are in {folder}")
     return 0
+
+
+def _check_axes(parallel: ParallelConfig, ranks: int, per_node: int) -> None:
+    """What the job would refuse, after its wait in the queue."""
+    data_ranks(parallel, ranks)
+    if per_node % parallel.tensor:
+        raise UsageError(
+            f"parallel.tensor is {parallel.tensor}, which doesn't divide the {per_node} rank(s) of a node, so layers "
+            "would be split between nodes. Change it, or --gpus-per-node."
+        )
 
 
 def _gpu_count(gpus_per_node: str) -> int:

@@ -69,16 +69,22 @@ class Draft:
         if self._accumulation is not None:
             self._apply_accumulation(*self._accumulation)
         if self.get("batch_size") is UNSET and "micro_batch_size" in self._origins and _is_size(micro):
-            self.put("batch_size", micro * self._ranks, self._origins["micro_batch_size"])
+            self.put("batch_size", micro * self._data_ranks(), self._origins["micro_batch_size"])
 
     def conflict(self, origin: str, key: str) -> UsageError:
         """The error for an `origin` that disagrees with the present value of `key`."""
         return _conflict(origin, self._origin(key))
 
+    def _data_ranks(self) -> int:
+        """The ranks of a group share their micro-batches, so they count as one."""
+        sizes = [self.get("parallel.context"), self.get("parallel.tensor")]
+        group_size = math.prod(int(size) for size in sizes if _is_size(size))
+        return max(1, self._ranks // group_size)
+
     def _apply_accumulation(self, steps: int, origin: str) -> None:
         batch = self.get("batch_size")
         micro = self.get("micro_batch_size")
-        ranks = self._ranks
+        ranks = self._data_ranks()
         if _is_size(batch) and micro in (UNSET, None, "auto"):
             self.put("micro_batch_size", math.ceil(int(batch) / (steps * ranks)), origin)
         elif _is_size(micro) and batch is UNSET:

@@ -1,5 +1,6 @@
 """What `accelerate launch` was told, in flags or in YAML. It hands that on in environment variables."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +23,6 @@ _STRATEGIES = {
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _REFUSED = {
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism_config",
     "FSDP_IGNORED_MODULES": "fsdp_ignored_modules",
     "ACCELERATE_DEEPSPEED_MOE_LAYER_CLS_NAMES": "deepspeed_moe_layer_cls_names",
 }
@@ -37,6 +37,7 @@ def adopt_launcher(draft: Draft) -> None:
     _adopt_compile(draft)
     _adopt_accumulation(draft)
     _adopt_clipping(draft)
+    _adopt_parallelism(draft)
     if launcher_flag("ACCELERATE_USE_FSDP"):
         _adopt_fsdp_strategy(draft)
         _adopt_fsdp_blocks(draft)
@@ -108,6 +109,27 @@ def _adopt_clipping(draft: Draft) -> None:
     if limit:
         origin = _says("gradient_clipping", limit)
         draft.require("optimizer.clip_norm", _number(limit, origin) or None, origin)
+
+
+def _adopt_parallelism(draft: Draft) -> None:
+    """Accelerate has two ways to cut sequences, `cp` and `sp`, and ours stands for both."""
+    sizes = {axis: _axis_size(axis) for axis in ("dp_replicate", "dp_shard", "cp", "sp", "tp")}
+    for axis, key in (("cp", "context"), ("sp", "context"), ("tp", "tensor")):
+        if sizes[axis] > 1:
+            draft.require(f"parallel.{key}", sizes[axis], _says(f"parallelism_config_{axis}_size", str(sizes[axis])))
+    copies = sizes["dp_replicate"]
+    if copies == 1 or not launcher_flag("ACCELERATE_USE_FSDP"):  # elsewhere it only counts the data-parallel ranks
+        return
+    origin = _says("parallelism_config_dp_replicate_size", str(copies))
+    draft.require("backend.name", "hsdp", origin)
+    draft.require("backend.group_size", math.prod(sizes.values()) // copies, origin)
+
+
+def _axis_size(axis: str) -> int:
+    # Without --use_parallelism_config, Accelerate accepts these flags and then drops them.
+    option = f"parallelism_config_{axis}_size"
+    size = _setting(option.upper()) or accelerate_option(option) or "1"
+    return int(_number(size, _says(option, size)))
 
 
 def _adopt_fsdp_strategy(draft: Draft) -> None:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from scaletrain.config.parallel import ranks_in_words
 from scaletrain.reporting.console import human_bytes
 from scaletrain.reporting.metrics.throughput import MEASURED
 from scaletrain.reporting.report.best import RULE
@@ -135,7 +136,8 @@ def _resume_marks(run: Run) -> list[tuple[int, str, bool]]:
 
 
 def _layout(start: dict[str, Any]) -> str:
-    return f"{start.get('backend')} on {start.get('ranks')} rank(s), {start.get('precision')}"
+    ranks = ranks_in_words(start.get("ranks", 0), start.get("context", 1), start.get("tensor", 1))
+    return f"{start.get('backend')} on {ranks}, {start.get('precision')}"
 
 
 def _overview(runs: Sequence[Run], curves: Sequence[str], optimizers: Sequence[str]) -> str:
