@@ -34,6 +34,7 @@ class Trials:
     """Named runs of one task, each in subprocesses and with an output folder under `folder`."""
 
     def __init__(self, config: Config, task: Task | type[Task] | None, folder: Path, steps: int, nproc: int) -> None:
+        """`nproc` counts the data-parallel ranks. A run has the config's `parallel` only if it is given that again."""
         self._task = task
         self._folder = folder
         self._steps = steps
@@ -45,6 +46,7 @@ class Trials:
             self._micro = config.micro_batch_size
         self._base = given_values(config) | {
             "backend": "ddp",
+            "parallel": {},
             "micro_batch_size": self._micro,
             "stop_at_step": steps,
             "log": {"every_steps": 1},
@@ -108,16 +110,25 @@ class Trials:
         outcome.result()
         return outcome.notes
 
+    def run_without_dropout(self, reference: str) -> str:
+        """Make the reference again with dropout off, and return that run's name."""
+        name = f"{reference}, no dropout"
+        self.run(name, self._reference_ranks, no_dropout=True)
+        return name
+
+    @property
+    def _reference_ranks(self) -> int:
+        if self._synced:
+            return self._nproc
+        return 1
+
     def round_differently(self, reference: str) -> dict[str, Any] | None:
         """What rounding alone does to the training. None for torch's element-wise optimizers."""
         titles = [optimizer.type for optimizer in self._checkpoint(reference).manifest.optimizers.values()]
         if all(is_elementwise(getattr(torch.optim, title, object)) for title in titles):
             return None
-        nproc = 1
-        if self._synced:
-            nproc = self._nproc
         name = f"{reference}, rounded differently"
-        self.run(name, nproc, nudged=True)
+        self.run(name, self._reference_ranks, nudged=True)
         return self.compare(name, reference)
 
     def split_differently(self) -> dict[str, Any] | None:

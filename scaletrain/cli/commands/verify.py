@@ -10,7 +10,9 @@ from scaletrain.config.loading import load_config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--backends", default="ddp,fsdp,zero3", help="default: %(default)s")
-    parser.add_argument("--nproc", type=int, metavar="N", help="default: 2, or 1 on a machine with one GPU")
+    parser.add_argument(
+        "--nproc", type=int, metavar="N", help="default: 2, or 1 with one GPU, or what `parallel` takes"
+    )
     parser.add_argument("--steps", type=int, default=6, help="default: %(default)s")
     parser.add_argument("--tolerance", type=float, help="default: 0.001 in fp32, and 0.2 in 16 bits")
     parser.add_argument("--json", action="store_true")
