@@ -247,7 +247,7 @@ def launcher_environment(*flags):
     with patch.multiple(launch, multi_gpu_launcher=keep, deepspeed_launcher=keep):
         words = [*map(str, flags), "--num_processes", "2", "--main_process_port", "0", "script.py"]
         launch.launch_command(launch.launch_command_parser().parse_args(words))
-    return {name: value for name, value in found.items() if name.startswith(("ACCELERATE_", "FSDP_"))}
+    return {name: value for name, value in found.items() if name.startswith(("ACCELERATE_", "FSDP_", "PARALLELISM_"))}
 
 
 def launched(flags, **ours):
@@ -319,6 +319,36 @@ def test_the_launchers_settings_are_adopted(flags, ours, expected):
 def test_a_conflict_with_the_launcher_names_both(flags, ours, message):
     with pytest.raises(st.UsageError, match=message):
         launched(flags, **ours)
+
+
+AXES = "--use_fsdp --fsdp_version 2 --use_parallelism_config --parallelism_config_"
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend", "context", "tensor"),
+    [
+        ("tp_size 2", "fsdp", 1, 2),
+        ("cp_size 2", "fsdp", 2, 1),
+        ("sp_size 2", "fsdp", 2, 1),
+        ("dp_shard_size 2", "fsdp", 1, 1),
+        ("dp_replicate_size 2 --parallelism_config_tp_size 2", "hsdp", 1, 2),
+    ],
+)
+def test_a_parallelism_config_is_adopted(flags, backend, context, tensor):
+    config = launched(AXES + flags)
+    assert (config.backend.name, config.parallel.context, config.parallel.tensor) == (backend, context, tensor)
+    assert config.backend.group_size == {"fsdp": None, "hsdp": 2}[backend]
+
+
+def test_a_parallelism_config_must_agree_with_ours():
+    with pytest.raises(st.UsageError, match=r"parallelism_config_cp_size is 2, but the config's parallel.context is 4"):
+        launched(AXES + "cp_size 2", parallel={"context": 4})
+
+
+def test_a_group_counts_as_one_rank_in_deepspeeds_batch_size(load):
+    theirs = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 5}
+    config = load(theirs, ranks=8, base={"output_dir": "unused", "steps": 1}, parallel={"context": 4})
+    assert config.batch_size == 3 * 5 * 2
 
 
 def test_blocks_by_name(tmp_path, capsys):
