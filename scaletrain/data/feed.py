@@ -113,20 +113,23 @@ class Feed(ABC):
 
     @abstractmethod
     def unchecked_batches(self, position: Position, place: Any, steps: int) -> Batches:
-        """The same, but a batch with a `tally` has yet to pass through `checked`."""
+        """The same, but each has yet to pass through `checked`."""
 
     @abstractmethod
     def once(self, micro_batch_size: int, most: int | None) -> Batches:
         """For evaluation: each example once, or the first `most`."""
 
     def checked(self, batch: LocalBatch) -> LocalBatch:
-        """Waits for the other ranks' word on `batch`. All raise a DataError, or leave out the same examples."""
+        """Waits for the other ranks' word on `batch`. All raise a DataError, or leave out the same examples.
+
+        Under context parallelism, the result has this rank's slices.
+        """
         if batch.tally is None:
-            return batch
+            return self._sliced(batch)
         _, troubles, unlike = batch.tally.result()
         if troubles or unlike:
             batch = self._without_faults(batch)
-        return replace(batch, tally=None)
+        return self._sliced(replace(batch, tally=None))
 
     def _without_faults(self, batch: LocalBatch) -> LocalBatch:
         world = self.loading.world
@@ -159,23 +162,25 @@ class Feed(ABC):
         loaded = (micro for micro in batch.micro_batches if micro.content is not LOST)
         self._stand_in = next(loaded, self._stand_in)
         if self._stand_in is None or not is_incomplete(batch):
-            return self._sliced(batch)
+            return batch
         filler = replace(self._stand_in, filler=True)
         micro_batches = list(batch.micro_batches)
         for slot, micro in enumerate(micro_batches):
             if micro.content is LOST:
                 micro_batches[slot] = filler
-        return self._sliced(replace(batch, micro_batches=micro_batches))
+        return replace(batch, micro_batches=micro_batches)
 
     def _sliced(self, batch: LocalBatch) -> LocalBatch:
-        mesh = self.loading.world.mesh
-        if mesh.context_size == 1:
+        """This comes last, so that ranks compare and lend whole micro-batches."""
+        if self.loading.world.mesh.context_size == 1:
             return batch
-        micro_batches = list(batch.micro_batches)
-        for slot, micro in enumerate(micro_batches):
-            if micro.content is not LOST:
-                micro_batches[slot] = sliced(micro, self.data.sequence or (), mesh, self.name)
-        return replace(batch, micro_batches=micro_batches)
+        upcoming = batch.upcoming and [self._slice_of(micro) for micro in batch.upcoming]
+        return replace(batch, micro_batches=[self._slice_of(micro) for micro in batch.micro_batches], upcoming=upcoming)
+
+    def _slice_of(self, micro: MicroBatch) -> MicroBatch:
+        if micro.content is LOST:
+            return micro
+        return sliced(micro, self.data.sequence or (), self.loading.world.mesh, self.name)
 
     def _label(self, index: int) -> str:
         return label_of(self.data.dataset, index)

@@ -134,7 +134,7 @@ def _try_steps(built: Assembly, examples: Demanding, size: int, rounds: int, who
     position = built.state.position
     micro_batches = [MicroBatch(turn, [0] * size, position, False, content) for turn in range(rounds)]
     indices = [0] * (size * rounds * module.world.mesh.data_size)
-    batch = LocalBatch(GlobalBatch(indices, position, position), micro_batches)
+    batch = built.feeds["train"].checked(LocalBatch(GlobalBatch(indices, position, position), micro_batches))
     for index in examples.telling_steps(module.config):
         built.state.step = index
         with built.steps.open(batch) as step:

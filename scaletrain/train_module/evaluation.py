@@ -155,7 +155,7 @@ class SetEvaluation(Evaluation):
             if not micro.filler:
                 layouts.append(layout_of(columns))
                 own_rows.update(zip(micro.indices, split_rows(columns, micro.size), strict=True))
-                logged.append((ctx._logged, micro.size))
+                logged.append((ctx._logged, micro.weight))
 
         self._visit(data, add)
         require_one_layout(list(chain.from_iterable(self._world.all_gather(layouts))))

@@ -130,7 +130,7 @@ class StreamFeed(Feed):
         with closing(epoch):
             for batch in epoch:
                 empty = False
-                yield batch
+                yield self.checked(batch)
         if empty:
             raise self._empty(0)
 

@@ -55,7 +55,7 @@ class Replay:
     def accumulate(self, names: Sequence[str], count: Count, loss_scale: float) -> Means:
         """`count` is that of the examples. Returns this rank's part of what was logged."""
         passes = self._passes
-        share = 1 / self._world.mesh.data_size  # every rank computes the same loss
+        share = 1 / self._world.mesh.loss_size  # every rank computes the same loss
         if self._replays:
             self._first_pass()
         weight = loss_scale * share * count.total() / count.divisor()
@@ -123,7 +123,7 @@ class Replay:
     def _outputs_with_graph(self, slot: int) -> Columns:
         ctx = self._passes.context(slot)
         columns = self._outputs(slot, ctx)
-        self._logged.append((ctx._logged, self._passes.batch.micro_batches[slot].size))
+        self._logged.append((ctx._logged, self._passes.batch.micro_batches[slot].weight))
         if self._replays:
             require_one_layout([self._table.layout, layout_of(columns)])
         if self._replays and not ctx.filler:

@@ -17,6 +17,8 @@ from scaletrain.train_module.batch_loss.outputs import Columns, is_differentiabl
 class Table:
     """All ranks' rows in the global batch's order. Making one is a collective.
 
+    The ranks of a group have the same rows, and its first rank's are taken.
+
     Args:
         own: The outputs of each of this rank's micro-batches.
     """
@@ -25,14 +27,18 @@ class Table:
         self._world = world
         indices = [micro.keys[: micro.size] for micro in batch.micro_batches]
         layouts = [layout_of(columns) for columns in own]
-        everyone = world.per_group.all_gather((list(chain.from_iterable(indices)), layouts))
+        everyone = world.per_group.all_gather((indices, layouts))
         all_layouts = list(chain.from_iterable(theirs for _, theirs in everyone))
         require_one_layout(all_layouts)
         self.layout = all_layouts[0]
 
-        places = _places([theirs for theirs, _ in everyone], batch.whole.keys)
+        places = _places([list(chain.from_iterable(theirs)) for theirs, _ in everyone], batch.whole.keys)
         own_places = torch.tensor(places[world.mesh.data_rank], dtype=torch.int64, device="cpu")
-        self._places = own_places.to(world.device, non_blocking=True).split([len(some) for some in indices])
+        of_the_group, _ = everyone[world.mesh.data_rank]
+        by_slot = own_places.to(world.device, non_blocking=True).split([len(some) for some in of_the_group])
+        # A sequence that is too short to cut is a filler on the group's other ranks.
+        self._places = [some[: micro.size] for some, micro in zip(by_slot, batch.micro_batches, strict=True)]
+        self._shares = [micro.share for micro in batch.micro_batches]
         size = sum(map(len, places))
         self.columns = {name: self._gathered([columns[name] for columns in own], size) for name in self.layout}
         self._gradients: Columns = {}  # of the columns that the loss depends on
@@ -61,15 +67,15 @@ class Table:
         return total
 
     def _keep_gradient(self, name: Any, shape: torch.Size, gradient: torch.Tensor) -> torch.Tensor:
-        # Each rank takes an equal part of the loss, for the parameters that it uses. A row is on one rank alone.
-        self._gradients[name] = gradient * self._world.mesh.data_size
+        # Each rank takes an equal part of the loss, for the parameters that it uses. A row is in one group alone.
+        self._gradients[name] = gradient * self._world.mesh.loss_size
         return self._gradient(name, 0, shape)
 
     def _gradient(self, name: Any, slot: int, shape: torch.Size) -> torch.Tensor:
         places = self._places[slot]
         if not len(places):  # a filler
             return self._gradients[name].new_zeros(shape)
-        return self._gradients[name][places]
+        return self._gradients[name][places] * self._shares[slot]  # the slices' add up to the row's
 
     def _gathered(self, own: Sequence[torch.Tensor], size: int) -> torch.Tensor:
         column = own[0].new_zeros(size, *own[0].shape[1:])
