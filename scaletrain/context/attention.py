@@ -27,7 +27,7 @@ def sliced_attention(
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         noise: Any = nullcontext()
         if dropout_p:
-            noise = own_noise(slices.rank, query.device)
+            noise = own_noise(exchange, query.device)
         with noise:
             return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **settings)
 

@@ -24,11 +24,13 @@ class Exchange:
 
     Attributes:
         in_attention: Whether the code that runs now has whole sequences, and some of the heads.
+        own_draws: How often this rank has drawn random numbers that the others don't share.
     """
 
     slices: Slices
     group: Any
     in_attention: bool = False
+    own_draws: int = 0
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         """All slices, joined along `dim`. The gradient of each is the sum of what the ranks find for it."""

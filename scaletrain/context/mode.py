@@ -97,7 +97,7 @@ def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             "from linear layers and F.scaled_dot_product_attention."
         )
     if func in DROPOUTS or is_by_position(exchange.slices, args, kwargs):
-        with own_noise(exchange.slices.rank, device):
+        with own_noise(exchange, device):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
 

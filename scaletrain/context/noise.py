@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scaletrain.context.exchange import Exchange
 from scaletrain.context.slices import Slices
 from scaletrain.seeds import derive
 
@@ -35,9 +36,10 @@ def is_by_position(slices: Slices, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 @contextmanager
-def own_noise(rank: int, device: torch.device) -> Iterator[None]:
+def own_noise(exchange: Exchange, device: torch.device) -> Iterator[None]:
     """It takes one number from the shared stream, whatever is drawn inside. So a recomputation draws the same again."""
-    seed = derive(int(torch.randint(2**62, (), device="cpu")), rank)
+    exchange.own_draws += 1
+    seed = derive(int(torch.randint(2**62, (), device="cpu")), exchange.slices.rank)
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])

@@ -19,6 +19,7 @@ class Slices:
     length: int
     rank: int
     ranks: int
+    keys: tuple[str, ...] = ()  # of the micro-batch, those that are cut
 
     @property
     def sizes(self) -> list[int]:

@@ -38,6 +38,13 @@ class MicroBatch:
         index_of = dict(zip(self.draws, self.indices, strict=True))
         return replace(self, indices=[index_of[key] for key in keys], draws=keys)
 
+    @property
+    def copies(self) -> int:
+        """How many ranks of a context group run this very content: all, where it is too short to cut."""
+        if self.slices is None:
+            return round(1 / self.share)
+        return 1
+
     def unsliced(self) -> "MicroBatch":
         """The same with its whole sequences."""
         if self.slices is None:

@@ -22,14 +22,13 @@ def require_sequences(sets: Mapping[str, Data]) -> None:
 
 
 def sliced(micro: MicroBatch, keys: Sequence[str], mesh: Mesh, set_name: str) -> MicroBatch:
-    """`micro` with this rank's slice. One that is too short stays whole, and counts on the group's first rank alone."""
+    """`micro` with this rank's slice. One that is too short stays whole, and counts for a part on each rank."""
     if micro.slices and micro.slices.rank == mesh.context_rank:
         return micro
     whole = micro.unsliced()  # it may be another rank's, lent as a filler
-    keys = list(dict.fromkeys(keys))
     length = sequence_length(whole.content, keys, set_name)
     if length < SHORTEST * mesh.context_size:
-        return replace(whole, filler=whole.filler or mesh.context_rank > 0)
-    slices = Slices(length, mesh.context_rank, mesh.context_size)
+        return replace(whole, share=1 / mesh.context_size)
+    slices = Slices(length, mesh.context_rank, mesh.context_size, tuple(keys))
     content = cut(whole.content, keys, slices.start, slices.size)
     return replace(whole, content=content, share=slices.size / length, slices=slices, uncut=whole.content)

@@ -25,7 +25,7 @@ _ROPE_BY_LENGTH = ("dynamic", "longrope")  # their frequencies follow the larges
 
 def adapt_transformers(model: nn.Module, cleanup: ExitStack) -> None:
     """Does nothing to a model without parts from transformers."""
-    sources = set()
+    sources: set[str] = set()
     for module in model.modules():
         if is_transformers(module):
             sources.update(kind.__module__ for kind in type(module).__mro__)

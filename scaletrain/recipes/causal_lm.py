@@ -87,10 +87,7 @@ class CausalLM(st.Task):
             opened["val"] = corpora.open(self.validation_files, split="validation")
         self.is_chat = corpora.has_chats
         self.batcher.look_at(opened["train"])
-        return {
-            name: st.Data(examples, collate=self.collate, length=examples.length, pack=self.batcher.pack)
-            for name, examples in opened.items()
-        }
+        return {name: self.batcher.declare(examples, self.collate) for name, examples in opened.items()}
 
     def collate(self, examples: list[Example]) -> Batch:
         return self.batcher.collate(examples)

@@ -66,7 +66,7 @@ class DPO(st.Task):
     def open(self, files: str | list[str] | None, split: str) -> st.Data:
         pairs = open_pairs(files, self.tokenizer, self.max_length, self.cache_dir, split=split)
         self.is_chat |= pairs.is_chat
-        return st.Data(pairs, collate=self.collate, length=pairs.length, pack=self.batcher.pack)
+        return self.batcher.declare(pairs, self.collate)
 
     def collate(self, pairs: list[tuple[Example, Example]]) -> Batch:
         """The chosen examples, and then the rejected ones."""

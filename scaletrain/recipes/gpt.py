@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,8 +62,10 @@ class Transformer(nn.Module):
                     std /= math.sqrt(2 * layers)
                 nn.init.normal_(parameter, std=std)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)
+        x = self.tokens(tokens) + self.positions(positions)
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
@@ -82,6 +85,12 @@ class Windows:
     def __getitem__(self, index: int) -> torch.Tensor:
         start = index * self.stride
         return torch.from_numpy(self.text[start : start + self.context + 1].astype(np.int64))
+
+
+def shifted(windows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each byte with its position and the next byte, so that context parallelism can cut the rows anywhere."""
+    text = torch.stack(windows)
+    return {"tokens": text[:, :-1], "positions": torch.arange(text.shape[1] - 1)[None], "labels": text[:, 1:]}
 
 
 class GPT(st.Task):
@@ -119,14 +128,26 @@ class GPT(st.Task):
                 raise st.UsageError(f"{self.text} has {size} bytes, and a context of {self.context} needs {needed}.")
             text = np.memmap(self.text, np.uint8, "r")  # mapped, so that the file may be larger than memory
         cut = len(text) - len(text) // 10
-        return {
-            "train": st.Data(Windows(text[:cut], self.context, stride=1)),
-            "val": st.Data(Windows(text[cut:], self.context, stride=self.context)),
+        sets = {
+            "train": Windows(text[:cut], self.context, stride=1),
+            "val": Windows(text[cut:], self.context, stride=self.context),
         }
+        if type(self) is not GPT:  # a subclass takes the windows as they are
+            return {name: st.Data(windows) for name, windows in sets.items()}
+        sequence = ["tokens", "positions", "labels"]
+        return {name: st.Data(windows, collate=shifted, sequence=sequence) for name, windows in sets.items()}
 
-    def flops(self, batch: torch.Tensor) -> float:
-        return batch[:, 1:].numel() * self.flops_per_token
+    def flops(self, batch: Any) -> float:
+        _, labels = _inputs_and_labels(batch)
+        return labels.numel() * self.flops_per_token
 
-    def loss(self, batch: torch.Tensor, ctx: st.Context) -> torch.Tensor:
-        logits = ctx.models["gpt"](batch[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+    def loss(self, batch: Any, ctx: st.Context) -> torch.Tensor:
+        inputs, labels = _inputs_and_labels(batch)
+        logits = ctx.models["gpt"](*inputs)
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def _inputs_and_labels(batch: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        return [batch[:, :-1]], batch[:, 1:]
+    return [batch["tokens"], batch["positions"]], batch["labels"]

@@ -3,10 +3,11 @@
 import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from scaletrain.train_module.batch_loss.outputs import (
     refuse_count,
     require_one_layout,
 )
+from scaletrain.train_module.context.probe import Probe, Subject
 from scaletrain.train_module.losses import Cache, call_count, call_loss, takes_context
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.rows import join_rows, split_rows
@@ -65,6 +67,11 @@ class EvaluationInputs:
     @cached_property
     def is_possible(self) -> bool:
         return can_evaluate(self.module.task, self.feeds)
+
+    @cached_property
+    def probes(self) -> Mapping[str, Probe]:
+        """For context parallelism, by the set's name."""
+        return defaultdict(partial(Probe, self.module))
 
 
 def can_evaluate(task: Task, feeds: Mapping[str, Feed]) -> bool:
@@ -130,7 +137,7 @@ class SetEvaluation(Evaluation):
             else:
                 counts.append(call_count(count, micro))
 
-        self._visit(data, add)
+        self._visit(data, add, Subject(fn, count))
         numbers = [one for one in counts if not isinstance(one, dict)]
         by_term, plain, examples = self._world.per_loss.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
         if by_term and plain:
@@ -157,7 +164,7 @@ class SetEvaluation(Evaluation):
                 own_rows.update(zip(micro.indices, split_rows(columns, micro.size), strict=True))
                 logged.append((ctx._logged, micro.weight))
 
-        self._visit(data, add)
+        self._visit(data, add, Subject(fn, returns="rows"))
         require_one_layout(list(chain.from_iterable(self._world.all_gather(layouts))))
         rows = self._in_order(own_rows)
 
@@ -224,8 +231,11 @@ class SetEvaluation(Evaluation):
             samples.mkdir(parents=True, exist_ok=True)
             write(samples / f"{name}-{self.step:08d}.{suffix}")
 
-    def _visit(self, data: str, visit: Callable[[MicroBatch, Any, Context], None]) -> None:
-        """Call `visit` on each of this rank's micro-batches of the set `data`."""
+    def _visit(self, data: str, visit: Callable[[MicroBatch, Any, Context], None], subject: Subject | None = None) -> None:
+        """Call `visit` on each of this rank's micro-batches of the set `data`.
+
+        Under context parallelism it gets slices, if there is a `subject` to test on them, and else whole sequences.
+        """
         module = self._module
         feeds = self._inputs.feeds
         if data not in feeds:
@@ -234,6 +244,10 @@ class SetEvaluation(Evaluation):
         batches = feeds[data].once(settings.batch_size or feeds[data].loading.micro_batch_size, settings.max_examples)
         with autocast(self.device, torch.float32), closing(batches):
             for micro in self._until_interrupted(batches):
+                if subject is None:
+                    micro = micro.unsliced()
+                elif self._world.mesh.context_size > 1:
+                    self._inputs.probes[data].check(subject, [micro], self._context(), inferring=True)
                 with self._pass(data, micro.indices[0]), module.slices_of(micro):
                     visit(micro, module.on_device(micro), replace(self._context(), filler=micro.filler))
         self._seed("between")

@@ -144,6 +144,16 @@ class TrainModule:
         """A copy of the micro-batch, for one forward."""
         return to_device(micro.content, self.world.device, self.config.channels_last)
 
+    @contextmanager
+    def keeping_gradients(self) -> Iterator[None]:
+        """Those of a `backward()` in `train_step` belong to the next update, and `Runner.infer` would drop them."""
+        held = []
+        for engine in self.backend.engines.values():
+            held += [(tensor, tensor.grad) for tensor in engine.parameters.values() if tensor.grad is not None]
+        yield
+        for tensor, gradient in held:
+            tensor.grad = gradient
+
     def rewritten_tensors(self) -> Iterator[torch.Tensor]:
         """What every step rewrites, and no dataset can refer to."""
         for engine in self.backend.engines.values():

@@ -130,7 +130,7 @@ class Passes:
                     raise
                 errors.append(error)  # raised once the models are sharded again, since the task may catch it
 
-        with self._keeping_gradients(), phase("inference"):
+        with module.keeping_gradients(), phase("inference"):
             module.backend.runner.infer(visit_all, whole_weights, _SAME_FORWARDS)
         if errors:
             raise errors.pop()
@@ -147,16 +147,6 @@ class Passes:
         self._module.buffers.start_inference()
         self.without_gradients(visit, whole_weights)
         return logged
-
-    @contextmanager
-    def _keeping_gradients(self) -> Iterator[None]:
-        """Those of a `backward()` in `train_step` belong to the next update, and `Runner.infer` would drop them."""
-        held = []
-        for engine in self._module.backend.engines.values():
-            held += [(tensor, tensor.grad) for tensor in engine.parameters.values() if tensor.grad is not None]
-        yield
-        for tensor, gradient in held:
-            tensor.grad = gradient
 
 
 def _only_for_other_slices(loss: Callable[[], torch.Tensor]) -> torch.Tensor:

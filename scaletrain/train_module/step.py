@@ -23,6 +23,7 @@ from scaletrain.spikes.guard import Measured, SpikeGuard
 from scaletrain.task import Context, CountFunction, LossFunction, Step, Update, numbers, overrides
 from scaletrain.train_module.batch_loss.outputs import refuse_count
 from scaletrain.train_module.batch_loss.replay import Replay
+from scaletrain.train_module.context.probe import Probe, Subject
 from scaletrain.train_module.counting import Count, Counting
 from scaletrain.train_module.global_loss import GlobalLoss
 from scaletrain.train_module.losses import call_loss
@@ -44,6 +45,7 @@ class StepServices:
     counting: Counting
     flops: FlopCounter
     guard: SpikeGuard
+    probe: Probe
     confirm_batch: Callable[[], None] = lambda: None  # precedes an update's first lasting change, and may raise
     on_gradients: Callable[[list[str]], None] | None = None  # the callbacks' `before_optimizer_step`
     sums_loss_at_once: bool = False  # so that a single rank may read `update.loss`
@@ -99,6 +101,7 @@ class TrainStep(Step):
         module = self._module
         with module.backend.taking_over(), generators_kept(module.world.device):
             module.backend.announce("calls step.infer")
+            self._test_on_slices(Subject(fn, returns="cache"))
             logged = self._passes.fill_caches(fn, f"infer {self._inferences_made}", whole_weights)
         self._inferences_made += 1
         for values, micro in zip(logged, self._batch.micro_batches, strict=True):
@@ -138,6 +141,10 @@ class TrainStep(Step):
         module.backend.announce(f"updates {' and '.join(names)}")
         if count_function is None and batch_loss is None and overrides(module.task, "count"):
             count_function = module.task.count
+        if batch_loss is None:
+            self._test_on_slices(Subject(fn, count_function))
+        else:
+            self._test_on_slices(Subject(fn, returns="rows"))
         count = self._services.counting.count(count_function, self._batch, self._passes.context)
         fn = module.models.compiled_loss(fn)
         self._by_source = None
@@ -155,6 +162,10 @@ class TrainStep(Step):
         self.updates_made += 1
         self.seed_for("between")
         return update
+
+    def _test_on_slices(self, subject: Subject) -> None:
+        if self._module.world.mesh.context_size > 1:
+            self._services.probe.check(subject, self._batch.micro_batches, self._passes.context(0), inferring=False)
 
     def _tell_of_needless_cuts(self) -> None:
         if self._batch.whole.groups and not self._services.told_of_needless_cuts:

@@ -7,6 +7,7 @@ from scaletrain.data.batches import LocalBatch
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.spikes.guard import SpikeGuard
 from scaletrain.task import overrides
+from scaletrain.train_module.context.probe import Probe
 from scaletrain.train_module.counting import Counting
 from scaletrain.train_module.meters import Meters
 from scaletrain.train_module.module import TrainModule
@@ -23,7 +24,7 @@ class Steps:
 
     def __init__(self, module: TrainModule, state: TrainState, metrics_log: MetricsLog, meters: Meters) -> None:
         counting = Counting(module.world, skips_examples=bool(module.config.loader.skip_limit))
-        self.services = StepServices(metrics_log, counting, meters.flops, SpikeGuard(module.config))
+        self.services = StepServices(metrics_log, counting, meters.flops, SpikeGuard(module.config), Probe(module))
         self.stepped: set[str] = set()
         self._module = module
         self._state = state

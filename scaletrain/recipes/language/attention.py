@@ -6,6 +6,7 @@ attention. Here the documents are taken apart for the attention alone, and the m
 
 import sys
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -105,10 +106,14 @@ def separates_documents(model: Any) -> bool:
 
 def packed_inputs(tokens: Tensor, positions: Tensor, documents: Documents) -> dict[str, Any]:
     """The model's arguments for a packed row."""
+    mask_length = documents.longest
+    is_slice = tokens.shape[1] < len(documents.places)
+    if is_slice and mask_length == tokens.shape[1]:  # context parallelism would take it for this slice's padding
+        mask_length += 1
     return {
         "input_ids": tokens,
         "position_ids": positions,
-        "attention_mask": tokens.new_ones(1, documents.longest),  # transformers then makes one document's mask
+        "attention_mask": tokens.new_ones(1, mask_length),  # transformers then makes one document's mask
         "packed_documents": documents,
     }
 
@@ -125,12 +130,13 @@ def _attention(usual: str, module: nn.Module, *tensors: Any, packed_documents: A
         attend = AttentionInterface()[usual]
     if packed_documents is None:
         return attend(module, *tensors, **settings)
-    return _by_document(partial(attend, module), packed_documents, *tensors, **settings)
+    return _packed_attention(attend, module, packed_documents, *tensors, **settings)
 
 
 @torch.compiler.disable(reason="The documents differ in each micro-batch. For fullgraph, set task_args.pack to false.")
-def _by_document(
+def _packed_attention(
     attend: Any,
+    module: nn.Module,
     documents: Documents,
     query: Tensor,
     key: Tensor,
@@ -138,17 +144,40 @@ def _by_document(
     attention_mask: Tensor | None,
     **settings: Any,
 ) -> tuple[Tensor, None]:
-    if not query.shape[2] == key.shape[2] == len(documents.places):
+    by_document = partial(_by_document, attend, module, documents, attention_mask, settings)
+    return st.whole_attention(by_document, query, key, value).transpose(1, 2).contiguous(), None
+
+
+def _by_document(
+    attend: Any,
+    module: Any,
+    documents: Documents,
+    attention_mask: Tensor | None,
+    settings: dict[str, Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    tokens = query.shape[2]
+    if tokens != key.shape[2] or tokens > len(documents.places):
         raise st.UsageError("This model adds tokens of its own, which packing can't. Set task_args.pack to false.")
+    if tokens < len(documents.places):  # context parallelism tests the model on a few positions
+        documents = Documents.of([tokens])
+        attention_mask = None
+    groups = query.shape[1] // key.shape[1]
+    if getattr(module, "num_key_value_groups", groups) != groups:  # several ranks have a copy of one key head
+        module = copy(module)
+        module.num_key_value_groups = groups
+
     outputs = []
     for queries, keys, values in zip(*map(documents.apart, (query, key, value)), strict=True):
         mask = attention_mask
         if mask is not None:  # of a sliding window, say. Every document starts at its corner.
             length = queries.shape[2]
             mask = mask[..., :length, :length]
-        output, _ = attend(queries, keys, values, mask, **settings)
+        output, _ = attend(module, queries, keys, values, mask, **settings)
         outputs.append(output)
-    return documents.joined(outputs), None
+    return documents.joined(outputs).transpose(1, 2)
 
 
 def _defining_module(module: nn.Module) -> str:

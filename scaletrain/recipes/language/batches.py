@@ -1,7 +1,7 @@
 """Decides between padding and packing for a language model, and computes its loss on either."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import scaletrain as st
 from scaletrain.recipes.corpus.examples import Example
 from scaletrain.recipes.language.attention import separate_documents, separates_documents
-from scaletrain.recipes.language.collating import Batch, model_inputs, packed, padded, sums_by_example
+from scaletrain.recipes.language.collating import PACKED_SEQUENCE, PADDED_SEQUENCE, Batch, model_inputs, packed, padded, sums_by_example
 from scaletrain.recipes.language.head import Head, full_cross_entropy
 from scaletrain.recipes.language.model import LanguageModel
 from scaletrain.recipes.language.probe import Findings, probe
@@ -84,6 +84,13 @@ class Batcher:
         if self.pack:
             separate_documents(_without_adapters(module))
 
+    def declare(self, examples: Any, collate: Callable[[list[Any]], Batch]) -> st.Data:
+        """The set for `Task.data`. `collate` is the task's, which goes through this one's."""
+        sequence = PADDED_SEQUENCE
+        if self.pack:
+            sequence = PACKED_SEQUENCE
+        return st.Data(examples, collate=collate, length=examples.length, pack=self.pack, sequence=sequence)
+
     def collate(self, examples: Sequence[Example]) -> Batch:
         if self.pack:
             return packed(examples)
@@ -101,7 +108,7 @@ class Batcher:
 
     def log_probabilities(self, module: Any, batch: Batch) -> Tensor:
         """For each example, in their order, the log-probability of all its labelled tokens."""
-        return -sums_by_example(self.cross_entropy(module, batch, "none"), batch)
+        return -sums_by_example(st.whole_sequence(self.cross_entropy(module, batch, "none")), batch)
 
     @cached_property
     def _findings(self) -> Findings:

@@ -1,6 +1,7 @@
 """Makes a micro-batch of tokenized examples, padded or packed, and the model's arguments from it."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from scaletrain.recipes.corpus.examples import IGNORED, Example
 from scaletrain.recipes.language.attention import Documents, packed_inputs
 
 Batch = dict[str, Any]
+
+# The keys that context parallelism cuts.
+PADDED_SEQUENCE = ("tokens", "labels")
+PACKED_SEQUENCE = ("packed_tokens", "positions", "labels")
 
 
 def padded(examples: Sequence[Example]) -> Batch:
@@ -46,4 +51,5 @@ def sums_by_example(values: Tensor, batch: Batch) -> Tensor:
     """Add up `values`, which have the shape of the labels, over each example."""
     if "documents" not in batch:
         return values.sum(1)
-    return torch.stack([part.sum() for part in values.squeeze(0).split(batch["lengths"])])
+    ends = list(accumulate(batch["lengths"]))
+    return torch.stack([part.sum() for part in values.squeeze(0).tensor_split(ends[:-1])])

@@ -1,0 +1,89 @@
+"""A short micro-batch to test with, and the test of a count, which needs no model."""
+
+import math
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from scaletrain.context.slices import Slices, cut
+from scaletrain.data.dealing import MicroBatch
+from scaletrain.errors import UsageError
+from scaletrain.task import CountFunction
+from scaletrain.train_module.losses import call_count, name_of
+
+_EDGE = 2  # positions from each end of a slice
+_IGNORED = -100  # torch's label for none
+
+
+def shortened(micro: MicroBatch) -> MicroBatch:
+    """Its whole sequences, with only the positions at the ends of each slice.
+
+    Those show what crosses between slices, and they have a prompt or padding where the slices do. One more position
+    makes the sample's slices uneven. The second slice starts with a label, which a loss that shifts would lose.
+    """
+    assert micro.slices is not None
+    slices = micro.slices
+    kept = {_EDGE}
+    start = 0
+    for size in slices.sizes:
+        kept.update(range(start, start + _EDGE), range(start + size - _EDGE, start + size))
+        start += size
+    positions = torch.tensor(sorted(kept))
+
+    content = copy(micro.uncut)
+    second = Slices(len(positions), 1, slices.ranks).start
+    for key in slices.keys:
+        content[key] = content[key][:, positions]
+        if content[key].dtype == torch.long:
+            first_label = content[key][0, second]
+            first_label.masked_fill_(first_label == _IGNORED, 0)
+    for key in unnamed_sequences(micro):
+        if key == "attention_mask" or not content[key].is_floating_point():
+            for dim in range(1, content[key].ndim):
+                if content[key].shape[dim] == slices.length:
+                    content[key] = content[key].index_select(dim, positions.to(content[key].device))
+    return replace(micro.unsliced(), content=content, filler=False)
+
+
+def unnamed_sequences(micro: MicroBatch) -> list[str]:
+    """The other keys with an entry for each position, it seems. Every rank has them whole."""
+    assert micro.slices is not None
+    others = {key: value for key, value in micro.uncut.items() if key not in micro.slices.keys}
+    tensors = {key: value for key, value in others.items() if isinstance(value, torch.Tensor)}
+    return [key for key, tensor in tensors.items() if micro.slices.length in tensor.shape[1:]]
+
+
+def count_of(count: CountFunction | None, micro: MicroBatch, term: str, ctx: Any = None) -> float:
+    """What the loss, or its `term`, is a mean over."""
+    counted = call_count(count, micro, ctx)
+    if isinstance(counted, Mapping):
+        return counted.get(term, micro.weight)
+    return counted
+
+
+def check_count(count: CountFunction, micro: MicroBatch) -> None:
+    """The slices' counts must add up to the whole's. Or each is the whole's, for a loss of whole sequences."""
+    assert micro.slices is not None
+    whole = replace(micro.unsliced(), filler=False)
+    parts = []
+    for rank in range(micro.slices.ranks):
+        slices = replace(micro.slices, rank=rank)
+        content = cut(whole.content, slices.keys, slices.start, slices.size)
+        parts.append(replace(whole, content=content, share=slices.size / slices.length, slices=slices))
+
+    counted = call_count(count, whole)
+    terms = [""]
+    if isinstance(counted, Mapping):
+        terms = list(counted)
+    for term in terms:
+        expected = count_of(count, whole, term)
+        found = [count_of(count, part, term) for part in parts]
+        if not math.isclose(sum(found), expected, rel_tol=1e-4) and set(found) != {expected}:
+            raise UsageError(
+                f"parallel.context: {name_of(count)} gives {expected:g} for a micro-batch, but {sum(found):g} for its "
+                "slices together. It must count position by position. If labels are shifted, as in labels[:, 1:], "
+                "shift them in collate instead, and name the result in `sequence`."
+            )
