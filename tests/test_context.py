@@ -1,14 +1,21 @@
 """Context parallelism gives one plain process's training."""
 
+import context_jobs as jobs
 import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from context_jobs import Family, Own, train
 from parallel_jobs import Llama, plain_validation, train_llama
 from thinning import thinned
 
 from harness import distance, initial, rows, weights
 from jobs import plain_loop
 from ranks import BACKENDS
-
-LAYOUTS = [(backend, context) for backend in BACKENDS for context in (2, 4)]
+from scaletrain.context.exchange import Exchange
+from scaletrain.context.mode import on_slices
+from scaletrain.context.slices import Slices
+from scaletrain.distributed.world import World
 
 
 def assert_same_training(job, folder):
@@ -20,8 +27,160 @@ def assert_same_training(job, folder):
     assert losses == pytest.approx([row["net/loss"] for row in history], rel=1e-4)
 
 
-@pytest.mark.parametrize(("backend", "context"), thinned(LAYOUTS, [("ddp", 4), ("fsdp", 2), ("zero3", 4)]))
+def assert_same_validation(job, folder):
+    assert rows(folder)[-1]["val/loss"] == pytest.approx(plain_validation(job), abs=1e-5)
+
+
+LAYOUTS = [(backend, context) for backend in BACKENDS for context in (2, 4)]
+
+
+@pytest.mark.parametrize(("backend", "context"), thinned(LAYOUTS, [("fsdp", 2), ("zero3", 4)]))
 def test_a_llama_with_uneven_labels(ranks, tmp_path, backend, context):
     ranks(4).run(train_llama, Llama(), tmp_path, backend, context)
-    assert rows(tmp_path)[-1]["val/loss"] == pytest.approx(plain_validation(Llama()), abs=1e-5)
     assert_same_training(Llama(), tmp_path)
+    assert_same_validation(Llama(), tmp_path)
+
+
+@pytest.mark.parametrize("checkpointing", thinned([False, True], [True]))
+def test_together_with_tensor_parallelism(ranks, tmp_path, checkpointing):
+    ranks(4).run(train_llama, Llama(), tmp_path, "fsdp", 2, 2, activation_checkpointing=checkpointing)
+    assert_same_training(Llama(), tmp_path)
+    assert_same_validation(Llama(), tmp_path)
+
+
+ALL = ("input_ids", "attention_mask", "position_ids")
+MASKED = {"inputs": ALL[:2], "sequence": (*ALL[:2], "labels")}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 12, "factor": 2.0, "rope_theta": 1e4}
+LONGROPE |= {"short_factor": [1.0, 1.0], "long_factor": [3.0, 5.0]}
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 6, "num_experts_per_tok": 2}
+GEMMA = {"num_key_value_heads": 1, "head_dim": 4, "sliding_window": 5}
+JOBS = {
+    "no positions, and fewer key heads than ranks": Family(),
+    "right padding": Family(**MASKED),
+    "left padding": Family(inputs=ALL, sequence=(*ALL, "labels"), padding="left"),
+    "left padding, whole mask": Family(inputs=ALL, sequence=("input_ids", "position_ids", "labels"), padding="left"),
+    "packed": jobs.Packed(),
+    "sliding window": Family(family="mistral", changes={"num_key_value_heads": 2, "sliding_window": 7}),
+    "some sliding windows": Family(
+        family="gemma3_text", changes=GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "bidirectional": Family(family="bert", auto="AutoModelForMaskedLM", changes=NO_DROPOUT, **MASKED),
+    "learned positions": Family(family="gpt2", changes={"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "longrope": jobs.OneLength(changes={"rope_parameters": LONGROPE}),
+    "no count": jobs.OneLength(),
+    "too short to cut": jobs.Short(),
+    "NaN gradient without labels": jobs.MaskedMean(),
+    "the model's own loss": jobs.OwnLoss(),
+    "chunked loss": jobs.Chunked(),
+    "transformers' checkpointing": Family(reentrant=False),
+    "reentrant checkpointing": jobs.MaskedMean(reentrant=True),
+    "experts": Family(family="mixtral", changes=EXPERTS),
+    "own padding mask": Own(kind="padding"),
+    "own checkpointing": Own(kind="checkpoint"),
+    "own attention": Own(kind="own"),
+    "cross-attention": Own(kind="cross"),
+    "pooling": jobs.Classifier(kind="pooled whole"),
+}
+CASES = [(name, backend) for name in JOBS for backend in ("ddp", "fsdp")]
+CASES += [("experts", "zero3"), ("NaN gradient without labels", "zero2"), ("chunked loss", "zero3")]
+USUAL = ["left padding", "packed", "too short to cut", "NaN gradient without labels", "own checkpointing", "longrope"]
+
+
+@pytest.mark.parametrize(("name", "backend"), thinned(CASES, [(name, "ddp") for name in USUAL]))
+def test_models_masks_and_losses(ranks, tmp_path, name, backend):
+    ranks(4).run(train, JOBS[name], tmp_path, backend)
+    assert_same_training(JOBS[name], tmp_path)
+    assert_same_validation(JOBS[name], tmp_path)
+
+
+SETTINGS = {
+    "checkpointing": {"activation_checkpointing": True},
+    "offload": {"activation_checkpointing": True, "activation_offload": True},
+    "compile": {"compile": True, "activation_checkpointing": True},
+    "workers": {"loader": {"workers": 1}},
+}
+
+
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.full) for name in ("ddp", "fsdp", "zero3")])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_with_other_settings(ranks, tmp_path, setting, backend):
+    ranks(2).run(train, jobs.MaskedMean(), tmp_path, backend, 2, **SETTINGS[setting])
+    assert_same_training(jobs.MaskedMean(), tmp_path)
+
+
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], []))
+def test_bf16_is_as_near_as_rounding(ranks, tmp_path, backend):
+    job = Family(**MASKED)
+    ranks(2).run(train, job, tmp_path, backend, 2, precision="bf16", activation_checkpointing=True)
+    exact, rounded = plain_loop(job)[0], plain_loop(job, autocast=torch.bfloat16)[0]
+    assert distance(weights(tmp_path), exact) < 3 * distance(rounded, exact)
+
+
+def test_a_term_that_some_slices_do_not_count(ranks, tmp_path):
+    ranks(4).run(train, jobs.MaskedMean(), tmp_path, task=jobs.TermsTask)
+    assert_same_training(jobs.MaskedMean(), tmp_path)
+
+
+@pytest.mark.parametrize("micro", thinned([2, 7], [2]))
+def test_a_batch_loss_of_pooled_sequences(ranks, tmp_path, micro):
+    ranks(4).run(train, jobs.Contrastive(), tmp_path, "fsdp", 2, task=jobs.BatchLossTask, micro_batch_size=micro)
+    assert_same_training(jobs.Contrastive(), tmp_path)
+
+
+def test_inference_sees_slices_and_collect_whole_sequences(ranks, tmp_path):
+    job = Family(**MASKED)
+    ranks(4).run(train, job, tmp_path, "fsdp", task=jobs.InferringTask, micro_batch_size=7)
+    assert_same_training(job, tmp_path)
+    assert [row["calls"] for row in rows(tmp_path) if "calls" in row] == [1, 2, 3, 4, 5, 6]  # none from the test
+    assert rows(tmp_path)[-1]["val/tokens"] == sum(len(example["labels"]) for example in job.validation())
+
+
+@pytest.mark.full
+def test_synchronised_batch_norm(ranks, tmp_path):
+    job = Own(kind="batch_norm")
+    ranks(4).run(train, job, tmp_path, sync_batchnorm=True, micro_batch_size=7)
+    assert_same_training(job, tmp_path)
+
+
+def test_dropout_is_the_same_in_a_recomputation(ranks, tmp_path):
+    job = Family(family="gpt2", changes={})
+    ranks(2).run(train, job, tmp_path / "kept", context=2, steps=2)
+    ranks(2).run(train, job, tmp_path / "recomputed", context=2, steps=2, activation_checkpointing=True)
+    assert distance(weights(tmp_path / "kept"), weights(tmp_path / "recomputed")) < 1e-6
+
+
+def draws():
+    world = World()
+    torch.manual_seed(0)
+    slices = Slices(81, world.rank, world.size)
+    ones = torch.ones(1, slices.size, 8, device=world.device)
+    states = ones[:, None].expand(1, 2, -1, -1)
+    with on_slices(Exchange(slices, dist.group.WORLD), world.device):
+        attended = F.scaled_dot_product_attention(states, states, states, dropout_p=0.5)
+        drawn = {"dropout": F.dropout(ones)[0, :40], "noise": torch.randn_like(ones)[0, :40], "heads": attended[0]}
+        drawn["example"] = torch.rand(3, device=world.device)
+    return {name: value.tolist() for name, value in drawn.items()}
+
+
+def test_slices_and_heads_have_their_own_noise_and_examples_share_theirs(ranks):
+    first, second = ranks(2).run(draws)
+    assert first["dropout"] != second["dropout"]
+    assert first["noise"] != second["noise"]
+    assert first["heads"][0] != first["heads"][1]
+    assert first["example"] == second["example"]
+
+
+class WatchesMasks(jobs.SequenceTask):
+    def apply(self, loss, batch, ctx):
+        def require_none(module, args, kwargs):
+            assert kwargs["attention_mask"] is None
+
+        with ctx.models["net"].model.layers[0].register_forward_pre_hook(require_none, with_kwargs=True):
+            return super().apply(loss, batch, ctx)
+
+
+def test_no_square_mask_is_made_where_the_whole_model_makes_none(ranks, tmp_path):
+    job = jobs.OneLength(**MASKED)
+    ranks(4).run(train, job, tmp_path, task=WatchesMasks)
+    assert_same_training(job, tmp_path)

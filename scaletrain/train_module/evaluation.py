@@ -231,7 +231,9 @@ class SetEvaluation(Evaluation):
             samples.mkdir(parents=True, exist_ok=True)
             write(samples / f"{name}-{self.step:08d}.{suffix}")
 
-    def _visit(self, data: str, visit: Callable[[MicroBatch, Any, Context], None], subject: Subject | None = None) -> None:
+    def _visit(
+        self, data: str, visit: Callable[[MicroBatch, Any, Context], None], subject: Subject | None = None
+    ) -> None:
         """Call `visit` on each of this rank's micro-batches of the set `data`.
 
         Under context parallelism it gets slices, if there is a `subject` to test on them, and else whole sequences.

@@ -78,7 +78,9 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     if count is None:
         return micro.weight
     if isinstance(count, Mapping):
-        return {term: _number(value, function, f" for the term {term!r}") / micro.copies for term, value in count.items()}
+        return {
+            term: _number(value, function, f" for the term {term!r}") / micro.copies for term, value in count.items()
+        }
     return _number(count, function) / micro.copies
 
 

@@ -1,7 +1,6 @@
 """Runs the task's functions on this rank's micro-batches of a step, with a backward or without."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar

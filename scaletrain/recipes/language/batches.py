@@ -11,7 +11,15 @@ from torch import Tensor, nn
 import scaletrain as st
 from scaletrain.recipes.corpus.examples import Example
 from scaletrain.recipes.language.attention import separate_documents, separates_documents
-from scaletrain.recipes.language.collating import PACKED_SEQUENCE, PADDED_SEQUENCE, Batch, model_inputs, packed, padded, sums_by_example
+from scaletrain.recipes.language.collating import (
+    PACKED_SEQUENCE,
+    PADDED_SEQUENCE,
+    Batch,
+    model_inputs,
+    packed,
+    padded,
+    sums_by_example,
+)
 from scaletrain.recipes.language.head import Head, full_cross_entropy
 from scaletrain.recipes.language.model import LanguageModel
 from scaletrain.recipes.language.probe import Findings, probe

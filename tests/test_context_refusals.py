@@ -1,0 +1,66 @@
+"""What context parallelism can't split is refused by name, on every rank, before a step is made."""
+
+import re
+
+import context_jobs as jobs
+import pytest
+from context_jobs import Family, Own, train
+from thinning import thinned
+
+import scaletrain as st
+
+CONVOLUTIONS = {"num_key_value_heads": 2, "layer_types": ["full_attention", "conv"]}
+REFUSED = {
+    "recurrent": (Own(kind="gru"), r"net\.layers\.0\.extra \(GRU\): it is a recurrent layer"),
+    "convolution that starts at zero": (Own(kind="conv"), r"net\.layers\.0\.extra \(Conv1d\): it is a convolution"),
+    "cumulative sum": (Own(kind="cumsum"), r"net\.layers\.0 \(Layer\): its results on a slice"),
+    "MultiheadAttention": (Own(kind="multihead"), r"nn\.MultiheadAttention.* net\.layers\.0\.extra"),
+    "own positions": (Own(kind="arange"), r"net \(Net\): it computes other positions"),
+    "own square mask": (Own(kind="triangle"), "mask from its slice alone"),
+    "BatchNorm": (Own(kind="batch_norm"), "uses BatchNorm"),
+    "heads": (Own(heads=2), "4 ranks can't share an attention's 2 heads"),
+    "pooling": (jobs.Classifier(kind="pooled"), r"net\.head \(Linear\): it gives one result for each example"),
+    "eager": (Family(changes={"attn_implementation": "eager"}), r"self_attn \(LlamaAttention\).* by 'eager'"),
+    "mamba": (Family(family="mamba", changes={"state_size": 4}), r"layers\.0\.mixer"),
+    "short convolutions": (Family(family="lfm2", changes=CONVOLUTIONS), r"layers\.1\.conv"),
+    "the model shifts": (jobs.OwnLoss(shifted=False), 'add "shift_labels"'),
+    "the loss shifts": (jobs.ShiftsInLoss(), "on whole sequences, but .* on their slices"),
+    "the count shifts": (jobs.ShiftsInCount(), "must count position by position"),
+    "ignored labels without a count": (Family(count=None), "since there is no count"),
+    "generate": (jobs.Generates(), r"call `generate` in evaluate\(\)"),
+    "no sequence": (Family(sequence=None), "the set 'train' names none"),
+    "a string": (Family(sequence="input_ids"), "should be a list of keys"),
+    "a missing key": (Family(sequence=["input_ids", "label"]), "names 'label', but .* 'labels'"),
+    "a forgotten key": (Family(sequence=["input_ids"]), r"Should `sequence` name \['labels'"),
+    "no sequence in a key": (jobs.Classifier(sequence=["input_ids", "class"]), "'class', which is no tensor of"),
+    "two lengths": (jobs.TwoLengths(), "keys of different lengths"),
+}
+USUAL = ["convolution that starts at zero", "own positions", "pooling", "eager", "the model shifts", "the loss shifts"]
+CASES = [(name, "ddp") for name in REFUSED] + [(name, backend) for name in USUAL for backend in ("fsdp", "zero3")]
+
+
+def refusal(*args, **kwargs):
+    with pytest.raises(st.UsageError) as raised:
+        train(*args, **kwargs)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(("name", "backend"), thinned(CASES, [(name, "ddp") for name in USUAL]))
+def test_refused_by_name(ranks, tmp_path, name, backend):
+    job, words = REFUSED[name]
+    for message in ranks(4).run(refusal, job, tmp_path, backend):
+        assert re.search(words, message), message
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["own positions", "eager", "pooling", "the loss shifts"])
+def test_rounding_in_bf16_hides_nothing(ranks, tmp_path, name):
+    job, words = REFUSED[name]
+    for message in ranks(4).run(refusal, job, tmp_path, precision="bf16"):
+        assert re.search(words, message), message
+
+
+def test_fullgraph(ranks, tmp_path):
+    settings = {"compile": True, "compile_options": {"fullgraph": True}}
+    assert all("Remove compile_options.fullgraph" in one for one in ranks(4).run(refusal, Own(), tmp_path, **settings))
