@@ -65,7 +65,6 @@ class Family(Llama):
 class Packed(Family):
     inputs = ("input_ids", "position_ids")
     sequence = (*inputs, "labels")
-    changes = {"use_cache": False}
 
     def collate(self, examples):
         batch = {key: torch.cat([example[key] for example in examples])[None] for key in examples[0]}

@@ -60,7 +60,7 @@ JOBS = {
     "right padding": Family(**MASKED),
     "left padding": Family(inputs=ALL, sequence=(*ALL, "labels"), padding="left"),
     "left padding, whole mask": Family(inputs=ALL, sequence=("input_ids", "position_ids", "labels"), padding="left"),
-    "packed": jobs.Packed(),
+    "packed": jobs.Packed(changes={"use_cache": False}),
     "sliding window": Family(family="mistral", changes={"num_key_value_heads": 2, "sliding_window": 7}),
     "some sliding windows": Family(
         family="gemma3_text", changes=GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -83,6 +83,7 @@ JOBS = {
     "pooling": jobs.Classifier(kind="pooled whole"),
 }
 CASES = [(name, backend) for name in JOBS for backend in ("ddp", "fsdp")]
+CASES.remove(("reentrant checkpointing", "ddp"))  # which DDP refuses in any layout
 CASES += [("experts", "zero3"), ("NaN gradient without labels", "zero2"), ("chunked loss", "zero3")]
 USUAL = ["left padding", "packed", "too short to cut", "NaN gradient without labels", "own checkpointing", "longrope"]
 

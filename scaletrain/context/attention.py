@@ -47,8 +47,7 @@ def require_slice(exchange: Exchange, states: Tensor) -> None:
     if states.ndim != 4 or states.shape[2] != size:
         raise UsageError(
             f"parallel.context: an attention got a tensor of the shape {tuple(states.shape)}, where this rank's slice "
-            f"would be (rows, heads, {size}, width). A model that adds, drops or merges positions can't be split. "
-            "Nor can generation: call `generate` in evaluate() itself, or in ev.collect, which have whole sequences."
+            f"would be (rows, heads, {size}, width). A model that adds, drops or merges positions can't be split."
         )
 
 

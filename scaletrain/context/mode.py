@@ -7,16 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from scaletrain.context.attention import require_slice, sliced_attention
 from scaletrain.context.exchange import Attend, Exchange
 from scaletrain.context.noise import DRAWS, DROPOUTS, is_by_position, own_noise
 from scaletrain.errors import UsageError
+from scaletrain.torch_internals import tree_map_only
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
 
-_WATCHED = {F.scaled_dot_product_attention, F.multi_head_attention_forward, Tensor.backward, *DROPOUTS, *DRAWS}
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_WATCHED = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *_BACKWARDS, *DROPOUTS, *DRAWS}
 
 _running: list[tuple[Exchange, torch.device]] = []  # not by thread: a GPU's backward recomputes in one of its own
 
@@ -89,20 +92,26 @@ def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     exchange, device = _running[-1]
     if func is F.scaled_dot_product_attention:
         return sliced_attention(exchange, *args, **kwargs)
-    if func is Tensor.backward:
+    if func in _BACKWARDS and kwargs.get("inputs") is None:
         return _backward(*args, **kwargs)
     if func is F.multi_head_attention_forward:
         raise UsageError(
             "parallel.context can't split nn.MultiheadAttention, which attends out of its reach. Build the attention "
             "from linear layers and F.scaled_dot_product_attention."
         )
-    if func in DROPOUTS or is_by_position(exchange.slices, args, kwargs):
+    if func in DROPOUTS or (func in DRAWS and is_by_position(exchange.slices, args, kwargs)):
         with own_noise(exchange, device):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
 
 
-def _backward(loss: Tensor, gradient: Tensor | None = None, **settings: Any) -> None:
-    """torch leaves a mode while it handles a call. Every kind of activation checkpointing needs it in the backward."""
+def _backward(roots: Any, gradient: Any = None, grad_tensors: Any = None, **settings: Any) -> None:
+    """torch leaves a mode while it handles a call, but every kind of activation checkpointing needs it in the backward.
+
+    A backward from edges, and not from tensors, doesn't come back to the mode.
+    """
+    edges = tree_map_only(Tensor, get_gradient_edge, roots)
+    if gradient is None:
+        gradient = grad_tensors
     with _Sliced():
-        torch.autograd.backward(loss, gradient, **settings)
+        torch.autograd.backward(edges, gradient, **settings)

@@ -45,6 +45,8 @@ def _hook_model(model: Any, cleanup: ExitStack) -> None:
     signature = inspect.signature(type(model).forward)
     if model.base_model is model and "position_ids" in signature.parameters:
         cleanup.enter_context(model.register_forward_pre_hook(partial(_add_positions, signature), with_kwargs=True))
+    if hasattr(model, "generate"):
+        cleanup.enter_context(patch.object(model, "generate", partial(_generate_from_whole, model.generate)))
     if model.can_generate() and not model.config.is_encoder_decoder:
         # On the loss and not on the model, whose hooks peft passes by.
         loss_function = model.loss_function
@@ -67,6 +69,16 @@ def _add_positions(signature: inspect.Signature, model: nn.Module, args: Any, kw
     slices = exchange.slices
     positions = torch.arange(slices.start, slices.start + inputs.shape[1], device=inputs.device)
     return (), given | {"position_ids": positions.unsqueeze(0)}
+
+
+@torch.compiler.disable
+def _generate_from_whole(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if running_exchange():
+        raise UsageError(
+            "parallel.context can't generate from slices, which a loss and step.infer get. Only call `generate` in "
+            "evaluate() itself or in ev.collect, where sequences are whole, or set parallel.context to 1."
+        )
+    return generate(*args, **kwargs)
 
 
 def _without_shifting(loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

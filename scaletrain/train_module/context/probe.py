@@ -125,6 +125,8 @@ class Probe:
         outcomes: list[_Outcome] = []
 
         def forwards() -> None:
+            if self._world.mesh.tensor_size > 1:  # its own test comes in a first forward, and must not be traced
+                self._forward_untraced(subject, whole, ctx)
             for micro, cache in zip((whole, own), self._caches, strict=True):
                 module.backend.runner.start_pass()
                 with self._leaving_no_trace():
@@ -138,6 +140,19 @@ class Probe:
             with module.keeping_gradients():
                 module.backend.runner.infer(forwards, False, "Every rank must run the models alike on one example.")
         self._judge(subject, outcomes[0], self._world.all_gather(outcomes[1]))
+
+    def _forward_untraced(self, subject: Subject, micro: MicroBatch, ctx: Context) -> None:
+        runner = self._module.backend.runner
+        runner.start_pass()
+        with self._leaving_no_trace(), autocast(self._world.device, self._module.dtype):
+            ctx = replace(ctx, cache=Cache(self._caches[0]), _logged={}, filler=False)
+            try:
+                subject.function(self._module.on_device(micro), ctx)
+            except UsageError:
+                raise
+            except Exception as error:  # the traced forward meets it again, and can say where it is
+                log.debug("A first forward has failed: %s", error)
+        runner.end_pass()
 
     def _forward(
         self, subject: Subject, micro: MicroBatch, ctx: Context, trace: Trace, earlier: list[_Outcome]

@@ -25,13 +25,21 @@ def of_difference(difference: Difference, function: str) -> str:
         return f"{start}: it is a convolution or pooling along the sequence. {_SET_TO_ONE}"
     if difference.in_integers:
         return f"{start}: it computes other positions on a slice than in the whole sequence. {_POSITIONS}"
-    implementation = str(getattr(getattr(layer.module, "config", None), "_attn_implementation", None) or "sdpa")
-    if "sdpa" not in implementation and "attention" in type(layer.module).__name__.lower():
-        return f'{start}: it attends by {implementation!r}. Build the model with attn_implementation="sdpa".'
-    return (
+    return _of_other_attention(layer) or (
         f"{start}: its results on a slice are not those in the whole sequence. Positions may mix only through "
         "F.scaled_dot_product_attention or st.whole_attention, and not through a recurrence, a convolution, a mean "
         f"or an attention of another kind. {_POSITIONS}"
+    )
+
+
+def _of_other_attention(layer: Layer) -> str | None:
+    """For an attention layer of transformers' that doesn't call torch's function."""
+    implementation = getattr(getattr(layer.module, "config", None), "_attn_implementation", None) or "sdpa"
+    if "sdpa" in implementation or "attention" not in type(layer.module).__name__.lower():
+        return None
+    return (
+        f"parallel.context can't split {layer}: it attends by {implementation!r}. "
+        'Build the model with attn_implementation="sdpa".'
     )
 
 
@@ -66,6 +74,9 @@ def of_failure(function: str, error: Exception, running: list[Layer], sliced: bo
     place = function
     if running:
         place = str(running[-1])
+        other_attention = _of_other_attention(running[-1])
+        if other_attention:
+            return other_attention
     inputs = "a micro-batch that is cut to a few positions"
     if sliced:
         inputs = "slices, though not on whole sequences"
