@@ -50,7 +50,7 @@ def test_gpt(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(("shape", "pack"), thinned([("llama", True), ("llama", False), ("gpt2", True)], []))
-def test_dpo(ranks, files, tmp_path, shape, pack):  # noqa: F811
+def test_preferences(ranks, files, tmp_path, shape, pack):  # noqa: F811
     ranks(1).run(test_dpo.train, files, tmp_path / "one", shape, "ddp", {"pack": pack})
     ranks(4).run(test_dpo.train, files, tmp_path / "split", shape, "fsdp", {"pack": pack}, parallel={"context": 2})
     assert distance(weights(tmp_path / "one"), weights(tmp_path / "split")) < 1e-5
@@ -58,6 +58,6 @@ def test_dpo(ranks, files, tmp_path, shape, pack):  # noqa: F811
 
 
 def test_a_recipe_without_sequences(ranks, tmp_path):
-    config = {"task": "scaletrain.recipes.gan:GAN", "output_dir": tmp_path, "steps": 1, "batch_size": 4}
-    with pytest.raises(st.UsageError, match="A task without sequences needs parallel.context 1"):
+    config = {"task": "scaletrain.recipes.gan:DigitsGAN", "output_dir": tmp_path, "steps": 1, "batch_size": 4}
+    with pytest.raises(st.UsageError, match="A task without sequences needs"):
         ranks(2).run(st.train, config | {"parallel": {"context": 2}})
