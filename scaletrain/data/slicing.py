@@ -23,9 +23,7 @@ def require_sequences(sets: Mapping[str, Data]) -> None:
 
 def sliced(micro: MicroBatch, keys: Sequence[str], mesh: Mesh, set_name: str) -> MicroBatch:
     """`micro` with this rank's slice. One that is too short stays whole, and counts for a part on each rank."""
-    if micro.slices and micro.slices.rank == mesh.context_rank:
-        return micro
-    whole = micro.unsliced()  # it may be another rank's, lent as a filler
+    whole = micro.unsliced()
     length = sequence_length(whole.content, keys, set_name)
     if length < SHORTEST * mesh.context_size:
         return replace(whole, share=1 / mesh.context_size)

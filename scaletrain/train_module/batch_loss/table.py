@@ -34,10 +34,7 @@ class Table:
 
         places = _places([list(chain.from_iterable(theirs)) for theirs, _ in everyone], batch.whole.keys)
         own_places = torch.tensor(places[world.mesh.data_rank], dtype=torch.int64, device="cpu")
-        of_the_group, _ = everyone[world.mesh.data_rank]
-        by_slot = own_places.to(world.device, non_blocking=True).split([len(some) for some in of_the_group])
-        # A sequence that is too short to cut is a filler on the group's other ranks.
-        self._places = [some[: micro.size] for some, micro in zip(by_slot, batch.micro_batches, strict=True)]
+        self._places = own_places.to(world.device, non_blocking=True).split([len(some) for some in indices])
         self._shares = [micro.share for micro in batch.micro_batches]
         size = sum(map(len, places))
         self.columns = {name: self._gathered([columns[name] for columns in own], size) for name in self.layout}
