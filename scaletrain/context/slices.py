@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from scaletrain.errors import UsageError, suggest
+from scaletrain.task import Data
 
 SHORTEST = 2  # positions in a slice. Models take a single one for a step of generation.
 
@@ -37,6 +38,17 @@ class Slices:
     def own(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's slice of a whole sequence."""
         return tensor.narrow(dim, self.start, self.size)
+
+
+def require_sequences(sets: Mapping[str, Data]) -> None:
+    for name, data in sets.items():
+        if not data.sequence:
+            raise UsageError(
+                f"parallel.context cuts sequences, but the set {name!r} names none. Name its micro-batches' keys: "
+                'st.Data(..., sequence=["input_ids", "labels"]). A task without sequences needs parallel.context 1.'
+            )
+        if isinstance(data.sequence, str) or not all(isinstance(key, str) for key in data.sequence):
+            raise UsageError(f'sequence of the set {name!r} should be a list of keys, such as ["input_ids", "labels"].')
 
 
 def sequence_length(content: Any, keys: Sequence[str], set_name: str) -> int:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from scaletrain.config.schema import Config
+from scaletrain.context.slices import require_sequences
 from scaletrain.data.feed import Feed, IndexedFeed, Loading
 from scaletrain.data.fingerprints.sample import Difference, compare, take_sample
 from scaletrain.data.kinds import is_stream
 from scaletrain.data.mixing.sampling import changed_sources, digest
 from scaletrain.data.order import Position
 from scaletrain.data.sets import checked_sets, gains_from_workers, mixture_behind, sources_of
-from scaletrain.data.slicing import require_sequences
 from scaletrain.data.streams.feed import StreamFeed
 from scaletrain.distributed.agreement import require_same
 from scaletrain.distributed.world import World

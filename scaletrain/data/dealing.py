@@ -1,11 +1,13 @@
-"""Deals a global batch's micro-batches to the data-parallel ranks."""
+"""Deals a global batch's micro-batches to the data-parallel ranks, and their slices to a context group's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scaletrain.context.slices import Slices
+from scaletrain.context.slices import SHORTEST, Slices, cut, sequence_length
 from scaletrain.data.cutting import Cutter
 from scaletrain.data.order import GlobalBatch, Group, Position
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.task import Data
 
 
@@ -109,6 +111,17 @@ def deal(
             indices = [index_of[key] for key in keys]
             micro_batches.append(MicroBatch(number, indices, batch.start, filler, draws=keys, source=source))
     return micro_batches
+
+
+def sliced(micro: MicroBatch, keys: Sequence[str], mesh: Mesh, set_name: str) -> MicroBatch:
+    """`micro` with this rank's slice. One that is too short stays whole, and counts for a part on each rank."""
+    whole = micro.unsliced()
+    length = sequence_length(whole.content, keys, set_name)
+    if length < SHORTEST * mesh.context_size:
+        return replace(whole, share=1 / mesh.context_size)
+    slices = Slices(length, mesh.context_rank, mesh.context_size, tuple(keys))
+    content = cut(whole.content, keys, slices.start, slices.size)
+    return replace(whole, content=content, share=slices.size / length, slices=slices, uncut=whole.content)
 
 
 def padded_size(micro: MicroBatch, data: Data) -> float:

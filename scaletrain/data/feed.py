@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from scaletrain.data.batches import LOST, Examples, LocalBatch, with_upcoming
-from scaletrain.data.dealing import MicroBatch
+from scaletrain.data.dealing import MicroBatch, sliced
 from scaletrain.data.faults import Skips
 from scaletrain.data.fingerprints.groups import imbalance, same_in_group
 from scaletrain.data.fingerprints.sample import Sample
@@ -18,7 +18,6 @@ from scaletrain.data.mixing.mixture import Sources
 from scaletrain.data.mixing.sampling import MixtureSampling, WeightedSampling, by_source, first_of_each
 from scaletrain.data.order import GlobalBatch, Group, Order, Position
 from scaletrain.data.sets import label_of, sources_of
-from scaletrain.data.slicing import sliced
 from scaletrain.distributed.world import World
 from scaletrain.task import Data
 

@@ -24,12 +24,12 @@ from scaletrain.models.building import Models
 from scaletrain.models.changes.flags import Flags
 from scaletrain.models.changes.task_attributes import KeptViews
 from scaletrain.models.checks import check_batch_norm, training_batch_norms
+from scaletrain.models.context.setup import prepare_for_slices
 from scaletrain.models.model_state import ModelState
 from scaletrain.optim.optimizer_state import OptimizerState
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.optim.updater import JointClip, Updater
 from scaletrain.task import Context, Task
-from scaletrain.train_module.context.setup import prepare_for_slices
 from scaletrain.train_module.state import TrainState
 
 

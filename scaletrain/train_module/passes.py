@@ -11,10 +11,10 @@ from scaletrain.backends import MicroPass
 from scaletrain.data.batches import LocalBatch
 from scaletrain.errors import UsageError
 from scaletrain.models.compiling import allow_passes_without_gradients
+from scaletrain.models.context.idle import silenced
 from scaletrain.reporting.flops import FlopCounter
 from scaletrain.reporting.profiling import phase
 from scaletrain.task import Context, describe
-from scaletrain.train_module.context.idle import silenced
 from scaletrain.train_module.counting import Count
 from scaletrain.train_module.losses import Cache, name_of
 from scaletrain.train_module.module import TrainModule

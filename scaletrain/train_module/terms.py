@@ -9,11 +9,11 @@ import torch
 from scaletrain.backends.graph import ancestors
 from scaletrain.distributed.world import World
 from scaletrain.errors import UsageError, suggest
+from scaletrain.models.context.idle import silence_own
 from scaletrain.reporting.metrics.log import MetricsLog
 from scaletrain.reporting.metrics.means import Means
 from scaletrain.reporting.metrics.sources import SourceMeans
 from scaletrain.task import Context
-from scaletrain.train_module.context.idle import silence_own
 from scaletrain.train_module.losses import Terms
 
 

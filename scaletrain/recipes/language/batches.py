@@ -94,7 +94,7 @@ class Batcher:
 
     def declare(self, examples: Any, collate: Callable[[list[Any]], Batch]) -> st.Data:
         """The set for `Task.data`. `collate` is the task's, which goes through this one's."""
-        sequence = PADDED_SEQUENCE
+        sequence: Sequence[str] = PADDED_SEQUENCE
         if self.pack:
             sequence = PACKED_SEQUENCE
         return st.Data(examples, collate=collate, length=examples.length, pack=self.pack, sequence=sequence)

@@ -1,1 +1,1 @@
-"""Context parallelism in a step: setting the models up for it, testing them, and slices that count nothing."""
+"""The test that a task gives on slices what it gives on whole sequences, before context parallelism trains it."""

@@ -16,8 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from scaletrain.context.mode import running_exchange
-from scaletrain.data.dealing import MicroBatch
-from scaletrain.data.slicing import sliced
+from scaletrain.data.dealing import MicroBatch, sliced
 from scaletrain.distributed.device import autocast
 from scaletrain.errors import UsageError
 from scaletrain.models.changes.modes import Modes

@@ -11,7 +11,7 @@ from scaletrain.checkpoint.weights.libraries import is_transformers
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError
 from scaletrain.models.checks import training_batch_norms
-from scaletrain.models.context_hooks import adapt_transformers
+from scaletrain.models.context.huggingface import adapt_transformers
 
 
 def prepare_for_slices(
