@@ -47,7 +47,10 @@ def chunked_cross_entropy(
     _check_settings(softcap, reduction, chunk_size)
 
     targets = labels.reshape(-1).long()
-    rows = _labelled_rows(targets, ignore_index, classes=len(weight)).to(hidden.device)
+    if is_fake(hidden):  # the planner's tensors have no values, and it plans for the worst case
+        rows = torch.arange(len(targets))
+    else:
+        rows = _labelled_rows(targets, ignore_index, classes=len(weight)).to(hidden.device)
     inputs = hidden.reshape(-1, hidden.shape[-1]).index_select(0, rows)
     targets = targets.to(hidden.device)[rows]
 
@@ -223,9 +226,6 @@ def _compute_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def _labelled_rows(targets: Tensor, ignore_index: int, classes: int) -> Tensor:
-    labelled = targets != ignore_index
-    if is_fake(labelled):  # the planner's tensors have no values, and it plans for the worst case
-        return torch.arange(len(targets))
     targets = targets.cpu()  # the one wait for the device
     rows = (targets != ignore_index).nonzero().squeeze(1)
     found = targets[rows]

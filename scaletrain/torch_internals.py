@@ -45,6 +45,8 @@ try:
     FakeTensor = fake_tensor.FakeTensor
     FakeTensorMode = fake_tensor.FakeTensorMode
     is_fake = fake_tensor.is_fake
+    unset_fake_temporarily = fake_tensor.unset_fake_temporarily
+    VALUE_ERRORS = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
     DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 

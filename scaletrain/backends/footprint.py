@@ -9,6 +9,7 @@ from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.adoption.deepspeed_keys import ZERO, tuning
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
+from scaletrain.distributed.mesh import Mesh
 
 MIN_BUCKET = 2**22  # elements
 _MAX_BUCKET = 2**27
@@ -38,6 +39,22 @@ class Sizes:
     penalised: bool = False  # a loss calls autograd.grad through it, which keeps it gathered
     teacher: bool = False  # it has no optimizer, but checkpoints hold it
     quantized_bytes: float = 0  # of weights that are not in `total`, and that every rank holds whole
+    sliced: int = 0  # in the layers that tensor parallelism slices
+    sliced_frozen: int = 0  # those of them that don't train
+
+    def on_tensor_rank(self, tensor: int) -> "Sizes":
+        """What one of `tensor` ranks has. The sliced layers are taken to be spread evenly over the blocks."""
+        gone = self.sliced - self.sliced // tensor
+        gone_frozen = self.sliced_frozen - self.sliced_frozen // tensor
+        in_blocks = max(1, self.total - self.outside)
+        from_blocks = min(gone, in_blocks - in_blocks // tensor)
+        return replace(
+            self,
+            total=self.total - gone,
+            trainable=max(0, self.trainable - gone + gone_frozen),
+            block=self.block - self.block * from_blocks // in_blocks,
+            outside=self.outside - (gone - from_blocks),
+        )
 
 
 @dataclass(frozen=True)
@@ -64,18 +81,29 @@ class Footprint:
 
 
 def footprint(
-    config: BackendConfig, sizes: Sizes, ranks: int, group: int, mixed: bool, rounds: int, gather_once: bool = False
+    config: BackendConfig, sizes: Sizes, mesh: Mesh, mixed: bool, rounds: int, gather_once: bool = False
 ) -> Footprint:
-    """`group` ranks share a copy under hsdp, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
+    """`mesh` has hsdp's copies, `mixed` is 16-bit precision, and `rounds` are micro-batches for a rank."""
     kind = BACKENDS[config.name]
+    ranks = mesh.ranks
     if kind.engine == "zero" and sizes.trainable:
         return _zero(config, sizes, ranks, mixed, rounds, gather_once)
     if kind.engine == "ddp" or not sizes.shard:
         return _replicated(config, sizes, ranks, mixed)
-    shards = ranks
+    shards = mesh.loss_size
     if kind.hybrid:
-        shards = group
-    return _fsdp(config, sizes, ranks, shards, mixed, rounds, gather_once)
+        shards = mesh.shard_size
+    config = config.model_copy(update={"half_weights": wants_half_weights(config, sizes, mixed)})  # by the whole size
+    return _fsdp(config, sizes.on_tensor_rank(mesh.tensor_size), mesh.loss_size, shards, mixed, rounds, gather_once)
+
+
+def has_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool, rounds: int) -> bool:
+    """Whether the forward runs on 16-bit weights, rather than on fp32 ones under autocast."""
+    kind = BACKENDS[config.name]
+    if kind.engine == "ddp" or (kind.engine == "fsdp" and not sizes.shard):
+        return False
+    exact_sums = kind.stage > 1 or rounds == 1
+    return wants_half_weights(config, sizes, mixed) and (exact_sums or bool(config.half_weights))
 
 
 def with_owners(
@@ -154,7 +182,7 @@ def _fsdp(
     trained = sizes.trainable
     width = sizes.width  # of a gathered weight
     casts = _autocast_bytes(sizes, mixed)
-    if _has_half_weights(config, sizes, mixed):
+    if has_half_weights(config, sizes, mixed, rounds):
         width = 2
         casts = 0
 
@@ -192,10 +220,9 @@ def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: 
     stage = kind.stage
     if not sizes.shard:
         stage = min(stage, 2)
-    exact_sums = stage > 1 or rounds == 1
     width = 4
     casts = 0
-    if _has_half_weights(config, sizes, mixed) and (exact_sums or config.half_weights):
+    if has_half_weights(config, sizes, mixed, rounds):
         width = 2
     elif mixed:
         casts = 2 * total
@@ -254,7 +281,8 @@ def _waiting_gradients(sizes: Sizes, width: float) -> float:
     return width * sizes.trainable
 
 
-def _has_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool) -> bool:
+def wants_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool) -> bool:
+    """Whether it gets 16-bit weights on a backend that has them."""
     if not mixed or not sizes.trainable:
         return False
     if config.half_weights is not None:

@@ -129,7 +129,7 @@ def _earlier_size(config: Config) -> int | None:
 
 
 def _planners_advice(config: Config, task: Task | type[Task] | None, world: World) -> str:
-    from scaletrain.tools.planner import USABLE, plan_here
+    from scaletrain.tools.planner import USABLE, node_size_of, plan_here
 
     variant = "without_checkpointing"
     if config.activation_checkpointing:
@@ -137,7 +137,10 @@ def _planners_advice(config: Config, task: Task | type[Task] | None, world: Worl
     with suppress(Exception), console(speaks=False):  # there may be no memory left to plan in
         peak = plan_here(config, task, world.size, None)[config.backend.name][variant]["peak_bytes"]
         budget = min(capacity(world.device, world.local_size), 0.7 * peak / USABLE)  # whatever it is, this was too much
-        choice = plan_here(config, task, world.size, budget)["recommended"]
-        if choice:
-            return f"The planner advises {dumps(choice)}. The same command then resumes from the last checkpoint."
+        report = plan_here(config, task, world.size, budget, node_size=node_size_of(world))
+        if report["recommended"]:
+            choice = dumps(report["recommended"])
+            return f"The planner advises {choice}. The same command then resumes from the last checkpoint."
+        if "note" in report:  # which names another layout, or what the task lacks for one
+            return f"{report['note']} {general_memory_advice(world)}"
     return general_memory_advice(world)

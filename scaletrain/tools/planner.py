@@ -1,15 +1,17 @@
-"""Which backend and micro-batch size fit in a device's memory, and which of those is likely the fastest."""
+"""Which layout, backend and micro-batch size fit in a device's memory, and which of those is likely the fastest."""
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from scaletrain.backends import check_support
-from scaletrain.backends.footprint import Sizes, keys_left_out
+from scaletrain.backends.footprint import keys_left_out
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.loading import Source, load_config
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import BackendConfig, Config
 from scaletrain.config.units import parse_bytes
 from scaletrain.distributed.device import DTYPES, capacity, resolve_precision
@@ -20,11 +22,16 @@ from scaletrain.launch.subprocesses import Note, run_in_subprocesses
 from scaletrain.reporting.console import human_bytes
 from scaletrain.seeds import seed_all
 from scaletrain.task import Task
-from scaletrain.tools.estimates import Candidate, Estimate
+from scaletrain.tools.estimates import Estimate
+from scaletrain.tools.layouts.choice import parallel_section, usual_node_size
+from scaletrain.tools.layouts.search import Search
+from scaletrain.tools.layouts.trial import failure_of_trial
+from scaletrain.tools.layouts.typical import Shape, typical_model
 from scaletrain.tools.tracing import Survey, survey
 from scaletrain.trainer.tasks import build_task
 
 USABLE = 0.9  # of the memory; the rest is for the driver, NCCL and fragmentation
+_LONGEST = 2**22  # tokens, of which the trace really holds a few rows
 
 
 def plan(
@@ -35,13 +42,21 @@ def plan(
     memory: int | str | None = None,
     params: float | None = None,
     precision: str | None = None,
+    sequence_length: int | None = None,
+    batch_size: int | None = None,
+    parallel: Mapping[str, int] | None = None,
+    node_size: int | None = None,
 ) -> dict[str, Any]:
     """For each backend, the bytes on a rank and what fits. With `memory`, "recommended" holds the settings to use.
 
     Args:
         memory: Of one device, in bytes or as in "80GB".
-        params: In place of a config, the size of a model under AdamW. Activations are then unknown.
+        params: In place of a config, the size of a Llama under AdamW. Its activations need `sequence_length`.
         precision: In place of the config's.
+        sequence_length: Plan for examples of so many tokens, whatever the data has.
+        batch_size: In place of the config's. With `params`, the default is one example for each group of ranks.
+        parallel: In place of the config's, as in `{"context": 4}`. Without either, the plan picks the layout.
+        node_size: The ranks of a node. Default: up to 8.
     """
     if isinstance(memory, str):
         memory = parse_bytes(memory)
@@ -49,43 +64,94 @@ def plan(
     size_alone = config is None and params is not None and 1 <= params < 1e18
     if ranks < 1 or not (config_alone or size_alone):
         raise UsageError("A plan needs 1 or more ranks, and either a config or a positive number of parameters.")
+    _check_sizes(ranks, sequence_length, batch_size, parallel or {}, node_size)
+    node_size = min(ranks, node_size or usual_node_size(ranks))
     if config is None:
         mixed = precision not in (None, "fp32")
-        return lay_out(_typical_model(int(params or 0)), ranks, batch=ranks, mixed=mixed, budget=memory)
-    overrides = []
-    if precision:
-        overrides.append(f"precision={precision}")
-    loaded = load_config(config, overrides, ranks)
-    return run_in_subprocesses(lambda _: plan_here(loaded, task, ranks, memory), nproc=1).result()
+        total = int(params or 0)
+        layout = ParallelConfig.model_validate(parallel) if parallel else None
+        found = typical_model(total, sequence_length, mixed)
+        report = lay_out(found, ranks, batch_size, mixed, memory, parallel=layout, node_size=node_size)
+        if sequence_length or report.get("note") or parallel:
+            report["note"] = f"The model is taken to have {Shape.of(total)}. {report.get('note', '')}".strip()
+        return report
+
+    given = {"precision": precision, "batch_size": batch_size}
+    given |= {f"parallel.{axis}": size for axis, size in (parallel or {}).items()}
+    loaded = load_config(config, [f"{key}={value}" for key, value in given.items() if value], ranks)
+    work = partial(plan_here, loaded, task, ranks, memory, length=sequence_length, node_size=node_size)
+    return run_in_subprocesses(lambda _: work(), nproc=1).result()
 
 
-def _typical_model(total: int) -> Survey:
-    """A transformer of `total` parameters under AdamW, with unknown activations."""
-    sizes = Sizes(total, trainable=total, block=total // 32, outside=total // 32, tensor=total // 128, slot_bytes=8)
-    return Survey({"model": sizes}, activations={})
+def _check_sizes(
+    ranks: int, length: int | None, batch_size: int | None, parallel: Mapping[str, int], node_size: int | None
+) -> None:
+    unknown = parallel.keys() - ParallelConfig.model_fields.keys()
+    if unknown:
+        raise UsageError(f"parallel has the keys context and tensor, not {', '.join(sorted(unknown))}.")
+    sizes = {"sequence_length": length, "batch_size": batch_size, "node_size": node_size, **parallel}
+    for name, size in sizes.items():
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise UsageError(f"{name} should be a whole number from 1 up, not {size!r}.")
+    if length and not 2 <= length <= _LONGEST:
+        raise UsageError(f"A plan takes sequences of 2 to {_LONGEST:,} tokens, not {length:,}.")
+    if node_size and ranks % min(ranks, node_size):
+        raise UsageError(f"{ranks} ranks don't fill nodes of {node_size}. Give a node size that divides them.")
 
 
 def with_backend(config: Config, task: Task | type[Task] | None, nproc: int | None = None) -> Config:
     """Resolve `"backend": "auto"`. Under a launcher, every rank calls this."""
     if config.backend.name != "auto":
         return config
+    failures: dict[frozenset[str], str] = {}  # by the axes that were tried
+    while True:
+        choice = run_in_subprocesses(partial(_choose, config, task, failures), nproc).result()
+        chosen = _with_choice(config, choice)
+        if chosen.parallel == config.parallel:
+            break
+        failure = failure_of_trial(chosen, task, nproc)
+        if not failure:
+            break
+        failures[frozenset(choice["parallel"])] = failure
+    chosen._adopted = [*(chosen._adopted or ()), *_failure_notes(failures)]
+    return chosen
 
-    def choose(note: Note) -> dict[str, Any]:
-        world = World(config.watchdog)
-        budget = min(world.all_gather(capacity(world.device, world.local_size)))
-        resolved = config.model_copy(update={"precision": resolve_precision(config.precision, world.device)})
-        choice = plan_here(resolved, task, world.size, budget, binding=True)["recommended"]
-        if choice:
-            return choice
-        raise OutOfMemory(f"backend: by the plan, no backend fits in {human_bytes(budget)}. See `scaletrain plan`.")
 
-    choice = run_in_subprocesses(choose, nproc).result()
+def _choose(
+    config: Config, task: Task | type[Task] | None, failures: dict[frozenset[str], str], note: Note
+) -> dict[str, Any]:
+    world = World(config.watchdog)
+    budget = min(world.all_gather(capacity(world.device, world.local_size)))
+    resolved = config.model_copy(update={"precision": resolve_precision(config.precision, world.device)})
+    report = plan_here(resolved, task, world.size, budget, True, node_size=node_size_of(world), barred=failures)
+    if report["recommended"]:
+        return report["recommended"]
+    refusals = [report[name].get("refused") for name in BACKENDS]
+    if all(refusals):
+        raise UsageError(refusals[0])
+    problem = f"backend: by the plan, no backend fits in {human_bytes(budget)}. See `scaletrain plan`."
+    raise OutOfMemory(" ".join([problem, *_failure_notes(failures), report.get("note", "")]).strip())
+
+
+def _failure_notes(failures: dict[frozenset[str], str]) -> list[str]:
+    return [f"no {' with '.join(sorted(axes))} parallelism, as a trial failed: {why}" for axes, why in failures.items()]
+
+
+def _with_choice(config: Config, choice: dict[str, Any]) -> Config:
+    """What the config sets stays."""
+    changes = choice | {"backend": BackendConfig.model_validate(choice["backend"])}
     if config.micro_batch_size:
-        choice.pop("micro_batch_size", None)
-    if "activation_checkpointing" in config.model_fields_set:
-        del choice["activation_checkpointing"]
-    choice["backend"] = BackendConfig.model_validate(choice["backend"])
-    return noted(config, choice, "the planner chose")
+        changes.pop("micro_batch_size", None)
+    for key in config.model_fields_set & {"activation_checkpointing", "parallel"}:
+        changes.pop(key, None)
+    if "parallel" in changes:
+        changes["parallel"] = ParallelConfig.model_validate(changes["parallel"])
+    return noted(config, changes, "the planner chose")
+
+
+def node_size_of(world: World) -> int:
+    """The most ranks that divide every node's."""
+    return math.gcd(*Counter(member.host for member in world.members).values())
 
 
 def noted(config: Config, changes: dict[str, Any], reason: str) -> Config:
@@ -93,6 +159,8 @@ def noted(config: Config, changes: dict[str, Any], reason: str) -> Config:
     notes = list(config._adopted or ())
     for key, value in changes.items():
         shown = getattr(value, "name", value)  # a backend's name stands for its section
+        if isinstance(value, ParallelConfig):
+            shown = value.model_dump(exclude_defaults=True)
         notes.append(f"{key} = {json.dumps(shown)}, as {reason}")
     copy = config.model_copy(update=changes)
     copy._adopted = notes
@@ -100,15 +168,27 @@ def noted(config: Config, changes: dict[str, Any], reason: str) -> Config:
 
 
 def plan_here(
-    config: Config, task: Task | type[Task] | None, ranks: int, budget: float | None, binding: bool = False
+    config: Config,
+    task: Task | type[Task] | None,
+    ranks: int,
+    budget: float | None,
+    binding: bool = False,
+    *,
+    length: int | None = None,
+    node_size: int | None = None,
+    barred: Collection[frozenset[str]] = (),
 ) -> dict[str, Any]:
     """`plan`, in this process.
 
     If `binding`, the recommendation keeps the micro-batch size and the checkpointing that the config sets.
     """
+    parallel = None
+    if "parallel" in config.model_fields_set:
+        parallel = config.parallel
+        Mesh(rank=0, ranks=ranks).divided(parallel.context, parallel.tensor)  # before the long trace
     seed_all(config.seed)
     with config._origins.located():
-        found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")])
+        found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")], length)
     if binding and "activation_checkpointing" in config.model_fields_set:
         recompute = bool(config.activation_checkpointing)
         activations = found.activations.get(recompute, found.activations[False])
@@ -136,6 +216,9 @@ def plan_here(
         keep_micro=limited_by_tokens or (binding and bool(micro)),
         gather_once=gather_once,
         own=config.backend,
+        parallel=parallel,
+        node_size=node_size,
+        barred=barred,
     )
     if limited_by_tokens and report.get("recommended"):
         report["recommended"].pop("micro_batch_size", None)  # it would hold back the shorter examples
@@ -145,44 +228,55 @@ def plan_here(
 def lay_out(
     found: Survey,
     ranks: int,
-    batch: int,
+    batch: int | None,
     mixed: bool,
     budget: float | None,
     micro: int | None = None,
     keep_micro: bool = False,
     gather_once: bool | None = None,
     own: BackendConfig | None = None,
+    parallel: ParallelConfig | None = None,
+    node_size: int | None = None,
+    barred: Collection[frozenset[str]] = (),
 ) -> dict[str, Any]:
     """The plan's report for a traced task.
 
     Args:
+        batch: The global batch size. None stands for one example in each group of ranks.
         mixed: Whether it runs in mixed precision.
         budget: The bytes of one device. Without it, nothing is recommended.
-        micro: The micro-batch size that the figures are for. Default: a rank's whole share.
+        micro: The micro-batch size that the figures are for. Default: a group's whole share.
         keep_micro: Recommend no other size.
         gather_once: The config's choice, or None to leave it to the plan.
         own: The config's backend.
+        parallel: The config's layout, or None to leave it to the plan. The figures are then for no axis.
+        barred: Sets of axes that the plan must not turn on together.
     """
     configured = own or BackendConfig()
-    share = math.ceil(batch / ranks)
-    micro = min(micro or share, share)
-    required_micro = micro if keep_micro else None
+    node_size = node_size or usual_node_size(ranks)
+    search = Search(found, ranks, node_size, batch, mixed, micro, keep_micro, gather_once, configured)
+    mesh = Mesh(rank=0, ranks=ranks)
+    if parallel:
+        mesh = mesh.divided(parallel.context, parallel.tensor)
+
     report: dict[str, Any] = {}
-    candidates: list[Candidate] = []
     for name in BACKENDS:
-        backend = _tuned(name, configured)
-        estimate = Estimate(found, backend, ranks, share, mixed, bool(gather_once))
-        report[name] = _entry(estimate, micro, budget)
-        refusal = _refusal(found, backend, ranks)
+        estimate = search.estimate(name, mesh)
+        report[name] = _entry(estimate, search.micro_batch_size(estimate), budget)
+        if parallel_section(mesh):
+            report[name]["parallel"] = parallel_section(mesh)
+        refusal = search.refusal(name, mesh)
         if refusal:
             report[name]["refused"] = refusal
-        elif budget is not None:
-            candidates += estimate.candidates(USABLE * budget, required_micro)
-            if gather_once is None:
-                candidates += replace(estimate, gather_once=True).candidates(USABLE * budget, required_micro)
-    if budget is not None:
-        report["recommended"] = _fastest(candidates)
+
     notes = list(_notes(found, configured))
+    if budget is not None:
+        if parallel:
+            choice = search.fastest(mesh, USABLE * budget)
+        else:
+            choice = search.simplest(USABLE * budget, barred)
+        report["recommended"] = choice.settings(mesh) if choice else None
+        notes += search.remarks(choice, mesh, USABLE * budget, fixed=bool(parallel))
     if notes:
         report["note"] = " ".join(notes)
     return report
@@ -202,36 +296,9 @@ def _entry(estimate: Estimate, micro: int, budget: float | None) -> dict[str, An
     return entry
 
 
-def _fastest(candidates: list[Candidate]) -> dict[str, Any] | None:
-    """Of equally fast ones the first wins, which is the simplest."""
-    if not candidates:
-        return None
-    return min(candidates, key=lambda candidate: candidate.seconds).settings
-
-
-def _tuned(name: str, configured: BackendConfig) -> BackendConfig:
-    """The backend `name`, with those of the config's tuning keys that it understands."""
-    keys = set(BACKENDS[name].keys)
-    if name == configured.name:
-        keys.add("deepspeed_config")
-    tuning = configured.model_dump(include=keys, exclude_defaults=True)
-    return BackendConfig.model_validate(tuning | {"name": name})
-
-
 def _notes(found: Survey, configured: BackendConfig) -> Iterator[str]:
     if found.allocated:
         yield "The step needs real values, so the models were built."
     left_out = keys_left_out(configured)
     if left_out:
         yield f"The figures leave out the effect of {', '.join(left_out)}."
-
-
-def _refusal(found: Survey, backend: BackendConfig, ranks: int) -> str | None:
-    """Why `backend` can't train this task, if it can't."""
-    try:
-        Mesh(rank=0, ranks=ranks).hybrid(backend.group_size, node_size=ranks)  # raises for a group that doesn't fit
-        for part, optimizer in found.optimizers:
-            check_support(backend, part, optimizer)
-    except UsageError as error:
-        return str(error)
-    return None

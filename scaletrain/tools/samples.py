@@ -13,6 +13,7 @@ from scaletrain.data.order import Order, Position
 from scaletrain.data.sets import is_stream, sources_of
 from scaletrain.errors import UsageError
 from scaletrain.task import Data
+from scaletrain.tools.metering.stretching import length_of, stretched
 from scaletrain.torch_internals import tree_leaves
 
 _MOST_MEASURED = 2_000_000  # examples; a larger set is sampled evenly
@@ -23,7 +24,7 @@ class Demanding:
     """The longest examples where lengths are known, or else the first: in a mixture, those of its bulkiest source."""
 
     def __init__(self, data: Data, most: int) -> None:
-        self._data = data
+        self.data = data
         self._examples: list[Any] = []
         self.longest: float | None = None
         self.extra_cuts = 0  # the micro-batches that a mixture may add to a global batch
@@ -44,18 +45,27 @@ class Demanding:
         else:
             self._source = sound_examples(data, indices)
 
-    def micro_batch(self, size: int) -> Any:
-        """`size` examples, collated. They repeat if the set has fewer."""
+    def micro_batch(self, size: int, length: int | None = None) -> Any:
+        """`size` examples, collated. They repeat if the set has fewer. With `length`, each is made that long."""
+        examples = self._first(size)
+        if length:
+            examples = [stretched(example, self.data.sequence, length) for example in examples]
+        return collated(self.data, examples, Position(0, 0, 0), 0)
+
+    def sequence_length(self) -> int:
+        """That of the first example."""
+        return length_of(self._first(1)[0], self.data.sequence)
+
+    def _first(self, size: int) -> list[Any]:
         missing = max(0, size - len(self._examples))
         self._examples += islice(self._source, missing)
         if not self._examples:
             raise UsageError("The training set is empty. Check its path and filters.")
-        examples = list(islice(cycle(self._examples), size))
-        return collated(self._data, examples, Position(0, 0, 0), 0)
+        return list(islice(cycle(self._examples), size))
 
     def telling_steps(self, config: Config) -> list[int]:
         """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
-        data = self._data
+        data = self.data
         total = config.steps or 10**6  # a stream's epochs give no number
         if config.epochs and not is_stream(data.dataset):
             order = Order(len(data.dataset), config.batch_size, False, data.drop_last, 0)

@@ -1,6 +1,5 @@
 """A stand-in for `st.Step` that measures the memory and the operations of what a task's `train_step` asks for."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from scaletrain.backends.graph import leaves_of
 from scaletrain.data.copies import to_device
@@ -17,7 +15,9 @@ from scaletrain.distributed.device import autocast
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.building import Models
 from scaletrain.task import Context, CountFunction, LossFunction, Update
-from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
+from scaletrain.tools.metering.attention import AttentionCall, AttentionCalls
+from scaletrain.tools.metering.meter import Meter
+from scaletrain.torch_internals import tree_leaves
 from scaletrain.train_module.batch_loss.outputs import (
     Columns,
     as_outputs,
@@ -37,10 +37,9 @@ _TABLE_COPIES = 2  # of a batch_loss's outputs beside the one that it is given: 
 class Trace:
     """The cost of one update or inference on the sample."""
 
-    peak_bytes: int
+    meter: Meter
     flops: float
-    batch_loss_bytes: int = 0  # for the whole global batch
-    offloaded_bytes: int = 0  # the most that activation offload has on the host
+    batch_loss_bytes: float = 0  # for the whole global batch
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,7 @@ class TracedStep:
         dtype: torch.dtype,
         traces: dict[Any, Trace],
         offload: ActivationOffload,
+        planned: Sequence[torch.Tensor],
     ) -> None:
         self.index = index
         self.epoch = 0
@@ -76,6 +76,8 @@ class TracedStep:
         self.updates: dict[str, int] = {}
         self.gathers_weights = False
         self.penalised: set[str] = set()
+        self.attention_calls: list[AttentionCall] = []
+        self._planned = planned
         self._models = models
         self._sample = sample
         self._dtype = dtype
@@ -118,22 +120,22 @@ class TracedStep:
     def infer(self, fn: Callable[[Any, Context], Any], *, whole_weights: bool = True) -> None:
         """It is traced every time, since the step's updates may read what it caches."""
         ctx = self._context(self.cache)
-        with _Meter(self._weight_shapes(), self._offload) as meter, torch.no_grad():
+        with self._meter() as meter, torch.no_grad():
             keep_results(fn, self._forward(fn, ctx), ctx)
-        self._traces["infer", len(self._traces)] = Trace(meter.peak, meter.flops)
+        self._traces["infer", len(self._traces)] = Trace(meter, meter.flops)
         self.flops += meter.flops
         self.gathers_weights |= whole_weights
 
     def _trace_loss(self, fn: LossFunction) -> Trace:
-        with _Meter(self._weight_shapes(), self._offload) as meter:
+        with self._meter() as meter:
             loss = self._forward(partial(call_loss, fn), self._context(self.cache))
             _backward([add_up(loss, _CPU)])
-        return Trace(meter.peak, meter.flops, offloaded_bytes=meter.offloaded)
+        return Trace(meter, meter.flops)
 
     def _trace_batch_loss(self, fn: LossFunction, batch_loss: LossFunction) -> Trace:
         """The loss runs on as many rows as a real batch has, since its memory may grow with their square."""
         sample = self._sample
-        with _Meter(self._weight_shapes(), self._offload) as meter:
+        with self._meter() as meter:
             columns = self._forward(partial(call_outputs, fn, sample.size, _CPU), self._context(self.cache))
             _backward(list(columns.values()))
 
@@ -141,16 +143,20 @@ class TracedStep:
         table = {name: column.detach()[repeated] for name, column in columns.items()}
         table_bytes = sum(column.numel() * column.itemsize for column in table.values())
         weight_shapes = {shape for shape in self._weight_shapes() if sample.batch_size not in shape}
-        with _Meter(weight_shapes, self._offload) as loss_meter:
+        with Meter(weight_shapes, self._offload) as loss_meter:
             with autocast(_CPU, self._dtype):
                 loss = call_loss(batch_loss, as_outputs(_with_graph(table)), self._context(self.batch_cache))
             _backward([add_up(loss, _CPU)])
         flops = meter.flops + loss_meter.flops * sample.size / sample.batch_size
-        return Trace(meter.peak, flops, loss_meter.peak + _TABLE_COPIES * table_bytes, meter.offloaded)
+        return Trace(meter, flops, loss_meter.peak + _TABLE_COPIES * table_bytes)
+
+    def _meter(self) -> Meter:
+        return Meter(self._weight_shapes(), self._offload, self._planned)
 
     def _forward(self, function: Callable[[Any, Context], Any], ctx: Context) -> Any:
         with (
             autocast(_CPU, self._dtype),
+            AttentionCalls(self.attention_calls),
             patch.object(torch.autograd, "grad", partial(self._grad, torch.autograd.grad)),
         ):
             return function(to_device(self._sample.content, _CPU), ctx)
@@ -197,43 +203,3 @@ def _backward(outputs: Sequence[torch.Tensor]) -> None:
     roots = [output for output in outputs if output.requires_grad]
     if roots:
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-
-
-class _Meter(TorchDispatchMode):
-    """Follows the bytes of the tensors that operations make, other than weights' gradients and copies."""
-
-    def __init__(self, weight_shapes: set[tuple[int, ...]], offload: ActivationOffload) -> None:
-        super().__init__()
-        self.peak = 0  # on the device
-        self.offloaded = 0  # the peak on the host
-        self._offload = offload
-        self.flops = 0.0
-        self._weight_shapes = weight_shapes
-        self._live: dict[int, int] = {}  # bytes, by the storage's id
-        self._now = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = func(*args, **(kwargs or {}))
-        packet = overload_packet(func)
-        if packet in flop_registry:
-            self.flops += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
-        if func.is_view or mutates_arguments(func):
-            return out
-        outputs = out if isinstance(out, tuple | list) else [out]
-        for tensor in outputs:
-            if isinstance(tensor, torch.Tensor) and not tensor.is_sparse:
-                self._add(tensor)
-        return out
-
-    def _add(self, tensor: torch.Tensor) -> None:
-        storage = tensor.untyped_storage()
-        key = id(storage)
-        if key not in self._live and tuple(sorted(tensor.shape)) not in self._weight_shapes:
-            self._live[key] = storage.nbytes()
-            self._now += self._live[key]
-            self.peak = max(self.peak, self._now - self._offload.host_bytes)
-            self.offloaded = max(self.offloaded, self._offload.host_bytes)
-            weakref.finalize(storage, self._release, key)
-
-    def _release(self, key: int) -> None:
-        self._now -= self._live.pop(key)

@@ -1,20 +1,21 @@
 """Measures a task's models and activations without allocating them, by running its step on tensors without values."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import nn
 
-from scaletrain.backends.footprint import Sizes
+from scaletrain.backends.footprint import Sizes, wants_half_weights
 from scaletrain.backends.parts import OptimizerPlan, Part
 from scaletrain.config.schema import Config
 from scaletrain.data.sets import checked_sets
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.blocks import checkpoint_in_place
@@ -25,15 +26,28 @@ from scaletrain.models.meta_device import like, swap_tensors
 from scaletrain.models.parts import whole_part
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.task import Model, Task
+from scaletrain.tools.metering.axes import Axes
+from scaletrain.tools.metering.finding import find_axes, planned_layers
+from scaletrain.tools.metering.integers import KnownIntegers
+from scaletrain.tools.metering.stretching import require_length
+from scaletrain.tools.metering.usage import Moment, Usage
 from scaletrain.tools.samples import Demanding
 from scaletrain.tools.traced_step import Sample, Trace, TracedStep
 from scaletrain.torch_internals import (
     FakeTensorMode,
+    parameter_table,
     tree_leaves,
 )
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 7  # odd, so that no activation is likely to have a weight's shape
+
+
+class Variant(NamedTuple):
+    """The settings that change which activations a step has."""
+
+    recompute: bool
+    half_weights: bool = False  # with which the residual stream is in 16 bits too
 
 
 @dataclass(frozen=True)
@@ -48,21 +62,38 @@ class Survey:
     optimizers: Sequence[tuple[Part, OptimizerPlan]] = ()
     longest: float | None = None  # example, where lengths are known
     allocated: bool = False  # the step needs values, so the models were built after all
-    batch_loss_bytes: int = 0  # on every rank, however the batch is cut
+    batch_loss_bytes: float = 0  # on every rank, however the batch is cut
     gathers_weights: bool = False  # whether `step.infer` has every model whole for a time
-    offloaded: dict[bool, float] = field(default_factory=dict)  # like `activations`, on the host, if any go there
+    offloads: bool = False  # activations wait on the host
     extra_cuts: int = 0  # the micro-batches that a mixture may add to a global batch
+    usages: dict[Variant, Usage] = field(default_factory=dict)  # `activations` in detail
+    axes: Axes = field(default_factory=Axes)
+
+    @classmethod
+    def of(cls, usages: dict[Variant, Usage], **fields: Any) -> "Survey":
+        """With the `activations` that follow from `usages`."""
+        alone = Mesh(rank=0, ranks=1)
+        plain = {variant: usage for variant, usage in usages.items() if not variant.half_weights}
+        activations = {variant.recompute: usage.on_device(alone) for variant, usage in plain.items()}
+        return cls(activations=activations, usages=usages, **fields)
+
+    def usage(self, recompute: bool, half_weights: bool) -> Usage:
+        """That of the nearest variant that was traced."""
+        for variant in (Variant(recompute, half_weights), Variant(recompute), Variant(False)):
+            if variant in self.usages:
+                return self.usages[variant]
+        return Usage([Moment(whole=self.activations.get(recompute, 0), sliced=0)])
 
 
-def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
-    """Trace the task's step. That may change the task, so it belongs in a subprocess."""
+def survey(task: Task, config: Config, dtype: torch.dtype, length: int | None = None) -> Survey:
+    """Trace the task's step, on examples of any `length`. That may change the task, so it belongs in a subprocess."""
     examples = Demanding(checked_sets(task.data(), config, config.seed)["train"], _EXAMPLES)
     specs = {name: _as_model(spec) for name, spec in task.models().items()}
     size = 0
     try:
         models = _build_models(task, specs, config, dtype, meta=True)
         size = sum(total for total, _ in models.sizes.values())
-        return _measure(task, models, config, dtype, examples, fake=True)
+        return _measure(task, models, config, dtype, examples, length, fake=True)
     except ScaletrainError:
         raise
     except Exception as error:
@@ -72,7 +103,22 @@ def survey(task: Task, config: Config, dtype: torch.dtype) -> Survey:
                 f"build here. Plan from their size alone: scaletrain plan --params {size}"
             ) from error
     real_models = _build_models(task, specs, config, dtype, meta=False)
-    return replace(_measure(task, real_models, config, dtype, examples, fake=False), allocated=True)
+    found = replace(_measure(task, real_models, config, dtype, examples, None, fake=False), allocated=True)
+    if length:  # so long a step may not fit here
+        found = _lengthened(found, length, length / examples.sequence_length())
+    return found
+
+
+def _lengthened(found: Survey, length: int, factor: float) -> Survey:
+    """With all that an example costs multiplied by `factor`."""
+    return replace(
+        found,
+        activations={recompute: factor * size for recompute, size in found.activations.items()},
+        usages={variant: usage.times(factor) for variant, usage in found.usages.items()},
+        flops=factor * found.flops,
+        kept=factor * found.kept,
+        longest=length,
+    )
 
 
 def _as_model(spec: Any) -> Model:
@@ -107,67 +153,103 @@ def _private_copy(build: Any, meta: bool) -> Any:
     return deepcopy(module, {id(parameter): like(parameter, "meta") for parameter in module.parameters()})
 
 
-def _measure(task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, fake: bool) -> Survey:
+def _measure(
+    task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, length: int | None, fake: bool
+) -> Survey:
     """With `fake`, the step runs on tensors without values."""
-    sample = Sample(examples.micro_batch(_EXAMPLES), _EXAMPLES, config.batch_size)
+    sample = Sample(examples.micro_batch(_EXAMPLES, length), _EXAMPLES, config.batch_size)
+    if length:
+        require_length(sample.content, length)
     ddp = config.backend.model_copy(update={"name": "ddp"})  # which refuses no optimizer
     optimizers = plan_optimizers(task, config.model_copy(update={"backend": ddp}), models, _CPU)
-    sizes = _all_sizes(models, optimizers, config)
+    planned = planned_layers(models)
+    sizes = _all_sizes(models, optimizers, config, planned)
+    halved = []  # the parts that a sharding backend would run with 16-bit weights
+    if fake:
+        mixed = dtype != torch.float32
+        halved = [part for part in models.parts if wants_half_weights(config.backend, sizes[part.name], mixed)]
 
-    def trace_steps() -> tuple[list[TracedStep], list[Trace]]:
+    def trace_steps(half_weights: bool) -> _Traced:
         traces: dict[Any, Trace] = {}
-        indices = examples.telling_steps(config)
         offload = ActivationOffload(_CPU)
-        steps = [TracedStep(index, config.steps, models, sample, dtype, traces, offload) for index in indices]
         with ExitStack() as cleanup:
+            if half_weights:
+                _halve_weights(halved, dtype, cleanup)
             if config.activation_offload:
                 _offload_blocks(models, offload, cleanup)
+            weights = [weight for layer in planned for weight in layer.parameters(recurse=False)]
+            steps = [
+                TracedStep(index, config.steps, models, sample, dtype, traces, offload, weights)
+                for index in examples.telling_steps(config)
+            ]
             for step in steps:
                 task.train_step(step)  # type: ignore[arg-type]
-        return steps, list(traces.values())
+        return _Traced(steps, list(traces.values()))
 
-    by_recompute = {}
+    traced = {}
+
+    def trace_variants(recompute: bool) -> None:
+        traced[Variant(recompute)] = trace_steps(half_weights=False)
+        if halved:
+            with suppress(RuntimeError):  # a backend would cast the inputs too. The figures then err high.
+                traced[Variant(recompute, half_weights=True)] = trace_steps(half_weights=True)
+
     with ExitStack() as stack:
         if fake:
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
             for module in models.modules.values():
                 swap_tensors(list(module.modules()), lambda tensor: like(tensor, "cpu"))
-        steps, traces = trace_steps()
-        by_recompute[False] = traces
+            stack.enter_context(KnownIntegers())
+        trace_variants(recompute=False)
         if any(models.blocks.values()):
             _checkpoint_blocks(models, every=int(config.activation_checkpointing or 1))
-            _, by_recompute[True] = trace_steps()
+            trace_variants(recompute=True)
 
-    activations = {}
-    offloaded = {}
-    for recompute, found in by_recompute.items():
-        activations[recompute] = _example_bytes(trace.peak_bytes for trace in found)
-        if config.activation_offload:
-            offloaded[recompute] = _example_bytes(trace.offloaded_bytes for trace in found)
-
+    steps, traces = traced[Variant(False)]
     for name in sizes:
         penalised = any(name in step.penalised for step in steps)
         sizes[name] = replace(sizes[name], branching=models.branching, penalised=penalised)
     busiest = max(steps, key=lambda step: step.flops)
     cached = [leaf for leaf in tree_leaves(dict(busiest.cache)) if isinstance(leaf, torch.Tensor)]
-    return Survey(
+    return Survey.of(
+        {variant: found.usage(variant.recompute) for variant, found in traced.items()},
         sizes=sizes,
-        activations=activations,
         flops=busiest.flops / _EXAMPLES,
         kept=sum(tensor.numel() * tensor.itemsize for tensor in cached) / _EXAMPLES,
         updates=busiest.updates,
         optimizers=[(part, optimizers[part.name].plan) for part in models.parts],
-        longest=examples.longest,
+        longest=length or examples.longest,
         extra_cuts=examples.extra_cuts,
         batch_loss_bytes=max((trace.batch_loss_bytes for trace in traces), default=0),
         gathers_weights=any(step.gathers_weights for step in steps),
-        offloaded=offloaded,
+        offloads=config.activation_offload,
+        axes=find_axes(examples.data, models, [call for step in steps for call in step.attention_calls]),
     )
 
 
-def _example_bytes(peaks: Iterable[int]) -> float:
-    """An example's share of the highest peak."""
-    return max(peaks, default=0) / _EXAMPLES
+class _Traced(NamedTuple):
+    steps: list[TracedStep]
+    traces: list[Trace]
+
+    def usage(self, recompute: bool) -> Usage:
+        return Usage(
+            moments=[moment for trace in self.traces for moment in trace.meter.moments],
+            examples=_EXAMPLES,
+            checkpointed=recompute,
+            exchanged=max(sum(call.bytes for call in step.attention_calls) for step in self.steps),
+            summed=max((trace.meter.summed for trace in self.traces), default=0),
+        )
+
+
+def _halve_weights(parts: Iterable[Part], dtype: torch.dtype, cleanup: ExitStack) -> None:
+    """Until `cleanup`."""
+    for part in parts:
+        for name, parameter in part.parameters().items():
+            if parameter.is_floating_point():
+                module, key = part.homes[name]
+                table = parameter_table(module)
+                cleanup.callback(table.__setitem__, key, parameter)
+                table[key] = nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad)
 
 
 def _offload_blocks(models: Models, offload: ActivationOffload, cleanup: ExitStack) -> None:
@@ -185,19 +267,21 @@ def _checkpoint_blocks(models: Models, every: int) -> None:
             checkpoint_in_place(block, _CPU)
 
 
-def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) -> dict[str, Sizes]:
+def _all_sizes(
+    models: Models, optimizers: Mapping[str, Any], config: Config, planned: Sequence[nn.Module]
+) -> dict[str, Sizes]:
     """The sizes of each trained part, and of each teacher and frozen model."""
     averaged = []
     if config.ema:
         averaged = config.ema.optimizers or list(optimizers)
     sizes = {}
     for part in models.parts:
-        sizes[part.name] = _sizes(part, optimizers[part.name].traits.slot_bytes, ema=part.name in averaged)
+        sizes[part.name] = _sizes(part, planned, optimizers[part.name].traits.slot_bytes, ema=part.name in averaged)
     sharded = {part.name for part in models.frozen_parts(True)}
     for name in models.modules.keys() - models.optimized:
         part = whole_part(name, models.modules[name], models.blocks[name], False)
         sizes[name] = replace(
-            _sizes(part, slot_bytes=0, ema=False), shard=name in sharded, teacher=name in models.trained
+            _sizes(part, planned, slot_bytes=0, ema=False), shard=name in sharded, teacher=name in models.trained
         )
     for name, spec in models.specs.items():
         first = next(iter(spec.parts or [name]))
@@ -205,10 +289,12 @@ def _all_sizes(models: Models, optimizers: Mapping[str, Any], config: Config) ->
     return sizes
 
 
-def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
+def _sizes(part: Part, planned: Sequence[nn.Module], slot_bytes: float, ema: bool) -> Sizes:
     parameters = list(part.parameters().values())
     blocks = [_numel(block.parameters()) for block in part.blocks]
     total = _numel(parameters)
+    layers = set(planned)
+    sliced = [parameter for name, parameter in part.parameters().items() if part.homes[name][0] in layers]
     width = 4.0
     if total:
         width = sum(parameter.numel() * parameter.itemsize for parameter in parameters) / total
@@ -223,6 +309,8 @@ def _sizes(part: Part, slot_bytes: float, ema: bool) -> Sizes:
         shard=part.shard,
         needs_fp32=part.needs_fp32,
         width=width,
+        sliced=_numel(sliced),
+        sliced_frozen=_numel(parameter for parameter in sliced if not parameter.requires_grad),
     )
 
 

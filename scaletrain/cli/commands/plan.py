@@ -6,6 +6,7 @@ from typing import Any
 
 from scaletrain.cli.common import add_config, at_least, show
 from scaletrain.config.loading import load_config
+from scaletrain.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,19 +15,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GB")
     parser.add_argument("--params", type=float, metavar="N", help="in place of a config: a model's size, under AdamW")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], type=str.lower)
+    parser.add_argument("--sequence-length", type=int, metavar="N", help="plan for examples of N tokens")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="examples in a step, in place of the config's")
+    parser.add_argument("--context", type=int, metavar="N", help="plan with this size of parallel.context")
+    parser.add_argument("--tensor", type=int, metavar="N", help="plan with this size of parallel.tensor")
+    parser.add_argument("--node-size", type=int, metavar="N", help="the ranks of a node; default: up to 8")
     parser.add_argument("--json", action="store_true")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    at_least(1, ranks=arguments.ranks)
+    sizes = {name: getattr(arguments, name) for name in ("ranks", "sequence_length", "batch_size", "node_size")}
+    axes = {axis: getattr(arguments, axis) for axis in ("context", "tensor")}
+    at_least(1, **sizes, **axes)
+    if not arguments.configs and any(word.startswith(("parallel", "batch_size")) for word in arguments.set):
+        raise UsageError("--set changes a config. With --params, use --context, --tensor and --batch-size.")
     config = None
     if arguments.configs:
         config = load_config(arguments.configs, arguments.set, arguments.ranks)
 
     from scaletrain.tools.planner import plan
 
+    parallel = {axis: size for axis, size in axes.items() if size}
     report = plan(
-        config, ranks=arguments.ranks, memory=arguments.memory, params=arguments.params, precision=arguments.precision
+        config,
+        memory=arguments.memory,
+        params=arguments.params,
+        precision=arguments.precision,
+        parallel=parallel,
+        **sizes,
     )
     show(arguments, report, _describe(report))
     return 0
@@ -43,6 +59,8 @@ def _describe(report: dict[str, Any]) -> str:
         f"A checkpoint takes {human_bytes(common['checkpoint_bytes'])}. Traffic is for one step.",
         f"Background saves take another {human_bytes(common['save_buffer_bytes'])} of each rank's host memory.",
     ]
+    if "parallel" in common:
+        lines.insert(0, f"With parallel {json.dumps(common['parallel'])}:")
     for key, title in (("without_checkpointing", "Without"), ("with_checkpointing", "With")):
         if common.get(key):
             lines.append(f"\n{title} activation checkpointing, at micro-batches of {common[key]['micro_batch_size']}:")
