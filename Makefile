@@ -72,6 +72,7 @@ benchmark: .venv/.benchmarks
 	$(BIN)/python benchmarks/mixtures.py
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/spikes.py
+	$(BIN)/python benchmarks/parallelism.py
 
 .venv/.recipes .venv/.benchmarks .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

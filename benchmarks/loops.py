@@ -121,9 +121,14 @@ class _GanTask(_TextTask):
 
 
 def through_scaletrain(backend: str, work: Work, branching: bool = False, **settings: Any) -> None:
+    train_briefly((_GanTask if isinstance(work, Gan) else _TextTask)(work, branching), backend, work, **settings)
+
+
+def train_briefly(task: st.Task, backend: str, work: Work, **settings: Any) -> None:
+    """In a folder that is then removed."""
     options, folder = work.options, work.world.on_main(tempfile.mkdtemp)
     config = {"output_dir": folder, "backend": backend, "precision": options.precision, "steps": work.steps}
     config |= {"batch_size": options.batch, "micro_batch_size": options.micro}
     config |= {"optimizer": {"lr": options.lr, "clip_norm": 1.0}}
-    st.train(config | settings, (_GanTask if isinstance(work, Gan) else _TextTask)(work, branching))
+    st.train(config | settings, task)
     work.world.on_main(lambda: shutil.rmtree(folder))

@@ -4,6 +4,7 @@ On a CPU the measure is the peak above the bare process, with freed memory retur
 """
 
 import argparse
+import math
 import re
 import resource
 import time
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from feature_tasks import FEATURES
+from llama import Llama, Shape
 from torch import nn
 
 import scaletrain as st
@@ -58,6 +60,17 @@ WORK = {
     **{name: transformer(*feature) for name, feature in FEATURES.items()},
 }
 
+# For context and tensor parallelism: the micro-batch, the model, and the config's keys.
+LLAMAS = {
+    "long": (1, Shape(layers=4, width=256, length=4096), {}),
+    "wide": (2, Shape(layers=4, width=1024, length=256), {}),
+    "few-keys": (2, Shape(layers=6, width=384, length=1024, key_value_heads=2, vocabulary=8000), {}),
+    "checkpointed": (4, Shape(layers=6, width=512, length=1024), {"activation_checkpointing": True}),
+    "bf16": (2, Shape(layers=6, width=512, length=1536), {"precision": "bf16"}),
+}
+LAYOUTS = [{}, {"context": 2}, {"context": 4}, {"tensor": 2}, {"context": 2, "tensor": 2}]
+CONFIG = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}
+
 
 def resident(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -65,15 +78,43 @@ def resident(field: str) -> int:
 
 def measure(config: dict[str, Any], tasks: list[st.Task], note: Any) -> int:
     world = World()
+    loaded = load_config(config)
+    world.divide(loaded.parallel.context, loaded.parallel.tensor)
     for task in tasks:
         return_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         bare = resident("VmRSS")
         with ExitStack() as cleanup:
-            built = assemble(load_config(config), task, world, None, cleanup)
+            built = assemble(loaded, task, world, None, cleanup)
             for batch in built.batches():
                 built.steps.train_on(batch)
     return max(world.all_gather(peak_memory(world.device) or resident("VmHWM") - bare))
+
+
+def measured_peak(config: dict[str, Any], tasks: list[st.Task], ranks: int) -> int:
+    """That of the fullest rank, in the last of `tasks`."""
+    return run_in_subprocesses(partial(measure, config, tasks), ranks).result()
+
+
+def show(title: str, planned: int, measured: int) -> None:
+    sizes = f"planned {planned / 2**20:.0f} MiB, measured {measured / 2**20:.0f}"
+    print(f"{title}: {sizes} ({planned / measured - 1:+.0%})", flush=True)
+
+
+def compare_layouts(name: str, ranks: int) -> None:
+    """On fsdp, for each layout that `ranks` can have."""
+    micro, shape, settings = LLAMAS[name]
+    variant = "with_checkpointing" if settings.get("activation_checkpointing") else "without_checkpointing"
+    for parallel in LAYOUTS:
+        groups, left_over = divmod(ranks, math.prod(parallel.values()))
+        if left_over:
+            continue
+        sizes = {"backend": "fsdp", "parallel": parallel, "batch_size": micro * groups, "micro_batch_size": micro}
+        config = CONFIG | settings | sizes
+        planned = st.plan(config, Llama(shape), ranks=ranks)["fsdp"][variant]["peak_bytes"]
+        measured = measured_peak(config, [Llama(shape.tiny()), Llama(shape)], ranks)
+        layout = " and ".join(f"{axis} {size}" for axis, size in parallel.items())
+        show(f"{name}, {layout or 'no axis'} on {ranks}", planned, measured)
 
 
 def main() -> None:
@@ -82,10 +123,9 @@ def main() -> None:
     parser.add_argument("--backends", default="ddp,fsdp,zero2,zero3", help="default: %(default)s")
     parser.add_argument("--work", default=",".join(WORK), help="default: %(default)s")
     options = parser.parse_args()
-    config = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}
 
     start, large = time.perf_counter(), GPT(layers=87, heads=64, width=8192, context=4096)
-    choice = st.plan(config | {"batch_size": 2048, "precision": "bf16"}, large, ranks=512, memory="80GB")["recommended"]
+    choice = st.plan(CONFIG | {"batch_size": 2048, "precision": "bf16"}, large, ranks=512, memory="80GB")["recommended"]
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
     print(f"70B parameters on 512 ranks: planned in {seconds:.0f} s and {peak:.0f} MiB: {choice}", flush=True)
 
@@ -95,15 +135,12 @@ def main() -> None:
     for name in options.work.split(","):
         micro, task, tiny, settings = WORK[name]
         for ranks in map(int, options.ranks.split(",")):
-            sized = config | settings | {"batch_size": 2 * micro * ranks, "micro_batch_size": micro}
+            sized = CONFIG | settings | {"batch_size": 2 * micro * ranks, "micro_batch_size": micro}
             report = st.plan(sized, task(), ranks=ranks)
             for backend in options.backends.split(","):
                 planned = report[backend]["without_checkpointing"]["peak_bytes"]
-                measured = run_in_subprocesses(
-                    partial(measure, sized | {"backend": backend}, [tiny(), task()]), ranks
-                ).result()
-                sizes = f"planned {planned / 2**20:.0f} MiB, measured {measured / 2**20:.0f}"
-                print(f"{name}, {backend} on {ranks}: {sizes} ({planned / measured - 1:+.0%})", flush=True)
+                measured = measured_peak(sized | {"backend": backend}, [tiny(), task()], ranks)
+                show(f"{name}, {backend} on {ranks}", planned, measured)
 
 
 if __name__ == "__main__":
