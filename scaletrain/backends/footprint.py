@@ -39,21 +39,19 @@ class Sizes:
     penalised: bool = False  # a loss calls autograd.grad through it, which keeps it gathered
     teacher: bool = False  # it has no optimizer, but checkpoints hold it
     quantized_bytes: float = 0  # of weights that are not in `total`, and that every rank holds whole
-    sliced: int = 0  # in the layers that tensor parallelism slices
+    sliced: int = 0  # in the blocks' layers that tensor parallelism splits
     sliced_frozen: int = 0  # those of them that don't train
 
     def on_tensor_rank(self, tensor: int) -> "Sizes":
-        """What one of `tensor` ranks has. The sliced layers are taken to be spread evenly over the blocks."""
+        """What one of `tensor` ranks runs. The split layers are taken to be spread evenly over the blocks."""
         gone = self.sliced - self.sliced // tensor
         gone_frozen = self.sliced_frozen - self.sliced_frozen // tensor
         in_blocks = max(1, self.total - self.outside)
-        from_blocks = min(gone, in_blocks - in_blocks // tensor)
         return replace(
             self,
             total=self.total - gone,
             trainable=max(0, self.trainable - gone + gone_frozen),
-            block=self.block - self.block * from_blocks // in_blocks,
-            outside=self.outside - (gone - from_blocks),
+            block=self.block - self.block * gone // in_blocks,
         )
 
 
@@ -90,11 +88,7 @@ def footprint(
         return _zero(config, sizes, ranks, mixed, rounds, gather_once)
     if kind.engine == "ddp" or not sizes.shard:
         return _replicated(config, sizes, ranks, mixed)
-    shards = mesh.loss_size
-    if kind.hybrid:
-        shards = mesh.shard_size
-    config = config.model_copy(update={"half_weights": wants_half_weights(config, sizes, mixed)})  # by the whole size
-    return _fsdp(config, sizes.on_tensor_rank(mesh.tensor_size), mesh.loss_size, shards, mixed, rounds, gather_once)
+    return _fsdp(config, sizes, mesh, mixed, rounds, gather_once)
 
 
 def has_half_weights(config: BackendConfig, sizes: Sizes, mixed: bool, rounds: int) -> bool:
@@ -175,14 +169,14 @@ def _replicated(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool) ->
     )
 
 
-def _fsdp(
-    config: BackendConfig, sizes: Sizes, ranks: int, shards: int, mixed: bool, rounds: int, gather_once: bool
-) -> Footprint:
+def _fsdp(config: BackendConfig, whole: Sizes, mesh: Mesh, mixed: bool, rounds: int, gather_once: bool) -> Footprint:
+    sizes = whole.on_tensor_rank(mesh.tensor_size)
+    shards = _shards(sizes, mesh)
     total = sizes.total
     trained = sizes.trainable
     width = sizes.width  # of a gathered weight
     casts = _autocast_bytes(sizes, mixed)
-    if has_half_weights(config, sizes, mixed, rounds):
+    if has_half_weights(config, whole, mixed, rounds):
         width = 2
         casts = 0
 
@@ -201,7 +195,7 @@ def _fsdp(
     else:
         gathers = rounds
     sent = (gathers * width * total + rounds * 4 * trained) * (shards - 1) / shards
-    sent += 8 * trained / shards * (1 - shards / ranks)  # between hsdp's groups
+    sent += 8 * trained / shards * _share_sent(mesh.replicate_size)  # between hsdp's groups
 
     weights = sizes.width * total / shards
     state = trained * (sizes.slot_bytes + _ema_bytes(sizes))
@@ -211,6 +205,14 @@ def _fsdp(
         return Footprint(host=host, buffers=buffers, casts=casts, sent=sent, moved=moved)
     gradients = 4 * trained / shards
     return Footprint(weights, gradients, state / shards, buffers=buffers, casts=casts, freed=gradients, sent=sent)
+
+
+def _shards(sizes: Sizes, mesh: Mesh) -> float:
+    """How many times what a rank runs exceeds what it stores. All but the split blocks span the tensor axis too."""
+    if not sizes.sliced or mesh.tensor_size == 1:
+        return mesh.shard_size * mesh.tensor_size
+    stored = sizes.total - sizes.outside + sizes.outside / mesh.tensor_size
+    return mesh.shard_size * sizes.total / stored
 
 
 def _zero(config: BackendConfig, sizes: Sizes, ranks: int, mixed: bool, rounds: int, gather_once: bool) -> Footprint:

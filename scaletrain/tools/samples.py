@@ -24,7 +24,7 @@ class Demanding:
     """The longest examples where lengths are known, or else the first: in a mixture, those of its bulkiest source."""
 
     def __init__(self, data: Data, most: int) -> None:
-        self.data = data
+        self._data = data
         self._examples: list[Any] = []
         self.longest: float | None = None
         self.extra_cuts = 0  # the micro-batches that a mixture may add to a global batch
@@ -49,12 +49,12 @@ class Demanding:
         """`size` examples, collated. They repeat if the set has fewer. With `length`, each is made that long."""
         examples = self._first(size)
         if length:
-            examples = [stretched(example, self.data.sequence, length) for example in examples]
-        return collated(self.data, examples, Position(0, 0, 0), 0)
+            examples = [stretched(example, self._data.sequence, length) for example in examples]
+        return collated(self._data, examples, Position(0, 0, 0), 0)
 
     def sequence_length(self) -> int:
         """That of the first example."""
-        return length_of(self._first(1)[0], self.data.sequence)
+        return length_of(self._first(1)[0], self._data.sequence)
 
     def _first(self, size: int) -> list[Any]:
         missing = max(0, size - len(self._examples))
@@ -65,7 +65,7 @@ class Demanding:
 
     def telling_steps(self, config: Config) -> list[int]:
         """A step can depend on its number, as with a late discriminator. The last two also cover every second step."""
-        data = self.data
+        data = self._data
         total = config.steps or 10**6  # a stream's epochs give no number
         if config.epochs and not is_stream(data.dataset):
             order = Order(len(data.dataset), config.batch_size, False, data.drop_last, 0)

@@ -13,6 +13,7 @@ from torch import nn
 
 from scaletrain.backends.footprint import Sizes, wants_half_weights
 from scaletrain.backends.parts import OptimizerPlan, Part
+from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import Config
 from scaletrain.data.sets import checked_sets
 from scaletrain.distributed.mesh import Mesh
@@ -25,8 +26,8 @@ from scaletrain.models.huggingface import turn_off_attention_cache
 from scaletrain.models.meta_device import like, swap_tensors
 from scaletrain.models.parts import whole_part
 from scaletrain.optim.optimizers import plan_optimizers
-from scaletrain.task import Model, Task
-from scaletrain.tools.metering.axes import Axes
+from scaletrain.task import Data, Model, Task
+from scaletrain.tools.metering.axes import UNKNOWN, Axes
 from scaletrain.tools.metering.finding import find_axes, planned_layers
 from scaletrain.tools.metering.integers import KnownIntegers
 from scaletrain.tools.metering.stretching import require_length
@@ -67,7 +68,7 @@ class Survey:
     offloads: bool = False  # activations wait on the host
     extra_cuts: int = 0  # the micro-batches that a mixture may add to a global batch
     usages: dict[Variant, Usage] = field(default_factory=dict)  # `activations` in detail
-    axes: Axes = field(default_factory=Axes)
+    axes: Axes = UNKNOWN
 
     @classmethod
     def of(cls, usages: dict[Variant, Usage], **fields: Any) -> "Survey":
@@ -87,13 +88,15 @@ class Survey:
 
 def survey(task: Task, config: Config, dtype: torch.dtype, length: int | None = None) -> Survey:
     """Trace the task's step, on examples of any `length`. That may change the task, so it belongs in a subprocess."""
-    examples = Demanding(checked_sets(task.data(), config, config.seed)["train"], _EXAMPLES)
+    sets = checked_sets(task.data(), config, config.seed)
+    examples = Demanding(sets["train"], _EXAMPLES)
+    measure = partial(_measure, task, config, dtype, sets, examples)
     specs = {name: _as_model(spec) for name, spec in task.models().items()}
     size = 0
     try:
         models = _build_models(task, specs, config, dtype, meta=True)
         size = sum(total for total, _ in models.sizes.values())
-        return _measure(task, models, config, dtype, examples, length, fake=True)
+        return measure(models, length, fake=True)
     except ScaletrainError:
         raise
     except Exception as error:
@@ -103,7 +106,7 @@ def survey(task: Task, config: Config, dtype: torch.dtype, length: int | None = 
                 f"build here. Plan from their size alone: scaletrain plan --params {size}"
             ) from error
     real_models = _build_models(task, specs, config, dtype, meta=False)
-    found = replace(_measure(task, real_models, config, dtype, examples, None, fake=False), allocated=True)
+    found = replace(measure(real_models, None, fake=False), allocated=True)
     if length:  # so long a step may not fit here
         found = _lengthened(found, length, length / examples.sequence_length())
     return found
@@ -135,7 +138,9 @@ def _build_models(task: Task, specs: dict[str, Model], config: Config, dtype: to
     }
     stand_in = copy(task)
     stand_in.models = lambda: plain_specs  # type: ignore[method-assign]
-    plain_config = config.model_copy(update={"weights": {}, "activation_checkpointing": False})
+    plain_config = config.model_copy(
+        update={"weights": {}, "activation_checkpointing": False, "parallel": ParallelConfig()}
+    )
     return Models(stand_in, plain_config, dtype, True, fills=False)
 
 
@@ -154,7 +159,14 @@ def _private_copy(build: Any, meta: bool) -> Any:
 
 
 def _measure(
-    task: Task, models: Models, config: Config, dtype: torch.dtype, examples: Demanding, length: int | None, fake: bool
+    task: Task,
+    config: Config,
+    dtype: torch.dtype,
+    sets: Mapping[str, Data],
+    examples: Demanding,
+    models: Models,
+    length: int | None,
+    fake: bool,
 ) -> Survey:
     """With `fake`, the step runs on tensors without values."""
     sample = Sample(examples.micro_batch(_EXAMPLES, length), _EXAMPLES, config.batch_size)
@@ -177,7 +189,7 @@ def _measure(
                 _halve_weights(halved, dtype, cleanup)
             if config.activation_offload:
                 _offload_blocks(models, offload, cleanup)
-            weights = [weight for layer in planned for weight in layer.parameters(recurse=False)]
+            weights = [layer.weight for layer, style in planned.items() if not style.whole]
             steps = [
                 TracedStep(index, config.steps, models, sample, dtype, traces, offload, weights)
                 for index in examples.telling_steps(config)
@@ -223,7 +235,7 @@ def _measure(
         batch_loss_bytes=max((trace.batch_loss_bytes for trace in traces), default=0),
         gathers_weights=any(step.gathers_weights for step in steps),
         offloads=config.activation_offload,
-        axes=find_axes(examples.data, models, [call for step in steps for call in step.attention_calls]),
+        axes=find_axes(sets, models, config, [call for step in steps for call in step.attention_calls]),
     )
 
 
@@ -268,7 +280,7 @@ def _checkpoint_blocks(models: Models, every: int) -> None:
 
 
 def _all_sizes(
-    models: Models, optimizers: Mapping[str, Any], config: Config, planned: Sequence[nn.Module]
+    models: Models, optimizers: Mapping[str, Any], config: Config, planned: Iterable[nn.Module]
 ) -> dict[str, Sizes]:
     """The sizes of each trained part, and of each teacher and frozen model."""
     averaged = []
@@ -289,11 +301,11 @@ def _all_sizes(
     return sizes
 
 
-def _sizes(part: Part, planned: Sequence[nn.Module], slot_bytes: float, ema: bool) -> Sizes:
+def _sizes(part: Part, planned: Iterable[nn.Module], slot_bytes: float, ema: bool) -> Sizes:
     parameters = list(part.parameters().values())
     blocks = [_numel(block.parameters()) for block in part.blocks]
     total = _numel(parameters)
-    layers = set(planned)
+    layers = set(planned) & {module for block in part.blocks for module in block.modules()}
     sliced = [parameter for name, parameter in part.parameters().items() if part.homes[name][0] in layers]
     width = 4.0
     if total:

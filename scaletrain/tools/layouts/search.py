@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from scaletrain.backends import check_support
+from scaletrain.backends.tensor.plan import check_backend
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.schema import BackendConfig
 from scaletrain.distributed.mesh import Mesh
@@ -64,9 +65,8 @@ class Search:
         refusal = self.found.axes.refusal(mesh, self.node_size)
         if refusal:
             return refusal
-        if mesh.tensor_size > 1 and BACKENDS[name].engine != "fsdp":
-            return "parallel.tensor needs one of the FSDP backends."
         try:
+            check_backend(mesh.tensor_size, name)
             self._with_copies(mesh, backend)
             for part, optimizer in self.found.optimizers:
                 check_support(backend, part, optimizer)
@@ -115,9 +115,8 @@ class Search:
                 settings = json.dumps(other.settings(shown))
                 yield f"The plan keeps the given `parallel`. Otherwise it would take {settings}."
                 return
-        for axis, problem in self.found.axes.problems.items():
-            if self.ranks > 1:
-                yield f"To use {axis} parallelism: {problem}."
+        if self.ranks > 1:
+            yield from self.found.axes.problems.values()
 
     def _reason(self, shown: Mesh) -> str:
         if groups_per_example(shown, self.batch) > 1:

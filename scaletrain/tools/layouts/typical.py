@@ -63,7 +63,8 @@ def typical_model(total: int, length: int | None, mixed: bool) -> Survey:
     if length is None:
         part = total // 32
         sizes = Sizes(total, total, block=part, outside=part, tensor=part // 4, slot_bytes=8, sliced=total - part)
-        return Survey({"model": sizes}, activations={}, axes=_axes(shape, {"context": "it needs --sequence-length"}))
+        problem = "To plan for parallel.context, give --sequence-length."
+        return Survey({"model": sizes}, activations={}, axes=_axes(shape, {"context": problem}))
 
     embedding = min(shape.vocabulary * shape.width, total // 4)
     in_blocks = total - 2 * embedding
@@ -78,7 +79,12 @@ def typical_model(total: int, length: int | None, mixed: bool) -> Survey:
 
 
 def _axes(shape: Shape, problems: dict[str, str]) -> Axes:
-    return Axes(problems, frozenset([shape.heads]), {"key and value heads": shape.key_value_heads})
+    def tensor_refusal(size: int) -> str | None:
+        if shape.key_value_heads % size:
+            return f"parallel.tensor: {size} doesn't divide the {shape.key_value_heads} heads of keys and values."
+        return None
+
+    return Axes(problems, frozenset([shape.heads]), tensor_refusal)
 
 
 def _usage(shape: Shape, mixed: bool, half_weights: bool, recompute: bool) -> Usage:

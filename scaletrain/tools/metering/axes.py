@@ -1,6 +1,6 @@
 """Which sizes of the context and tensor axes a task can use, and why not the others."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from scaletrain.distributed.mesh import Mesh
@@ -8,27 +8,33 @@ from scaletrain.distributed.mesh import Mesh
 
 @dataclass(frozen=True)
 class Axes:
-    """What a trace of the task shows about the axes. The default is a task that can use neither."""
+    """What a trace of the task shows about the axes.
 
-    problems: Mapping[str, str] = field(default_factory=lambda: dict.fromkeys(("context", "tensor"), "it is unknown"))
-    """By axis: why no size of it can be used, and what to add."""
+    Args:
+        problems: By axis, why no size of it can be used, and what to add.
+        heads: Those of each attention's queries. Context parallelism divides what tensor parallelism leaves of them.
+        tensor_refusal: Why the layers can't be split among so many ranks, if they can't.
+    """
+
+    problems: Mapping[str, str] = field(default_factory=dict)
     heads: frozenset[int] = frozenset()
-    """Of the attention's queries, which both axes divide."""
-    sliced: Mapping[str, int] = field(default_factory=dict)
-    """What else the tensor axis has to divide, by its name."""
+    tensor_refusal: Callable[[int], str | None] = lambda size: None
 
     def refusal(self, mesh: Mesh, node_size: int) -> str | None:
         """Why the task can't run with the axes of `mesh`, if it can't."""
-        sizes = {"context": mesh.context_size, "tensor": mesh.tensor_size}
-        for axis, problem in self.problems.items():
-            if sizes[axis] > 1:
-                return f"parallel.{axis}: {problem}."
-        if node_size % mesh.tensor_size:
-            return f"parallel.tensor: {mesh.tensor_size} does not divide the {node_size} ranks of a node."
-        for name, size in self.sliced.items():
-            if size % mesh.tensor_size:
-                return f"parallel.tensor: {mesh.tensor_size} does not divide the {size} {name}."
+        context = mesh.context_size
+        tensor = mesh.tensor_size
+        if context > 1 and "context" in self.problems:
+            return self.problems["context"]
+        if node_size % tensor:
+            return f"parallel.tensor: {tensor} doesn't divide the {node_size} ranks of a node. See --node-size."
+        if tensor > 1 and self.tensor_refusal(tensor):
+            return self.tensor_refusal(tensor)
         for heads in sorted(self.heads):
-            if heads % mesh.group_size:
-                return f"parallel: groups of {mesh.group_size} ranks don't divide the attention's {heads} heads."
+            if context > 1 and heads % mesh.group_size:
+                return f"parallel: groups of {mesh.group_size} ranks can't share an attention's {heads} heads."
         return None
+
+
+_UNTRACED = "The task has not been traced for `parallel`."
+UNKNOWN = Axes({"context": _UNTRACED}, tensor_refusal=lambda size: _UNTRACED)

@@ -1,0 +1,211 @@
+"""The planner with context and tensor parallelism, and "auto" with it."""
+
+import json
+import re
+import shlex
+
+import pytest
+import torch
+from parallel_jobs import Llama, LlamaTask
+from torch import nn
+
+import scaletrain as st
+from harness import ROOT, JobTask, config_for, distance, weights
+from jobs import plain_loop
+from scaletrain.cli import main
+from scaletrain.config.loading import load_config
+from scaletrain.tools.planner import plan_here
+from toy import Toy
+
+slow = pytest.mark.slow
+EIGHT_B = {"params": 8.03e9, "precision": "bf16", "memory": "80GB"}
+
+
+def layout(**arguments):
+    return st.plan(**EIGHT_B | arguments)["recommended"].get("parallel")
+
+
+def test_the_simplest_layout_that_fits_is_recommended():
+    assert layout(ranks=64, sequence_length=8192) is None
+    assert layout(ranks=64, sequence_length=2**17) == {"context": 2}
+    assert layout(ranks=64, sequence_length=2**20) == {"context": 16}
+    for smaller in (2, 4, 8):
+        report = st.plan(**EIGHT_B, ranks=64, sequence_length=2**20, parallel={"context": smaller})
+        assert report["recommended"] is None and '"parallel": {"context": 16}' in report["note"]
+    assert layout(ranks=24, sequence_length=2**18) == {"context": 4}  # 3 would fit, but doesn't divide the heads
+    assert st.plan(**EIGHT_B, ranks=128, sequence_length=2**22)["recommended"] is None  # 64 would, but 32 heads
+
+
+def test_tensor_parallelism_is_recommended_where_a_gathered_block_is_too_large():
+    large = {"params": 4e12, "ranks": 2048, "precision": "bf16", "memory": "80GB", "sequence_length": 1024}
+    assert st.plan(**large)["recommended"]["parallel"].keys() == {"tensor"}
+    assert st.plan(**large, node_size=1)["recommended"] is None
+
+
+def test_more_ranks_than_examples_get_an_axis():
+    assert layout(ranks=64, sequence_length=4096, batch_size=63) is None
+    assert layout(ranks=64, sequence_length=4096, batch_size=16) == {"context": 4}
+    assert layout(ranks=64, batch_size=16) == {"tensor": 4}
+    report = st.plan(**EIGHT_B, ranks=64, batch_size=16, node_size=2)
+    assert report["recommended"]["parallel"] == {"tensor": 2} and "leaves 32 of the 64 ranks" in report["note"]
+
+
+def test_a_given_layout_is_kept_and_divides_what_it_should():
+    def planned(**parallel):
+        return st.plan(**EIGHT_B, ranks=8, sequence_length=8192, batch_size=1, parallel=parallel)
+
+    def activations(report):
+        return report["fsdp"]["without_checkpointing"]["activation_bytes"]
+
+    plain, context, tensor = planned(context=1), planned(context=4), planned(tensor=4)
+    assert "parallel" not in plain["recommended"] and context["recommended"]["parallel"] == {"context": 4}
+    assert 1 / 4 < activations(context) / activations(plain) < 0.27 < activations(tensor) / activations(plain) < 0.6
+    for report in (plain, context, tensor):
+        assert report["fsdp"]["state_bytes"] == pytest.approx(16 * 8.03e9 / 8)
+    assert tensor["fsdp"]["buffers_bytes"] < context["fsdp"]["buffers_bytes"] == plain["fsdp"]["buffers_bytes"]
+    assert "fsdp" in tensor["zero3"]["refused"] and "refused" not in context["zero3"]
+    assert tensor["recommended"]["backend"] in ("fsdp", "hsdp")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--ranks 8 --context 3", "don't divide the run's 8"),
+        ("--sequence-length 0", "--sequence-length should be 1 or more"),
+        ("--sequence-length 1000000000", "2 to 4,194,304 tokens"),
+        ("--ranks 12 --node-size 8", "don't fill nodes of 8"),
+        ("--set parallel.context=2", "use --context"),
+    ],
+)
+def test_impossible_requests_are_refused(capsys, words, message):
+    assert main(["plan", "--params", "8e9", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_manuals_plans_are_the_planners(capsys):
+    page = (ROOT / "docs/parallelism.md").read_text()
+    sessions = re.findall(r"```console\n\$ scaletrain (.*?)\n(.*?)```", page.replace("\\\n", ""), re.DOTALL)
+    assert len(sessions) >= 2
+    for command, shown in sessions:
+        assert main(shlex.split(command)) == 0
+        printed = capsys.readouterr().out.splitlines()
+        assert [line for line in shown.splitlines() if line != "..." and line not in printed] == []
+
+    commands = [command for command, _ in sessions]
+    tables = re.findall(r"\| Flags .*?\n\|[-|]+\n(.*?)\n\n", page, re.DOTALL)
+    assert len(tables) == len(commands)
+    for command, table in zip(commands, tables, strict=True):
+        for row in table.splitlines():
+            flags, *cells = (cell.strip(" `") for cell in row.strip("|").split("|"))
+            assert main([*shlex.split(command), *flags.removeprefix("none").split(), "--json"]) == 0
+            entry = json.loads(capsys.readouterr().out)["fsdp"]
+            figures = entry | entry["with_checkpointing"]
+            sizes = [figures[f"{name}_bytes"] for name in ("state", "buffers", "activation", "peak")]
+            assert cells[:4] == [f"{size / 1e9:.1f}" for size in sizes], row
+            assert cells[4] == ("yes" if figures["largest_micro_batch"] else "no"), row
+
+
+def surveyed(task, ranks, budget=None, length=None, **changes):
+    config = load_config(config_for(Llama(), "unused", "fsdp", **changes))
+    return plan_here(config, task, ranks, budget, length=length)
+
+
+class Llama3(LlamaTask):
+    """The shape of Llama 3's 8B model, with a loss that holds no logits."""
+
+    def models(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8, "use_cache": False}
+        return {"net": lambda: LlamaForCausalLM(LlamaConfig(**sizes))}
+
+    def loss(self, batch, ctx):
+        net = ctx.models["net"]
+        hidden = net.model(input_ids=batch["input_ids"], position_ids=batch["position_ids"]).last_hidden_state
+        return st.chunked_cross_entropy(hidden, net.lm_head.weight, batch["labels"])
+
+
+@slow
+@pytest.mark.parametrize(
+    "parallel", [{"context": 2, "tensor": 2}, pytest.param({"context": 1}, marks=pytest.mark.full)]
+)
+def test_a_bare_size_is_planned_like_a_traced_llama_of_that_size(tmp_path, parallel):
+    """It also shows that the trace holds no mask, which at this length would take more than all else."""
+    arguments = {"ranks": 8, "precision": "bf16", "sequence_length": 128_000, "batch_size": 2, "parallel": parallel}
+    traced = st.plan(config_for(Llama(), tmp_path, optimizer={"type": "AdamW"}), Llama3(Llama()), **arguments)
+    bare = st.plan(params=8.03e9, **arguments)
+    assert "note" not in traced
+    for backend in ("ddp", "fsdp"):
+        for variant in ("with_checkpointing", "without_checkpointing"):
+            assert bare[backend][variant] == pytest.approx(traced[backend][variant], rel=0.1)
+        for figure in ("state_bytes", "buffers_bytes", "communicated_bytes"):
+            assert bare[backend][figure] == pytest.approx(traced[backend][figure], rel=0.1)
+
+
+class Longer(Llama):
+    def examples(self):
+        return [{"input_ids": torch.arange(200) % 7, "labels": torch.arange(200) % 5}] * 16
+
+
+class Listed(Llama):
+    def examples(self):
+        return [{name: row.tolist() for name, row in example.items()} for example in super().examples()]
+
+    def collate(self, examples):
+        return super().collate([{name: torch.tensor(row) for name, row in example.items()} for example in examples])
+
+
+class Truncating(Llama):
+    def collate(self, examples):
+        return {name: rows[:, :64] for name, rows in super().collate(examples).items()}
+
+
+@slow
+def test_a_sequence_length_gives_the_plan_for_data_of_that_length():
+    expected = surveyed(LlamaTask(Longer()), 2)
+    assert surveyed(LlamaTask(Llama()), 2, length=200) == surveyed(LlamaTask(Listed()), 2, length=200) == expected
+    with pytest.raises(st.UsageError, match="cuts examples of 200 tokens to 64"):
+        surveyed(LlamaTask(Truncating()), 2, length=200)
+    with pytest.raises(st.UsageError, match="these hold none"):
+        surveyed(Toy(), 2, length=200)
+
+
+class Convolving(Llama):
+    def modules(self):
+        net = super().modules()["net"]
+        net.mixer = nn.Conv1d(4, 4, 3)
+        return {"net": net}
+
+
+@slow
+def test_only_axes_that_the_task_can_use_are_recommended():
+    assert surveyed(LlamaTask(Llama()), 4, 1e9, batch_size=1)["recommended"]["parallel"] == {"context": 4}
+    assert surveyed(LlamaTask(Convolving()), 4, 1e9, batch_size=1)["recommended"]["parallel"] == {"tensor": 4}
+
+    no_keys = surveyed(JobTask(Llama()), 8, 1e9, batch_size=1)  # and 4 heads of keys and values
+    assert no_keys["recommended"]["parallel"] == {"tensor": 4} and "sequence=[" in no_keys["note"]
+    neither = surveyed(Toy(), 4, 1e9, batch_size=1)
+    assert "parallel" not in neither["recommended"] and "tensor_plan=" in neither["note"]
+    refused = surveyed(LlamaTask(Llama()), 8, 1e9, parallel={"tensor": 8})
+    assert refused["recommended"] is None and "doesn't divide the 4 head(s)" in refused["fsdp"]["refused"]
+
+
+class Cumulative(Llama):
+    """It mixes positions where only a test of its values can see it."""
+
+    def modules(self):
+        net = super().modules()["net"]
+        net.model.norm.register_forward_hook(lambda module, inputs, hidden: hidden.cumsum(1) / 8)
+        return {"net": net}
+
+
+def train_automatically(job, folder, **changes):
+    st.train(config_for(job, folder, "auto", batch_size=1, micro_batch_size=None, **changes), LlamaTask(job))
+
+
+@pytest.mark.parametrize(("job", "axis"), [(Llama(), "context"), (Cumulative(), "tensor")], ids=["plain", "refused"])
+def test_auto_turns_on_only_an_axis_that_the_run_accepts(ranks, tmp_path, job, axis):
+    ranks(2).run(train_automatically, job, tmp_path / "auto", steps=2)
+    chosen = json.loads((tmp_path / "auto/config.json").read_text())
+    assert chosen["parallel"] == {"context": 1, "tensor": 1, axis: 2}
+    assert distance(weights(tmp_path / "auto"), plain_loop(job, 2, batch_size=1)[0]) < 1e-5
