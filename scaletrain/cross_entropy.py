@@ -98,8 +98,12 @@ class _Head:
         chunk_rows, softmax_rows = self._sizes(len(inputs), len(weight), inputs.device)
         buffer = inputs.new_empty(chunk_rows, len(weight))
 
+        end = len(inputs)
+        if is_fake(inputs):  # to the planner, the first rows show the memory of all
+            end = min(end, softmax_rows)
+
         with torch.autocast(inputs.device.type, enabled=False):
-            for chunk in _slices(0, len(inputs), chunk_rows):
+            for chunk in _slices(0, end, chunk_rows):
                 logits = buffer[: chunk.stop - chunk.start]
                 if bias is None:
                     torch.mm(inputs[chunk], weight.T, out=logits)

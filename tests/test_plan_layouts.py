@@ -12,9 +12,12 @@ from torch import nn
 import scaletrain as st
 from harness import ROOT, JobTask, config_for, distance, weights
 from jobs import plain_loop
+from scaletrain.backends.footprint import Sizes
 from scaletrain.cli import main
 from scaletrain.config.loading import load_config
-from scaletrain.tools.planner import plan_here
+from scaletrain.tools.metering.axes import Axes
+from scaletrain.tools.planner import lay_out, plan_here
+from scaletrain.tools.tracing import Survey
 from toy import Toy
 
 slow = pytest.mark.slow
@@ -37,9 +40,16 @@ def test_the_simplest_layout_that_fits_is_recommended():
 
 
 def test_tensor_parallelism_is_recommended_where_a_gathered_block_is_too_large():
-    large = {"params": 4e12, "ranks": 2048, "precision": "bf16", "memory": "80GB", "sequence_length": 1024}
-    assert st.plan(**large)["recommended"]["parallel"].keys() == {"tensor"}
-    assert st.plan(**large, node_size=1)["recommended"] is None
+    block = 10**9
+    sizes = Sizes(8 * block, 8 * block, block, outside=0, tensor=block, slot_bytes=8, sliced=8 * block)
+
+    def recommended(activations, node_size):
+        found = Survey({"net": sizes}, {False: activations}, axes=Axes())
+        return lay_out(found, 256, 256, True, 4.5e9, node_size=node_size)["recommended"]
+
+    assert recommended(10**6, node_size=8)["parallel"] == {"tensor": 4}
+    assert recommended(10**6, node_size=2) is None
+    assert recommended(4 * 10**9, node_size=8)["parallel"].keys() == {"context", "tensor"}
 
 
 def test_more_ranks_than_examples_get_an_axis():
@@ -118,6 +128,9 @@ class Llama3(LlamaTask):
 
         sizes = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8, "use_cache": False}
         return {"net": lambda: LlamaForCausalLM(LlamaConfig(**sizes))}
+
+    def train_step(self, step):
+        step.update("net", self.loss)
 
     def loss(self, batch, ctx):
         net = ctx.models["net"]

@@ -73,6 +73,7 @@ class TracedStep:
         self.cache = Cache()
         self.batch_cache = Cache()
         self.flops = 0.0
+        self.peak = 0.0
         self.updates: dict[str, int] = {}
         self.gathers_weights = False
         self.penalised: set[str] = set()
@@ -114,6 +115,7 @@ class TracedStep:
                 else:
                     self._traces[key] = self._trace_batch_loss(fn, batch_loss)
         self.flops += self._traces[key].flops
+        self.peak = max(self.peak, self._traces[key].meter.peak)
         self.updates |= {optimizer: self.updates.get(optimizer, 0) + 1 for optimizer in names}
         return Update(lambda: 1.0, grad_norm=1.0, stepped=True)  # there are no values, so these are harmless ones
 
@@ -124,6 +126,7 @@ class TracedStep:
             keep_results(fn, self._forward(fn, ctx), ctx)
         self._traces["infer", len(self._traces)] = Trace(meter, meter.flops)
         self.flops += meter.flops
+        self.peak = max(self.peak, meter.peak)
         self.gathers_weights |= whole_weights
 
     def _trace_loss(self, fn: LossFunction) -> Trace:

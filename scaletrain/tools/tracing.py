@@ -181,7 +181,7 @@ def _measure(
         mixed = dtype != torch.float32
         halved = [part for part in models.parts if wants_half_weights(config.backend, sizes[part.name], mixed)]
 
-    def trace_steps(half_weights: bool) -> _Traced:
+    def trace_steps(indices: Sequence[int], half_weights: bool) -> _Traced:
         traces: dict[Any, Trace] = {}
         offload = ActivationOffload(_CPU)
         with ExitStack() as cleanup:
@@ -189,10 +189,10 @@ def _measure(
                 _halve_weights(halved, dtype, cleanup)
             if config.activation_offload:
                 _offload_blocks(models, offload, cleanup)
-            weights = [layer.weight for layer, style in planned.items() if not style.whole]
+            weights = [layer.get_parameter("weight") for layer, style in planned.items() if not style.whole]
             steps = [
                 TracedStep(index, config.steps, models, sample, dtype, traces, offload, weights)
-                for index in examples.telling_steps(config)
+                for index in indices
             ]
             for step in steps:
                 task.train_step(step)  # type: ignore[arg-type]
@@ -201,10 +201,11 @@ def _measure(
     traced = {}
 
     def trace_variants(recompute: bool) -> None:
-        traced[Variant(recompute)] = trace_steps(half_weights=False)
+        usual = traced[Variant(recompute)] = trace_steps(examples.telling_steps(config), half_weights=False)
         if halved:
+            largest = max(usual.steps, key=lambda step: step.peak)
             with suppress(RuntimeError):  # a backend would cast the inputs too. The figures then err high.
-                traced[Variant(recompute, half_weights=True)] = trace_steps(half_weights=True)
+                traced[Variant(recompute, half_weights=True)] = trace_steps([largest.index], half_weights=True)
 
     with ExitStack() as stack:
         if fake:

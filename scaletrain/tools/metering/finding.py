@@ -18,7 +18,7 @@ from scaletrain.tools.metering.axes import Axes
 
 def planned_layers(models: Models) -> dict[nn.Module, Style]:
     """The layers that tensor parallelism would split. There are none if the plan is missing or faulty."""
-    layers = {}
+    layers: dict[nn.Module, Style] = {}
     for name, spec in models.specs.items():
         model = models.modules[name]
         given = spec.tensor_plan
