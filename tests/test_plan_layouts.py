@@ -102,17 +102,18 @@ def test_the_manuals_plans_are_the_planners(capsys):
         assert [line for line in shown.splitlines() if line != "..." and line not in printed] == []
 
     commands = [command for command, _ in sessions]
-    tables = re.findall(r"\| Flags .*?\n\|[-|]+\n(.*?)\n\n", page, re.DOTALL)
-    assert len(tables) == len(commands)
-    for command, table in zip(commands, tables, strict=True):
+    tables = re.findall(r"\| Flags \| (.*?) \| Fits \|\n\|[-|]+\n(.*?)\n\n", page, re.DOTALL)
+    keys = {"Activations": "activation", "Sent": "communicated"}
+    for command, (titles, table) in zip(commands, tables, strict=True):
         for row in table.splitlines():
-            flags, *cells = (cell.strip(" `") for cell in row.strip("|").split("|"))
+            flags, *cells, fits = (cell.strip(" `") for cell in row.strip("|").split("|"))
             assert main([*shlex.split(command), *flags.removeprefix("none").split(), "--json"]) == 0
             entry = json.loads(capsys.readouterr().out)["fsdp"]
             figures = entry | entry["with_checkpointing"]
-            sizes = [figures[f"{name}_bytes"] for name in ("state", "buffers", "activation", "peak")]
-            assert cells[:4] == [f"{size / 1e9:.1f}" for size in sizes], row
-            assert cells[4] == ("yes" if figures["largest_micro_batch"] else "no"), row
+            sizes = [figures[f"{keys.get(title, title.lower())}_bytes"] for title in titles.split(" | ")]
+            assert cells == [f"{size / 1e9:.1f}" for size in sizes], row
+            assert fits == ("yes" if figures["largest_micro_batch"] else "no"), row
+    assert layout(params=70.6e9, ranks=64, sequence_length=8192, batch_size=64) is None
 
 
 def surveyed(task, ranks, budget=None, length=None, **changes):

@@ -191,8 +191,7 @@ def _measure(
                 _offload_blocks(models, offload, cleanup)
             weights = [layer.get_parameter("weight") for layer, style in planned.items() if not style.whole]
             steps = [
-                TracedStep(index, config.steps, models, sample, dtype, traces, offload, weights)
-                for index in indices
+                TracedStep(index, config.steps, models, sample, dtype, traces, offload, weights) for index in indices
             ]
             for step in steps:
                 task.train_step(step)  # type: ignore[arg-type]

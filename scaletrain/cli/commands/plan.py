@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import textwrap
 from typing import Any
 
 from scaletrain.cli.common import add_config, at_least, show
 from scaletrain.config.loading import load_config
 from scaletrain.errors import UsageError
+
+_WIDTH = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,7 +74,7 @@ def _describe(report: dict[str, Any]) -> str:
     refusals = [entry["refused"] for entry in backends.values() if "refused" in entry]
     if refusals:
         lines.append(refusals[0])
-    lines.append(report.get("note", ""))
+    lines.append(textwrap.fill(report.get("note", ""), _WIDTH, break_on_hyphens=False))
 
     if not has_budget:
         lines.append("Add --memory to see what fits.")

@@ -103,7 +103,7 @@ class Search:
         """Why the plan has chosen axes, or what would help. `shown` is the layout of its figures."""
         if choice and choice.mesh != shown:
             peak = human_bytes(choice.candidate.peak_bytes)
-            yield f"{self._reason(shown)} With the recommended settings, a rank's peak is {peak}."
+            yield f"{self._reason(shown, budget)} With the recommended settings, a rank's peak is {peak}."
         if choice and groups_per_example(choice.mesh, self.batch) == 1:
             return
         if choice:
@@ -118,9 +118,9 @@ class Search:
         if self.ranks > 1:
             yield from self.found.axes.problems.values()
 
-    def _reason(self, shown: Mesh) -> str:
-        if groups_per_example(shown, self.batch) > 1:
-            return f"A batch of {self.batch} gives work to all {self.ranks} ranks only with `parallel`."
+    def _reason(self, shown: Mesh, budget: float) -> str:
+        if self.fastest(shown, budget):
+            return f"A batch of {self.batch} is too small for {self.ranks} ranks without `parallel`."
         return "Nothing fits without `parallel`."
 
     def _with_copies(self, mesh: Mesh, backend: BackendConfig) -> Mesh:
