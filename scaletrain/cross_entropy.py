@@ -1,6 +1,8 @@
 """A language model's head and loss in one, a chunk of tokens at a time, so that the logits never exist whole."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +15,28 @@ from scaletrain.torch_internals import is_fake
 _REDUCTIONS = ("mean", "sum", "none")
 _CHUNK_BYTES = {"cpu": 2**27, "accelerator": 2**29}  # of logits: enough rows for an efficient matrix product
 _SOFTMAX_VALUES = {"cpu": 2**18, "accelerator": 2**26}  # what fits a CPU's cache, or is worth a kernel's launch
+
+
+class Sharing(NamedTuple):
+    """Ranks that all have the same tokens, as under tensor parallelism. Each computes the logits of a share of them."""
+
+    rank: int
+    ranks: int
+    sum: Callable[[Tensor], Tensor]  # over the ranks
+    average_gradient: Callable[[Tensor, bool], None]  # of a tensor; False is for a parameter, whose engine does that
+
+
+_sharing = [Sharing(0, 1, lambda values: values, lambda tensor, always: None)]  # the last one applies
+
+
+@contextmanager
+def shared_by(sharing: Sharing) -> Iterator[None]:
+    """Surrounds code in which those ranks call `chunked_cross_entropy` alike."""
+    _sharing.append(sharing)
+    try:
+        yield
+    finally:
+        _sharing.pop()
 
 
 @torch.compiler.disable  # its loops depend on the labels
@@ -40,27 +64,37 @@ def chunked_cross_entropy(
         reduction: The mean of no labels is 0. "none" gives the shape of `labels`, with 0 where there is no label.
         chunk_size: The tokens whose logits are held at once. By default, 128 MiB of them, or 512 MiB on a GPU.
     """
-    weight = weight.view_as(weight)  # for a sharded parameter, this is where the backend gathers it
+    sharing = _sharing[-1]
+    hidden = _shared_view(hidden, sharing)
+    weight = _shared_view(weight, sharing)
     if bias is not None:
-        bias = bias.view_as(bias)
+        bias = _shared_view(bias, sharing)
     _check_shapes(hidden, weight, labels, bias)
     _check_settings(softcap, reduction, chunk_size)
 
     targets = labels.reshape(-1).long()
     if is_fake(hidden):  # the planner's tensors have no values, and it plans for the worst case
-        rows = torch.arange(len(targets))
+        labelled = torch.arange(len(targets))
     else:
-        rows = _labelled_rows(targets, ignore_index, classes=len(weight)).to(hidden.device)
+        labelled = _labelled_rows(targets, ignore_index, classes=len(weight)).to(hidden.device)
+    rows = labelled[sharing.rank :: sharing.ranks]
     inputs = hidden.reshape(-1, hidden.shape[-1]).index_select(0, rows)
     targets = targets.to(hidden.device)[rows]
 
     head = _Head(_compute_dtype(hidden, weight), softcap, scale, chunk_size)
     losses: Tensor = _Loss.apply(inputs, weight, bias, targets, head, reduction != "none", torch.is_grad_enabled())
     if reduction == "none":
-        return losses.new_zeros(labels.numel()).index_copy(0, rows, losses).view(labels.shape)
+        return sharing.sum(losses.new_zeros(labels.numel()).index_copy(0, rows, losses).view(labels.shape))
     if reduction == "sum":
-        return losses
-    return losses / max(1, len(rows))
+        return sharing.sum(losses)
+    return sharing.sum(losses) / max(1, len(labelled))
+
+
+def _shared_view(tensor: Tensor, sharing: Sharing) -> Tensor:
+    view = tensor.view_as(tensor)  # for a sharded parameter, this is where the backend gathers it
+    if view.requires_grad:
+        sharing.average_gradient(view, not isinstance(tensor, torch.nn.Parameter))
+    return view
 
 
 class _Gradients(NamedTuple):

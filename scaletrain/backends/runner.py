@@ -81,7 +81,7 @@ class Runner:
         self._lockstep.start_pass(f"micro-batch {names}")
         keep = self._gather_once and not micro.last
         self._begin_pass(keep)
-        with with_hints(), ExitStack() as stack:
+        with with_hints(), self._split.sharing_losses(), ExitStack() as stack:
             for engine in active:
                 stack.enter_context(engine.accumulating(micro.last))
             with _gradients_aside(active, micro):
@@ -132,10 +132,15 @@ class Runner:
             with self._access.evaluation(self._lockstep.reach):
                 call()
 
+        def sharded() -> None:
+            with self._split.sharing_losses():
+                watched()
+
         def gathered() -> None:
             with ExitStack() as stack:
                 for engine in self._all:
                     stack.enter_context(engine.whole())
+                stack.enter_context(self._split.whole())
                 self._lockstep.paused = True
                 watched()
                 self._lockstep.paused = False
@@ -147,7 +152,7 @@ class Runner:
         usual = self._lockstep.advice
         if not self._paths:
             self._lockstep.advice = advice
-        run = watched
+        run = sharded
         if whole:
             run = gathered
         with with_hints(), torch.no_grad():
@@ -159,7 +164,7 @@ class Runner:
         synchronize(self._world.device)  # offloaded weights may still be on their way up when the caller changes them
 
     def gathered_bytes(self) -> int:
-        return sum(engine.gathered_bytes() for engine in self._all)
+        return sum(engine.gathered_bytes() for engine in self._all) + self._split.slice_bytes()
 
     def start_pass(self) -> None:
         """Inside `infer`, marks the start of a micro-batch."""

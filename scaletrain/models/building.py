@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from scaletrain.models.teachers.adapters import with_moving_tensors
 from scaletrain.models.teachers.following import Teacher
 from scaletrain.models.teachers.pairing import Pairing, check_following, pair
 from scaletrain.pieces import Piece
+from scaletrain.reporting.profiling import phase
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.torch_internals import parameter_table
 
@@ -299,7 +301,7 @@ class Models:
     def _wrap_forwards(self, module: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
         if self._compiler:
             self._compiler.compile_model(module, blocks)
-        self.split.wrap_regions(module)
+        self.split.wrap_regions(module, partial(phase, "recomputation"))  # so that MFU leaves their tests out
         if self._config.activation_checkpointing:
             turn_off_attention_cache(module)
             stride = int(self._config.activation_checkpointing)  # True means every block

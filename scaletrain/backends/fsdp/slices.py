@@ -88,6 +88,10 @@ class Slices:
 
     def join(self, name: str, gathered: torch.Tensor) -> torch.Tensor:
         """The whole parameter, from the group's slices. Gradients reach them through it."""
+        module, key = self._part.homes[name]
+        joined = self._split.layers[module].joined
+        if joined:
+            return joined[key]
         with DisableTorchFunctionSubclass():
             return self._split.axis.join(gathered, self.dims[name])
 

@@ -17,6 +17,7 @@ class SplitLayer:
 
     Attributes:
         slices: Its parameters, if the engine gathers only this rank's slices of them. Otherwise they are whole.
+        joined: Its whole parameters by attribute, while every rank runs it whole. Otherwise None.
         stands_alone: Whether no other split layer's slices are around it, as for a head.
     """
 
@@ -25,6 +26,7 @@ class SplitLayer:
         self.module = module
         self.style = style
         self.slices: list[torch.Tensor] = []
+        self.joined: dict[str, torch.Tensor] | None = None
         self.stands_alone = False
         self.outputs = module.weight.shape[0]
         self._axis = axis
@@ -41,7 +43,14 @@ class SplitLayer:
 
     def plain(self, input: torch.Tensor) -> torch.Tensor:
         """The whole layer. Whole parameters are lent to it, as they are to the task's code."""
-        return F.linear(input, self.module.weight, self.module.bias)
+        joined = self.joined or {}
+        return F.linear(input, joined.get("weight", self.module.weight), joined.get("bias", self.module.bias))
+
+    def join(self) -> None:
+        """All-gather the slices, which the engine must have gathered, and run whole from now on."""
+        self.joined = {}
+        if self.slices:
+            self.joined = {key: self._axis.join(getattr(self.module, key), dim) for key, dim in self.cut_dims().items()}
 
     def split(self, input: torch.Tensor) -> torch.Tensor:
         if self.style.dim == 0:

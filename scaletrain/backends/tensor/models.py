@@ -1,7 +1,7 @@
 """Applies the plans to a run's models. Their classes, names and attributes stay."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -13,6 +13,7 @@ from scaletrain.backends.tensor.axis import TensorAxis
 from scaletrain.backends.tensor.layers import SplitLayer
 from scaletrain.backends.tensor.plan import Plan
 from scaletrain.backends.tensor.regions import Forward, Region, find_regions
+from scaletrain.cross_entropy import Sharing, shared_by
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import parameter_table, tree_leaves
 
@@ -52,15 +53,36 @@ class SplitModels:
                 for layer in region.layers:
                     layer.module.forward = region.forward_of(layer)  # type: ignore[method-assign]
 
-    def wrap_regions(self, model: nn.Module) -> None:
-        """After they are compiled, and before they are checkpointed."""
+    def wrap_regions(self, model: nn.Module, testing: Callable[[], AbstractContextManager[Any]]) -> None:
+        """After they are compiled, and before they are checkpointed. `testing` surrounds each region's test."""
         for region in self._regions.get(model, ()):
-            region.module.forward = region.around(region.module.forward)
+            region.module.forward = region.around(region.module.forward, testing)
 
     def watch_inputs(self, model: nn.Module) -> None:
         """After they are checkpointed."""
         for region in self._regions.get(model, ()):
             region.module.forward = self._averaging(region, region.module.forward)
+
+    def sharing_losses(self) -> AbstractContextManager[None]:
+        """Surrounds code that a tensor group's ranks run alike. Each takes a share of a chunked loss's tokens there."""
+        if self.axis.size == 1:
+            return nullcontext()
+        return shared_by(Sharing(self.axis.rank, self.axis.size, self.axis.sum, self._hook))
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """While the engines keep every block gathered: each rank runs the layers whole, so the ranks may differ."""
+        try:
+            for layer in self.layers.values():
+                layer.join()
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer.joined = None
+
+    def slice_bytes(self) -> int:
+        """At most what the slices take beside the whole weights, during `whole`."""
+        return sum(4 * layer.outputs * layer.module.in_features for layer in self.layers.values()) // self.axis.size
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -102,6 +124,7 @@ class SplitModels:
             self._outputs[tensor] = None
 
     def _hook(self, tensor: torch.Tensor, always: bool) -> None:
+        """Average the tensor's gradient: `always`, or only in a backward that the task asks for."""
         if tensor not in self._hooks:
             self._hooks[tensor] = tensor.register_hook(partial(self._average, always))
 

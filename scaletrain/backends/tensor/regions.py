@@ -1,7 +1,7 @@
 """A region is a module that takes and gives whole activations, and has slices only inside. Mostly it is a block."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -42,6 +42,8 @@ class Region:
         """What replaces the layer's `forward`."""
 
         def forward(input: torch.Tensor) -> torch.Tensor:
+            if layer.joined is not None:
+                return layer.plain(input)
             if self._probe:
                 return self._probe.in_place_of(layer, input)
             if self._running:
@@ -61,13 +63,16 @@ class Region:
             self._noise.leave_slice()
         return layer.split(input)
 
-    def around(self, forward: Forward) -> Forward:
-        """What replaces the region's `forward`."""
+    def around(self, forward: Forward, testing: Callable[[], AbstractContextManager[Any]]) -> Forward:
+        """What replaces the region's `forward`. `testing` surrounds the test."""
 
         @wraps(forward, updated=())
         def split(*args: Any, **kwargs: Any) -> Any:
+            if self.layers[0].joined is not None:
+                return forward(*args, **kwargs)
             if not self._tested:
-                self._test(forward, args, kwargs)
+                with testing():
+                    self._test(forward, args, kwargs)
             self._ran_whole = False
             with self._entered():
                 output = forward(*args, **kwargs)
