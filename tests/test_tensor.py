@@ -14,7 +14,6 @@ from thinning import thinned
 import scaletrain as st
 from harness import config_for, distance, initial, newest, rows, stored, weights
 from jobs import plain_loop
-from scaletrain.torch_internals import local_shard
 
 
 def assert_plain(job, folder, tolerance=1e-5):
@@ -38,26 +37,35 @@ def test_a_llama_ends_at_the_plain_loops_weights(ranks, tmp_path, backend, conte
     assert rows(tmp_path)[-1]["val/loss"] == pytest.approx(plain_validation(job), rel=1e-5)
 
 
+class Measuring(LlamaTask):
+    def optimizer(self, name, groups):
+        self.stepper = torch.optim.SGD(groups, lr=0.1, momentum=0.9)
+        return self.stepper
+
+    def loss(self, batch, ctx):
+        down = ctx.models["net"].model.layers[0].mlp.down_proj
+        with down.register_forward_pre_hook(self.note_weight):
+            return super().loss(batch, ctx)
+
+    def note_weight(self, layer, inputs):
+        self.gathered = layer.weight.untyped_storage().nbytes() // 4
+
+
 def held_elements(folder):
-    """Of the weights and of the optimizer's state, and the weights that a block gathers."""
-    task = LlamaTask(Llama())
-    with st.Trainer(config_for(task.job, folder, "fsdp", steps=1, parallel={"tensor": 2}), task) as trainer:
-        net = trainer.models["net"]
-        shards = [local_shard(parameter) for parameter in net.parameters()]
-        gathered = []
-        down = net.model.layers[0].mlp.down_proj
-        down.register_forward_pre_hook(lambda layer, _: gathered.append(layer.weight.untyped_storage().nbytes()))
-        for step in trainer.steps():
-            step.update("net", task.loss)
-        (engine,) = trainer._module.backend.engines.values()
-        state = sum(slots["momentum_buffer"].numel() for slots in engine.state.values())
-    return sum(shard.numel() for shard in shards), state
+    """Of the weights, of the optimizer's state, and of one split weight while it is gathered."""
+    task = Measuring(Llama())
+    config = config_for(task.job, folder, "fsdp", steps=1, parallel={"tensor": 2})
+    st.train(config | {"optimizer": {}}, task)
+    shards = [shard for group in task.stepper.param_groups for shard in group["params"]]
+    state = [slots["momentum_buffer"] for slots in task.stepper.state.values()]
+    return sum(map(torch.numel, shards)), sum(map(torch.numel, state)), task.gathered
 
 
 def test_each_rank_holds_a_quarter_of_the_state(ranks, tmp_path):
     total = sum(parameter.numel() for parameter in Llama().build()["net"].parameters())
-    for held in ranks(4).run(held_elements, tmp_path):
-        assert held == pytest.approx((total / 4, total / 4), rel=0.05)
+    for *held, gathered in ranks(4).run(held_elements, tmp_path):
+        assert held == pytest.approx([total / 4, total / 4], rel=0.05)
+        assert gathered == 32 * 44 // 2
 
 
 FAMILIES = {
@@ -204,3 +212,60 @@ def test_the_ema_and_teachers_follow(ranks, tmp_path):
     tensors = stored(newest(tmp_path))[1]
     for pattern in ("same/{}", "other/{}", "whole/{}", "net/{}@:ema"):
         assert distance({name: tensors[pattern.format(name[4:])] for name in average}, average) < 1e-5, pattern
+
+
+class NoisyBlock(planned.Block):
+    """Keeps the masks of its last training forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.outer = torch.nn.Dropout(0.5), torch.nn.Dropout(0.5)
+
+    def between(self, hidden):
+        mask = self.inner(torch.ones_like(hidden))
+        MASKS["inner"].append(mask)
+        return mask * torch.tanh(hidden)
+
+    def forward(self, x):
+        x = super().forward(x)
+        mask = self.outer(torch.ones_like(x))
+        MASKS["outer"].append(mask)
+        return mask * x
+
+
+MASKS = {"inner": [], "outer": []}
+
+
+def last_masks(folder, **changes):
+    train_planned(Stack(block=NoisyBlock), folder, micro_batch_size=7, **changes)
+    return {place: torch.cat(masks[-4:]) for place, masks in MASKS.items()}
+
+
+def test_dropout_differs_between_slices_and_nowhere_else(ranks, tmp_path):
+    first, second = ranks(2).run(last_masks, tmp_path / "kept")
+    assert torch.equal(first["outer"], second["outer"])
+    assert 0.25 < (first["inner"] != second["inner"]).float().mean() < 0.75
+    ranks(2).run(last_masks, tmp_path / "recomputed", activation_checkpointing=True)
+    assert distance(weights(tmp_path / "kept"), weights(tmp_path / "recomputed")) == 0
+
+
+class Sampling(LlamaTask):
+    """With whole weights only rank 0 generates, so that any collective would hang."""
+
+    def evaluate(self, ev):
+        whole = self.job.whole
+        if whole and torch.distributed.get_rank():
+            return
+        prompt = torch.tensor([[3, 4, 5]], device=ev.device)
+        settings = {"min_length": 12, "max_length": 12, "use_cache": True, "synced_gpus": False}
+        ev.text("greedy", str(ev.models["net"].generate(prompt, **settings).tolist()))
+
+
+@pytest.mark.parametrize("whole", thinned([True, False], [True]))
+def test_generating(ranks, tmp_path, whole):
+    job = Llama(whole=whole)
+    ranks(4).run(train_llama, job, tmp_path, tensor=2, task=Sampling, steps=1, eval={"whole_weights": whole})
+    net = job.build()["net"]
+    net.load_state_dict({name[4:]: value for name, value in plain_loop(job, 1)[0].items()})
+    (sample,) = (tmp_path / "samples").iterdir()
+    assert sample.read_text().strip() == str(net.generate(torch.tensor([[3, 4, 5]]), min_length=12, max_length=12).tolist())

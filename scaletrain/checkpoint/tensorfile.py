@@ -122,7 +122,8 @@ def _blocks(entry: Entry) -> Iterator[memoryview]:
 
 def _bytes_of(flat: torch.Tensor) -> memoryview:
     """The tensor's own memory, not a copy."""
-    return flat.view(torch.uint8).numpy().data
+    # A single element counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 class TensorFile:

@@ -14,21 +14,29 @@ class SliceNoise:
 
     def __init__(self, axis: TensorAxis) -> None:
         self._rank = axis.rank
-        self.generator = torch.default_generator
+        self._generators = [torch.default_generator]
         if axis.device.type == "cuda":
-            self.generator = torch.cuda.default_generators[axis.device.index]
+            self._generators.append(torch.cuda.default_generators[axis.device.index])
         self._own_seed: int | None = None
         self._shared_seed = 0  # for afterwards
 
+    def state(self) -> torch.Tensor:
+        """It changes with every draw."""
+        return torch.cat([generator.get_state() for generator in self._generators])
+
     @torch.compiler.disable
     def enter_slice(self) -> None:
-        if self.generator.initial_seed() == self._own_seed:
+        if torch.initial_seed() == self._own_seed:
             return
         self._shared_seed = int(torch.randint(2**62, (), device="cpu"))
         self._own_seed = derive(self._shared_seed, "slice", self._rank)
-        self.generator.manual_seed(self._own_seed)
+        self._seed(self._own_seed)
 
     @torch.compiler.disable
     def leave_slice(self) -> None:
-        if self.generator.initial_seed() == self._own_seed:
-            self.generator.manual_seed(self._shared_seed)
+        if torch.initial_seed() == self._own_seed:
+            self._seed(self._shared_seed)
+
+    def _seed(self, seed: int) -> None:
+        for generator in self._generators:
+            generator.manual_seed(seed)

@@ -79,7 +79,7 @@ class Probe:
             for sight, expected in zip(sights, self._expected, strict=True):
                 self._compare(sight, expected.values, rank)
 
-    def draws_on_slices(self, generator: torch.Generator) -> bool:
+    def draws_on_slices(self, random_state: Callable[[], torch.Tensor]) -> bool:
         """Whether, in training mode, random numbers are drawn between a colwise layer and the next rowwise one."""
         states: list[torch.Tensor] = []  # since the last rowwise layer
         found = False
@@ -87,9 +87,9 @@ class Probe:
         def look(layer: SplitLayer) -> None:
             nonlocal found
             if layer.style.gives_slice:
-                states.append(generator.get_state())
+                states.append(random_state())
             elif layer.style.takes_slice and states:
-                found |= not torch.equal(states[-1], generator.get_state())
+                found |= not torch.equal(states[-1], random_state())
                 states.clear()
 
         self._at_layer = look

@@ -105,7 +105,7 @@ class Region:
             probe.run_whole()
             with self._entered():
                 probe.compare_slices()
-                self._has_dropout_on_slices = probe.draws_on_slices(self._noise.generator)
+                self._has_dropout_on_slices = probe.draws_on_slices(self._noise.state)
         finally:
             self._probe = None
         self._tested = True
