@@ -1,6 +1,7 @@
 """Jobs for tensor parallelism. Their right answer is `plain_loop`, which knows nothing of the plans."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ class Penalised(Stack):
 class NoBlocks(Stack):
     """The planned layers lie outside any block, and the head's 5 outputs don't divide."""
 
-    plans = {"net": PLAN | {"head": "colwise_gather_output"}}
+    plans: ClassVar = {"net": PLAN | {"head": "colwise_gather_output"}}
 
     def modules(self):
         return {"net": nn.ModuleDict({"body": Block(5), "head": nn.Linear(5, 5)})}
@@ -65,7 +66,7 @@ class NoBlocks(Stack):
 class BareLayers(Stack):
     """Each layer is a block of its own."""
 
-    plans = {"net": {"0": "colwise", "2": "rowwise"}}
+    plans: ClassVar = {"net": {"0": "colwise", "2": "rowwise"}}
 
     def modules(self):
         return {"net": nn.Sequential(nn.Linear(5, 8), nn.ReLU(True), nn.Linear(8, 5))}
@@ -95,21 +96,21 @@ class ClipsActivations(Stack):
 class Gan(jobs.Gan):
     """The generator and the frozen model have a plan, and the discriminator has none."""
 
-    plans = {"g": PLAN, "teacher": PLAN}
+    plans: ClassVar = {"g": PLAN, "teacher": PLAN}
 
     def modules(self):
         return super().modules() | {"g": stack(5, 5), "teacher": stack(5, 3)}
 
 
 class PenaltyGan(jobs.PenaltyGan):
-    plans = {"g": PLAN, "d": PLAN}
+    plans: ClassVar = {"g": PLAN, "d": PLAN}
 
     def modules(self):
         return {"g": stack(5, 5), "d": stack(5, 1)}
 
 
 class TwoParts(jobs.OneModuleGan):
-    plans = {"net": PLAN}
+    plans: ClassVar = {"net": PLAN}
 
     def modules(self):
         net = jobs.Autoencoder()

@@ -84,6 +84,19 @@ def test_other_architectures_by_their_own_plans(ranks, tmp_path, family):
     assert_plain(FAMILIES[family], tmp_path)
 
 
+class AttentionOnly(LlamaTask):
+    def models(self):
+        plan = {"*.[qkv]_proj": "colwise", "*.o_proj": "rowwise"}
+        return {"net": replace(super().models()["net"], tensor_plan=plan)}
+
+
+@pytest.mark.full
+def test_experts_stay_whole_beside_split_attention(ranks, tmp_path):
+    job = Family(family="mixtral", changes={"num_local_experts": 3, "num_experts_per_tok": 2})
+    ranks(4).run(train_llama, job, tmp_path, tensor=2, task=AttentionOnly)
+    assert_plain(job, tmp_path)
+
+
 @pytest.mark.parametrize("tied", thinned([True, False], [True]))
 def test_the_ranks_share_a_chunked_loss(ranks, tmp_path, tied):
     ranks(4).run(train_llama, Llama(tied=tied), tmp_path, tensor=2, task=planned.ChunkedTask)
@@ -100,6 +113,7 @@ JOBS = {
     "own-recomputation": Stack(block=planned.RecomputingBlock),
     "activation-hook": planned.ClipsActivations(),
     "branching": planned.Branching(),
+    "one-block-split": Stack(plans={"net": {"1.up": "colwise", "1.down": "rowwise", "2.up": "colwise_gather_output"}}),
     "unsharded": Stack(unsharded=("net",)),
     "constrained": Stack(bound=0.2),
     "whole-activations": Stack(plans={"net": {"*.up": "colwise_gather_output", "*.down": "rowwise_split_input"}}),
@@ -268,4 +282,5 @@ def test_generating(ranks, tmp_path, whole):
     net = job.build()["net"]
     net.load_state_dict({name[4:]: value for name, value in plain_loop(job, 1)[0].items()})
     (sample,) = (tmp_path / "samples").iterdir()
-    assert sample.read_text().strip() == str(net.generate(torch.tensor([[3, 4, 5]]), min_length=12, max_length=12).tolist())
+    expected = net.generate(torch.tensor([[3, 4, 5]]), min_length=12, max_length=12)
+    assert sample.read_text().strip() == str(expected.tolist())

@@ -5,7 +5,7 @@ import pytest
 import tensor_jobs as planned
 import torch.nn.functional as F
 from parallel_jobs import Llama
-from tensor_jobs import PLAN, Family, Stack, train_planned
+from tensor_jobs import PLAN, Stack, train_planned
 from torch import nn
 
 import scaletrain as st
@@ -22,8 +22,10 @@ def llama():
     return Llama().build()["net"]
 
 
-def experts():
-    return Family(family="mixtral", changes={"num_local_experts": 2}).build()["net"]
+def packed():
+    net = llama()
+    net.tp_plan["model.layers.*.mlp.up_proj.weight"] = "packed_colwise"
+    return net
 
 
 def dora():
@@ -41,7 +43,7 @@ def dora():
         (planned.stack, PLAN, 3, "3 doesn't divide the 8 output features of net/1.up"),
         (spectral, PLAN, 2, "net/1.up, which is a ParametrizedLinear with a forward or a weight of its own"),
         (llama, None, 8, r"8 doesn't divide the 4 head\(s\) of net/model.layers.0.self_attn.k_proj"),
-        (experts, None, 2, "net/model.layers.0.mlp.experts the style 'moe_tp_experts'"),
+        (packed, None, 2, "net/model.layers.0.mlp.up_proj.weight the style 'packed_colwise'"),
         (dora, None, 2, "q_proj, which is a layer with DoRA"),
     ],
 )

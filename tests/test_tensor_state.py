@@ -58,11 +58,15 @@ def test_a_rank_that_cant_write_leaves_none_waiting(ranks, tmp_path):
     assert checkpoints(tmp_path) == ["step-00000002"]
 
 
-class Failing(PlannedTask):
-    def train_step(self, step):
-        if step.index == 3:
+class FailsOnOneRank(st.Callback):
+    def after_step(self, trainer):
+        if trainer.step == 3 and trainer.is_main:
             raise RuntimeError("a bug in the task")
-        super().train_step(step)
+
+
+class Failing(PlannedTask):
+    def callbacks(self):
+        return [FailsOnOneRank()]
 
 
 @pytest.mark.full

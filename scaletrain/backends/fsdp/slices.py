@@ -1,6 +1,7 @@
 """Under tensor parallelism, FSDP shards and gathers only this rank's slice of each split layer in a block."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,19 +39,20 @@ class Slices:
         for block in blocks:
             in_block = [names[id(parameter)] for parameter in block.parameters() if id(parameter) in names]
             dims = self._dims_in(block, names)
-            if dims:
+            repeated = [name for name in in_block if name not in dims]
+            # Where little of a block is split, as beside experts, holding the rest on each rank would cost too much.
+            if _elements(sharded, dims) > self.mesh.tensor_size * _elements(sharded, repeated):
                 self.dims |= dims
                 self.blocks.append(block)
-                self._repeated += [name for name in in_block if name not in dims]
+                self._repeated += repeated
         for name, dim in self.dims.items():
             module, key = part.homes[name]
             parameter_table(module)[key] = self._cut(sharded[name], dim)
 
     def _dims_in(self, block: nn.Module, names: Mapping[int, str]) -> dict[str, int]:
-        holders: dict[int, int] = {}  # by parameter, how many layers have it
+        holders: Counter[int] = Counter()  # by parameter, how many layers have it
         for module in block.modules():
-            for parameter in module.parameters(recurse=False):
-                holders[id(parameter)] = holders.get(id(parameter), 0) + 1
+            holders.update(map(id, module.parameters(recurse=False)))
         dims: dict[str, int] = {}
         for module in block.modules():
             if module not in self._split.layers:
@@ -112,6 +114,10 @@ class Slices:
         means = message.to(repeated[0].device).split([len(gradient) for gradient in repeated])
         for gradient, mean in zip(repeated, means, strict=True):
             gradient.copy_(mean)
+
+
+def _elements(parameters: Mapping[str, torch.Tensor], names: Iterable[str]) -> int:
+    return sum(parameters[name].numel() for name in names)
 
 
 def _gradients(shards: Mapping[str, torch.Tensor], names: Sequence[str]) -> list[torch.Tensor]:
