@@ -348,6 +348,19 @@ def test_the_layout_is_shown_and_stored_and_one_process_evaluates_the_run(ranks,
     assert checkpoints(tmp_path)[-1] == "step-00000003"
 
 
+class Lagging(LlamaTask):
+    def apply(self, loss, batch, ctx):
+        time.sleep(0.5 * (rank() == 3))
+        return super().apply(loss, batch, ctx)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(AXES, [CONTEXT, TENSOR])
+def test_a_slow_rank_is_named_without_those_that_wait_in_its_group(ranks, tmp_path, backend, context, tensor):
+    ranks(4).run(train_llama, JOB, tmp_path, backend, context, tensor, task=Lagging, steps=11, micro_batch_size=4)
+    assert ranks(4).output.count("steadily slow") == 1 and "warning: rank 3 on" in ranks(4).output
+
+
 class Hanging(LlamaTask):
     def apply(self, loss, batch, ctx):
         if ctx.step == 2 and rank() == 3:

@@ -5,6 +5,7 @@ Attention follows DeepSpeed's Ulysses: the ranks trade their positions of all he
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ class Exchange:
 
     slices: Slices
     group: Any
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # surrounds each wait for the other ranks
     in_attention: bool = False
     own_draws: int = 0
 
@@ -80,7 +82,8 @@ class Exchange:
         return self._trade(tensor, self.slices.sizes, [self.slices.size] * self.slices.ranks)
 
     def _trade(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        result: Tensor = _AllToAll.apply(tensor, sent, received, self.group)
+        with self.waiting():
+            result: Tensor = _AllToAll.apply(tensor, sent, received, self.group)
         return result
 
 

@@ -86,6 +86,12 @@ class Stopwatch:
             self.pause()
             self._inside = False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        yield
+        self.resume()
+
     def pause(self) -> None:
         if len(self._marks) % 2:
             self._mark()

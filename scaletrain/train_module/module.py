@@ -127,7 +127,8 @@ class TrainModule:
         """Under context parallelism, connects the models with the other slices of `micro`, unless they are already."""
         if micro.slices is None or running_exchange():
             return nullcontext()
-        return on_slices(Exchange(micro.slices, self.world.context_group), self.world.device)
+        world = self.world
+        return on_slices(Exchange(micro.slices, world.context_group, world.stopwatch.paused), world.device)
 
     def forward_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
         """Surrounds the user's function on one micro-batch of a step."""

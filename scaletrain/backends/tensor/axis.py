@@ -5,6 +5,7 @@ So inside a region the ranks' gradients differ, and their mean is the true one. 
 between two split layers: no parameter there, such as a norm over each head, has to be known to us.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class TensorAxis:
         self.size = world.mesh.tensor_size
         self.group = world.tensor_group
         self.device = world.device
+        self._stopwatch = world.stopwatch
 
     def own(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """A view of this rank's slice."""
@@ -28,11 +30,19 @@ class TensorAxis:
         return whole.narrow(dim, self.rank * width, width)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        return _Sum.apply(values, self)
+        with self._waiting():
+            return _Sum.apply(values, self)
 
     def join(self, values: torch.Tensor, dim: int, same_gradient: bool = False) -> torch.Tensor:
         """All ranks' slices, end to end. With `same_gradient` on every rank, the backward needs no collective."""
-        return _Join.apply(values, dim, same_gradient, self)
+        with self._waiting():
+            return _Join.apply(values, dim, same_gradient, self)
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        """Waiting for a slower rank is not this one's work. A compiled graph can't leave that out."""
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        return self._stopwatch.paused()
 
 
 class _Sum(torch.autograd.Function):
