@@ -296,6 +296,16 @@ def test_a_group_whose_micro_batches_differ_stops_before_it_trains_on_them(ranks
     assert_weights(JOB, tmp_path, steps=2)
 
 
+class DependsOnRank(LlamaTask):
+    def apply(self, loss, batch, ctx):
+        return super().apply(loss, batch, ctx) * (1 + 0.01 * (rank() == 3 and ctx.step > 0))
+
+
+def test_a_tensor_group_whose_losses_differ_is_warned_of_once(ranks, tmp_path):
+    ranks(4).run(train_llama, JOB, tmp_path, *TENSOR, task=DependsOnRank, steps=3)
+    assert ranks(4).output.count("so the gradient is wrong") == 1 and "step 2: ranks 2 and 3" in ranks(4).output
+
+
 class Split(IterableDataset):
     """Ranks in runs of `alike` get the same part. With two parts, the batches are the plain loop's."""
 
@@ -368,11 +378,14 @@ class Hanging(LlamaTask):
         return super().apply(loss, batch, ctx)
 
 
-@each_layout(BOTH)
-def test_a_hang_report_blames_only_the_rank_that_is_stuck(ranks, tmp_path, backend, context, tensor):
+HANGS = [(*BOTH, False), (*CONTEXT, False), (*TENSOR, False), (*TENSOR, True)]
+
+
+@pytest.mark.parametrize((*AXES, "compiled"), thinned(HANGS, HANGS[:1]))
+def test_a_hang_report_blames_only_the_rank_that_is_stuck(ranks, tmp_path, backend, context, tensor, compiled):
     ranks(4).run(train_llama, JOB, tmp_path / "warm", backend, context, tensor, steps=1)
     outcomes = ranks(4).attempt(
-        train_llama, JOB, tmp_path, backend, context, tensor, task=Hanging, watchdog={"seconds": 6}
+        train_llama, JOB, tmp_path, backend, context, tensor, task=Hanging, watchdog={"seconds": 6}, compile=compiled
     )
     assert all(outcome.error for outcome in outcomes)
     (report,) = (path.read_text() for path in tmp_path.glob("failures/*"))

@@ -24,7 +24,8 @@ _PACKAGE = str(Path(errors.__file__).parent) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<")
 _COMPILERS = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)")
 _COLLECTIVES = re.compile(r"torch/distributed/|deepspeed/comm/")
-_DISPATCHER = "torch/_ops.py"  # DTensor's collectives are operators, and wait inside it
+_DISPATCHER = "torch/_ops.py"  # compiled collectives are operators, and wait inside it
+_COLLECTIVE_OPERATOR = "ops._c10d_functional."
 _MOST_PLACES = 8  # ranks on a line whose places on the axes are spelled out
 
 
@@ -60,6 +61,9 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     if waits:
         public = next(frame for frame in reversed(frames) if not frame.name.startswith("_"))
         doing = f"waits in the collective {public.name}(){where}"
+    elif _COLLECTIVE_OPERATOR in (inner.line or ""):
+        waits = True
+        doing = "waits in a compiled collective"
     elif device_busy:
         waits = True
         doing = "waits for its GPU, which is likely held up in a collective"

@@ -145,6 +145,7 @@ class MetricsLog:
         if measure:  # last, since the above waits for the device
             machine = self.throughput.read(steps_left) | memory_in_use(self._world.device)
         everyone = self._world.gather_on_main(_Share(totals, losses, sources, machine))
+        self._losses.compare_copies([share.losses for share in everyone], self._world.mesh.tensor_size)
         per_loss = self._world.per_loss.pick(everyone)
         self._losses.add([share.losses for share in per_loss])
         self._sources.add([share.sources for share in per_loss])

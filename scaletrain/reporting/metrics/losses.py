@@ -14,6 +14,7 @@ log = logging.getLogger("scaletrain")
 RUNNING = "loss_running"
 EPOCH = "loss_epoch"
 RUNNING_DECAY = 0.98  # for each update, so a running loss reflects about the last fifty
+_ROUNDING = 1e-3  # of a loss, by kernels that aren't deterministic
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class LossMeans:
         self._running: dict[str, tuple[float, float]] = {}
         self._epochs: dict[str, tuple[int, float, float]] = {}
         self._warned: set[str] = set()
+        self._copies_differ = False
 
     def start_step(self, step: int, epoch: int, begins_epoch: bool) -> None:
         self._step = step
@@ -63,6 +65,26 @@ class LossMeans:
     def take_shares(self) -> list[float]:
         """This rank's share of the loss of each update since the last call. `add` must follow."""
         return self._shares.take()
+
+    def compare_copies(self, everyone: Sequence[list[float]], tensor_size: int) -> None:
+        """Before `add`: warn once if the ranks of a tensor group, which must compute one loss, have not."""
+        if tensor_size == 1 or self._copies_differ:
+            return
+        for rank, shares in enumerate(everyone):
+            first = rank - rank % tensor_size
+            for update, own, firsts in zip(self._updates, shares, everyone[first], strict=True):
+                if abs(own - firsts) > _ROUNDING * max(abs(firsts), _ROUNDING):
+                    self._copies_differ = True
+                    log.warning(
+                        "step %d: ranks %d and %d share their layers under parallel.tensor, but their losses of %s "
+                        "differ, so the gradient is wrong. The task must not depend on the rank, or draw from a "
+                        "generator of its own.",
+                        update.step,
+                        first,
+                        rank,
+                        update.optimizer,
+                    )
+                    return
 
     def add(self, everyone: Sequence[list[float]]) -> None:
         """`everyone` holds all ranks' shares on rank 0, and nothing elsewhere."""
