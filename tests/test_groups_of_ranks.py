@@ -130,6 +130,18 @@ def test_a_loss_without_a_count_weights_unequal_slices(ranks, tmp_path, backend,
     assert rows(tmp_path)[-1]["val/loss"] == pytest.approx(plain_validation(job), abs=1e-5)
 
 
+class CountsExamples(Uncounted):
+    def count(self, batch):
+        return len(batch["input_ids"])
+
+
+def test_a_count_that_ignores_the_cut_counts_once(ranks, tmp_path):
+    job = CountsExamples()
+    ranks(4).run(train_llama, job, tmp_path, *CONTEXT)
+    assert_weights(job, tmp_path)
+    assert rows(tmp_path)[-1]["total/tokens"] == pytest.approx(37)
+
+
 class Shifted:
     """Augments with all three seeded generators."""
 
@@ -383,9 +395,10 @@ HANGS = [(*BOTH, False), (*CONTEXT, False), (*TENSOR, False), (*TENSOR, True)]
 
 @pytest.mark.parametrize((*AXES, "compiled"), thinned(HANGS, HANGS[:1]))
 def test_a_hang_report_blames_only_the_rank_that_is_stuck(ranks, tmp_path, backend, context, tensor, compiled):
-    ranks(4).run(train_llama, JOB, tmp_path / "warm", backend, context, tensor, steps=1)
+    job, settings = Padded(), {"batch_size": 4, "compile": compiled}  # one shape, so nothing is compiled again
+    ranks(4).run(train_llama, job, tmp_path / "warm", backend, context, tensor, steps=1, **settings)
     outcomes = ranks(4).attempt(
-        train_llama, JOB, tmp_path, backend, context, tensor, task=Hanging, watchdog={"seconds": 6}, compile=compiled
+        train_llama, job, tmp_path, backend, context, tensor, task=Hanging, watchdog={"seconds": 6}, **settings
     )
     assert all(outcome.error for outcome in outcomes)
     (report,) = (path.read_text() for path in tmp_path.glob("failures/*"))

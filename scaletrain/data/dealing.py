@@ -53,6 +53,13 @@ class MicroBatch:
             return self
         return replace(self, content=self.uncut, share=1.0, slices=None, uncut=None)
 
+    def other_slice(self, rank: int) -> "MicroBatch":
+        """The same as another rank of the context group has it."""
+        assert self.slices is not None
+        slices = replace(self.slices, rank=rank % self.slices.ranks)
+        content = cut(self.uncut, slices.keys, slices.start, slices.size)
+        return replace(self, content=content, share=slices.size / slices.length, slices=slices)
+
     @property
     def size(self) -> int:
         """The examples that it adds to the global batch."""

@@ -24,8 +24,7 @@ _PACKAGE = str(Path(errors.__file__).parent) + os.sep
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<")
 _COMPILERS = re.compile(r"torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)")
 _COLLECTIVES = re.compile(r"torch/distributed/|deepspeed/comm/")
-_DISPATCHER = "torch/_ops.py"  # compiled collectives are operators, and wait inside it
-_COLLECTIVE_OPERATOR = "ops._c10d_functional."
+_COLLECTIVE_OPERATOR = "ops._c10d_functional."  # as compiled code and DTensor call them
 _MOST_PLACES = 8  # ranks on a line whose places on the axes are spelled out
 
 
@@ -52,7 +51,7 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     """
     innermost = sys._current_frames()
     frames = traceback.extract_stack(innermost[thread])
-    inner = next(frame for frame in reversed(frames) if not frame.filename.endswith(_DISPATCHER))
+    inner = frames[-1]
     user_frames = _users_frames(frames)
     where = ""
     if user_frames:
@@ -61,9 +60,9 @@ def locate(thread: int, call: int, device_busy: bool = False) -> StackSummary:
     if waits:
         public = next(frame for frame in reversed(frames) if not frame.name.startswith("_"))
         doing = f"waits in the collective {public.name}(){where}"
-    elif _COLLECTIVE_OPERATOR in (inner.line or ""):
+    elif any(_COLLECTIVE_OPERATOR in (frame.line or "") for frame in frames):
         waits = True
-        doing = "waits in a compiled collective"
+        doing = "waits in a collective operator"
     elif device_busy:
         waits = True
         doing = "waits for its GPU, which is likely held up in a collective"

@@ -69,6 +69,28 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     """How much of the global batch `micro` stands for, as a whole or by term. Give `ctx` if the function takes it."""
     if micro.filler:
         return 0.0
+    own = _counted(function, micro, ctx)
+    if micro.slices is None or ctx is not None or not own:
+        return own
+    # A count that ignores the cut, such as the number of examples, would count once for each slice.
+    whole = _by_term(_counted(function, micro.unsliced(), None))
+    parts = _by_term(own)
+    uncut = [term for term, count in parts.items() if count and count == whole.get(term)]
+    if uncut:  # or else this slice has all that there is to count
+        neighbours = _by_term(_counted(function, micro.other_slice(micro.slices.rank + 1), None))
+        parts |= {term: parts[term] * micro.share for term in uncut if neighbours.get(term) == parts[term]}
+    if isinstance(own, dict):
+        return parts
+    return parts[""]
+
+
+def _by_term(count: float | dict[str, float]) -> dict[str, float]:
+    if isinstance(count, dict):
+        return count
+    return {"": count}
+
+
+def _counted(function: Any, micro: MicroBatch, ctx: Context | None) -> float | dict[str, float]:
     if function is None:
         return micro.weight
     if ctx is None:

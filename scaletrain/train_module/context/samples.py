@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from scaletrain.context.slices import Slices, cut
+from scaletrain.context.slices import Slices
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.errors import UsageError
 from scaletrain.task import CountFunction
@@ -65,14 +65,11 @@ def count_of(count: CountFunction | None, micro: MicroBatch, term: str, ctx: Any
 
 
 def check_count(count: CountFunction, micro: MicroBatch) -> None:
-    """The slices' counts must add up to the whole's. Or each is the whole's, for a loss of whole sequences."""
+    """The slices' counts must add up to the whole's."""
     assert micro.slices is not None
-    whole = replace(micro.unsliced(), filler=False)
-    parts = []
-    for rank in range(micro.slices.ranks):
-        slices = replace(micro.slices, rank=rank)
-        content = cut(whole.content, slices.keys, slices.start, slices.size)
-        parts.append(replace(whole, content=content, share=slices.size / slices.length, slices=slices))
+    real = replace(micro, filler=False)
+    whole = real.unsliced()
+    parts = [real.other_slice(rank) for rank in range(micro.slices.ranks)]
 
     counted = call_count(count, whole)
     terms = [""]
@@ -81,7 +78,7 @@ def check_count(count: CountFunction, micro: MicroBatch) -> None:
     for term in terms:
         expected = count_of(count, whole, term)
         found = [count_of(count, part, term) for part in parts]
-        if not math.isclose(sum(found), expected, rel_tol=1e-4) and set(found) != {expected}:
+        if not math.isclose(sum(found), expected, rel_tol=1e-4):
             raise UsageError(
                 f"parallel.context: {name_of(count)} gives {expected:g} for a micro-batch, but {sum(found):g} for its "
                 "slices together. It must count position by position. If labels are shifted, as in labels[:, 1:], "
