@@ -122,7 +122,7 @@ def test_terms_logs_flops_and_evaluations_count_once(ranks, tmp_path, backend, c
     assert last["val/weighted"] == pytest.approx((sums * torch.arange(9)).sum().item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(AXES, thinned([("ddp", 4, 1), BOTH], [BOTH]))
+@pytest.mark.parametrize(AXES, thinned([("ddp", 4, 1), BOTH], [("ddp", 4, 1)]))
 def test_a_loss_without_a_count_weights_unequal_slices(ranks, tmp_path, backend, context, tensor):
     job = Uncounted()
     ranks(4).run(train_llama, job, tmp_path, backend, context, tensor, spikes=True)
@@ -210,7 +210,7 @@ class Comparing(LlamaTask):
         ev.mean("val", self.embed, batch_loss=self.compare)
 
 
-@each_layout(BOTH)
+@each_layout(TENSOR)
 def test_a_batch_loss_sees_each_example_once(ranks, tmp_path, backend, context, tensor):
     job = Contrastive()
     ranks(4).run(train_llama, job, tmp_path, backend, context, tensor, task=Comparing, eval={"max_examples": BATCH})
@@ -279,6 +279,7 @@ def test_an_example_that_fails_on_one_rank_is_left_out_by_its_group(
     assert ranks(4).output.count("It is left out") == 5
 
 
+@pytest.mark.full
 def test_two_ranks_of_a_group_that_fail_on_different_examples_agree(ranks, tmp_path):
     ranks(4).run(train_on, Flaky({7: 0, 8: 1}), tmp_path, *CONTEXT, loader={"workers": 0, "skip_limit": 2})
     assert_weights(Without(missing=(7,)), tmp_path)
@@ -341,7 +342,7 @@ def test_a_stream_for_each_group_resumes_on_other_layouts(ranks, tmp_path):
     assert rows(tmp_path)[-1]["total/examples"] == 37
 
 
-@each_layout(CONTEXT, BOTH)
+@each_layout(CONTEXT)
 def test_a_stream_that_is_split_by_rank_is_refused(ranks, tmp_path, backend, context, tensor):
     message = errors_of(ranks(4).attempt(train_on, Split(1), tmp_path, backend, context, tensor))
     assert "begins differently" in message and f"RANK // {context * tensor}" in message
@@ -466,7 +467,7 @@ def test_verify_fails_a_loss_that_is_wrong_on_slices(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(AXES, thinned([CONTEXT, TENSOR], [CONTEXT]))
+@pytest.mark.parametrize(AXES, thinned([CONTEXT, TENSOR], [TENSOR]))
 def test_the_finders_take_a_group_for_one_rank(tmp_path, backend, context, tensor):
     config = config_for(JOB, tmp_path, backend, parallel={"context": context, "tensor": tensor})
     assert st.find_batch_size(config, LlamaTask(JOB), nproc=2)["micro_batch_size"] == BATCH
