@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +38,9 @@ def shared_by(sharing: Sharing) -> Iterator[None]:
         yield
     finally:
         _sharing.pop()
+
+
+_unrounded = ContextVar("unrounded", default=False)
 
 
 @torch.compiler.disable  # its loops depend on the labels
@@ -95,6 +99,16 @@ def _shared_view(tensor: Tensor, sharing: Sharing) -> Tensor:
     if view.requires_grad:
         sharing.average_gradient(view, not isinstance(tensor, torch.nn.Parameter))
     return view
+
+
+@contextmanager
+def unrounded_logits() -> Iterator[None]:
+    """Inside, the logits are in fp32 at least. In 16 bits, a token's loss may depend on how many share a chunk."""
+    token = _unrounded.set(True)
+    try:
+        yield
+    finally:
+        _unrounded.reset(token)
 
 
 class _Gradients(NamedTuple):
@@ -258,6 +272,8 @@ def _slices(start: int, stop: int, size: int) -> list[slice]:
 def _compute_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """What F.linear would compute in."""
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    if _unrounded.get():
+        return torch.promote_types(dtype, torch.float32)
     if torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64:
         return torch.get_autocast_dtype(hidden.device.type)
     return dtype

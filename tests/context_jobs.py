@@ -118,6 +118,12 @@ class Chunked(Family):
         return st.chunked_cross_entropy(hidden, models["net"].lm_head.weight, batch["labels"])
 
 
+class OwnLogits(Family):
+    def loss(self, models, batch, cache):
+        hidden = models["net"].model(input_ids=batch["input_ids"]).last_hidden_state
+        return F.cross_entropy(F.linear(hidden, models["net"].lm_head.weight).mT, batch["labels"])
+
+
 class ShiftsInLoss(OneLength):
     def loss(self, models, batch, cache):
         return F.cross_entropy(self.logits(models, batch)[:, :-1].transpose(1, 2), batch["input_ids"][:, 1:])
@@ -155,6 +161,8 @@ class Layer(nn.Module):
         }.get(kind)
         if kind == "cross":
             self.memory = nn.Parameter(torch.randn(heads, 29, WIDTH // heads))
+        if kind == "gated":
+            self.gate = nn.Parameter(torch.zeros(()))
         if kind == "conv":
             nn.init.zeros_(self.extra.weight)
 
@@ -169,6 +177,8 @@ class Layer(nn.Module):
             return x + self.extra(x.mT).mT
         if self.kind == "multihead":
             return x + self.extra(x, x, x)[0]
+        if self.kind == "gated":
+            return x + self.gate * x.mean(1, keepdim=True)
         if self.kind == "cumsum":
             return x + 0.01 * x.cumsum(1)
         return x
@@ -222,6 +232,14 @@ class Own(Family):
 
     def logits(self, models, batch):
         return models["net"](*(batch[key] for key in self.inputs))
+
+
+class Denoising(Own):
+    """It draws noise for each position, which the test of the model must not take for a difference."""
+
+    def logits(self, models, batch):
+        kept = torch.rand(batch["input_ids"].shape, device=batch["input_ids"].device) > 0.3
+        return super().logits(models, batch | {"input_ids": batch["input_ids"] * kept})
 
 
 class Classifier(Own):

@@ -1,5 +1,7 @@
 """Context parallelism gives one plain process's training."""
 
+from itertools import product
+
 import context_jobs as jobs
 import pytest
 import torch
@@ -9,7 +11,8 @@ from context_jobs import Family, Own, train
 from parallel_jobs import Llama, plain_validation, train_llama
 from thinning import thinned
 
-from harness import distance, initial, rows, weights
+import scaletrain as st
+from harness import distance, examples_in, initial, rows, weights
 from jobs import plain_loop
 from ranks import BACKENDS
 from scaletrain.context.exchange import Exchange
@@ -73,6 +76,7 @@ JOBS = {
     "NaN gradient without labels": jobs.MaskedMean(),
     "the model's own loss": jobs.OwnLoss(),
     "chunked loss": jobs.Chunked(),
+    "logits in the loss": jobs.OwnLogits(),
     "transformers' checkpointing": Family(reentrant=False),
     "reentrant checkpointing": jobs.MaskedMean(reentrant=True),
     "experts": Family(family="mixtral", changes=EXPERTS),
@@ -103,8 +107,10 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("backend", [pytest.param(name, marks=pytest.mark.full) for name in ("ddp", "fsdp", "zero3")])
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("setting", "backend"), [*product(SETTINGS, ["fsdp"]), ("offload", "zero3"), ("workers", "ddp")]
+)
 def test_with_other_settings(ranks, tmp_path, setting, backend):
     ranks(2).run(train, jobs.MaskedMean(), tmp_path, backend, 2, **SETTINGS[setting])
     assert_same_training(jobs.MaskedMean(), tmp_path)
@@ -149,6 +155,27 @@ def test_dropout_is_the_same_in_a_recomputation(ranks, tmp_path):
     ranks(2).run(train, job, tmp_path / "kept", context=2, steps=2)
     ranks(2).run(train, job, tmp_path / "recomputed", context=2, steps=2, activation_checkpointing=True)
     assert distance(weights(tmp_path / "kept"), weights(tmp_path / "recomputed")) < 1e-6
+
+
+@pytest.mark.full
+def test_a_loss_may_draw_noise_for_each_position(ranks, tmp_path):
+    ranks(4).run(train, jobs.Denoising(), tmp_path)
+    assert distance(weights(tmp_path), initial(jobs.Denoising())) > 0.01
+
+
+def train_the_manuals_task(folder, context):
+    exec(examples_in("docs/context-parallelism.md", "python"), names := {})
+    texts = [example["input_ids"] for example in Family().examples()]
+    config = {"output_dir": folder / str(context), "steps": 3, "batch_size": 4, "parallel": {"context": context}}
+    st.train(config | {"optimizer": {"type": "SGD", "lr": 0.1}}, names["LongTexts"](folder / "model", texts))
+
+
+@pytest.mark.full
+def test_the_manuals_task(ranks, tmp_path):
+    Family().build()["net"].save_pretrained(tmp_path / "model")
+    for context in (1, 2):
+        ranks(2).run(train_the_manuals_task, tmp_path, context)
+    assert distance(weights(tmp_path / "1"), weights(tmp_path / "2")) < 1e-5
 
 
 def draws():

@@ -61,6 +61,13 @@ def test_rounding_in_bf16_hides_nothing(ranks, tmp_path, name):
         assert re.search(words, message), message
 
 
+@pytest.mark.full
+def test_a_gate_that_starts_at_zero_is_found_later(ranks, tmp_path):
+    settings = {"context": 2, "steps": 101, "micro_batch_size": 7, "optimizer": {"type": "SGD", "lr": 0.01}}
+    for message in ranks(2).run(refusal, Own(kind="gated"), tmp_path, **settings):
+        assert "can't split net.layers.0 (Layer)" in message
+
+
 def test_fullgraph(ranks, tmp_path):
     settings = {"compile": True, "compile_options": {"fullgraph": True}}
     assert all("Remove compile_options.fullgraph" in one for one in ranks(4).run(refusal, Own(), tmp_path, **settings))

@@ -11,6 +11,7 @@ from scaletrain.checkpoint.weights.libraries import is_transformers
 from scaletrain.config.schema import Config
 from scaletrain.errors import UsageError
 from scaletrain.models.checks import training_batch_norms
+from scaletrain.models.compiling import allow_passes_without_gradients
 from scaletrain.models.context.huggingface import adapt_transformers
 
 
@@ -19,6 +20,8 @@ def prepare_for_slices(
 ) -> None:
     if config.compile and config.compile_options.fullgraph:
         raise UsageError("parallel.context breaks the graph at each attention. Remove compile_options.fullgraph.")
+    if config.compile:  # the pieces of a broken graph share frames, and with them torch's limit on recompiling
+        allow_passes_without_gradients()
     for name, model in models.items():
         if any(layer not in synced.titles for layer in training_batch_norms(model)):
             raise UsageError(

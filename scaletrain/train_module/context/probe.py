@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from scaletrain.context.mode import running_exchange
+from scaletrain.cross_entropy import unrounded_logits
 from scaletrain.data.dealing import MicroBatch, sliced
 from scaletrain.distributed.device import autocast
 from scaletrain.errors import UsageError
@@ -248,7 +249,7 @@ class Probe:
         attributes = dict(vars(task))
         state = deepcopy(task.state_dict())
         try:
-            with generators_kept(self._world.device), torch.compiler.set_stance("force_eager"):
+            with generators_kept(self._world.device), torch.compiler.set_stance("force_eager"), unrounded_logits():
                 seed_all(0, self._world.device)
                 for model in models.values():
                     for layer in model.modules():

@@ -81,6 +81,8 @@ def of_failure(function: str, error: Exception, running: list[Layer], sliced: bo
     if sliced:
         inputs = "slices, though not on whole sequences"
     advice = "The model must take sequences of any length, and `sequence` must name every key that follows them."
-    if unnamed:
+    if sliced and running and "attention" in type(running[-1].module).__name__.lower():
+        advice = "An attention must go through F.scaled_dot_product_attention or st.whole_attention."
+    elif unnamed:
         advice = f"Should `sequence` name {unnamed} too?"
     return f"parallel.context: in a test, {place} fails on {inputs} ({type(error).__name__}: {error}). {advice}"

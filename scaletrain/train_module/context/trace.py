@@ -19,6 +19,7 @@ from scaletrain.context.exchange import Exchange
 from scaletrain.torch_internals import tree_leaves
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Trace:
         self._exchange = exchange
         self._seen.clear()
         self.running = []
-        with ExitStack() as hooks, _Attentions(self):
+        with ExitStack() as hooks, _Functions(self):
             for module, layer in self._layers.items():
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, layer), with_kwargs=True))
@@ -88,6 +89,13 @@ class Trace:
         """Wrong positions change queries and keys a lot, but the output of a new model's attention only a little."""
         for tensor in states:
             self._visit("attention", tensor, replaceable=False)
+
+    def note_product(self, result: Tensor) -> Tensor:
+        """A loss may compute the logits itself, and their rounding must not pass for a difference in it."""
+        if self.running:
+            return result
+        replaced: Tensor = self._visit("product", result)
+        return replaced
 
     def _enter(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._exchange and not self.running and self._exchange.own_draws > self._explained_draws:
@@ -136,7 +144,9 @@ class Trace:
         expected, is_certain = self._slice_of(whole, own)
         if expected is None:
             return own
-        if is_close(own, expected, self._tolerance):
+        # A router may choose another expert where two are nearly tied.
+        is_choice = replaceable and not own.is_floating_point() and bool(self.running) and self.running[-1].in_block
+        if is_choice or is_close(own, expected, self._tolerance):
             return torch.empty_like(own).copy_(expected)
         if is_certain:
             self._note_difference(in_integers=not own.is_floating_point())
@@ -146,7 +156,9 @@ class Trace:
         """Inside a block, an expert may happen to get as many tokens as there are examples."""
         if not (replaceable and own.is_floating_point() and own.ndim and len(own) == self._rows):
             return own
-        if self.running[-1].in_block or is_close(own, whole, self._tolerance):
+        if is_close(own, whole, self._tolerance):
+            return torch.empty_like(own).copy_(whole)
+        if not self.running or self.running[-1].in_block:
             return own
         self.pooling = self.pooling or self.running[-1]
         return torch.full_like(own, torch.nan)
@@ -193,7 +205,9 @@ class Trace:
         self.difference = Difference(self._seen.total(), layer, in_integers)
 
 
-class _Attentions(TorchFunctionMode):
+class _Functions(TorchFunctionMode):
+    """Shows the trace what is computed by no module of its own."""
+
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._trace = trace
@@ -201,7 +215,10 @@ class _Attentions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             self._trace.note_attention(args[:2])
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in _PRODUCTS:
+            return self._trace.note_product(result)
+        return result
 
 
 def _differing_dim(whole: Tensor, own: Tensor) -> int | None:
