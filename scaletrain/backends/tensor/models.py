@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -84,14 +85,11 @@ class SplitModels:
         """At most what the slices take beside the whole weights, during `whole`."""
         return sum(4 * layer.outputs * layer.module.in_features for layer in self.layers.values()) // self.axis.size
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self) -> AbstractContextManager[Any]:
         """Surrounds a micro-batch's own backward."""
-        self._in_backward = True
-        try:
-            yield
-        finally:
-            self._in_backward = False
+        if self.axis.size == 1:
+            return nullcontext()
+        return patch.object(self, "_in_backward", True)
 
     def _averaging(self, region: Region, forward: Forward) -> Forward:
         tables = [parameter_table(module) for module in region.module.modules() if parameter_table(module)]

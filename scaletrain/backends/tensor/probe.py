@@ -20,6 +20,7 @@ from scaletrain.torch_internals import scratch_tables, tree_leaves, tree_map
 # Both runs get the same numbers from every split layer, so only the kernels' order of summing differs.
 _TOLERANCE = 2e-3
 _TOLERANCE_IN_16_BITS = 2e-2
+_ROWS = 256  # of a tensor, which are kept to compare
 _ADVICE = (
     "Between a colwise layer and its rowwise partner, the model must treat each feature or head by itself: no softmax "
     "or norm over all features, and a reshape with -1 for the number of heads. Make a fused layer, such as qkv, "
@@ -31,8 +32,16 @@ class _Sight(NamedTuple):
     """A tensor at a point where the whole run and a slice's run are compared."""
 
     place: str
-    values: torch.Tensor
+    shape: tuple[int, ...]
+    rows: torch.Tensor  # some of them, with all their features
     is_slice: bool
+
+    @classmethod
+    def of(cls, place: str, values: torch.Tensor, is_slice: bool = False) -> "_Sight":
+        rows = torch.atleast_2d(values).flatten(0, -2)
+        if len(rows) > _ROWS:
+            rows = rows[torch.arange(_ROWS, device=rows.device) * (len(rows) - 1) // (_ROWS - 1)]
+        return cls(place, tuple(values.shape), rows.clone(), is_slice)
 
 
 class Probe:
@@ -77,7 +86,7 @@ class Probe:
             if [sight.place for sight in sights] != [sight.place for sight in self._expected]:
                 raise self._misfit("it runs other layers")
             for sight, expected in zip(sights, self._expected, strict=True):
-                self._compare(sight, expected.values, rank)
+                self._compare(sight, expected, rank)
 
     def draws_on_slices(self, random_state: Callable[[], torch.Tensor]) -> bool:
         """Whether, in training mode, random numbers are drawn between a colwise layer and the next rowwise one."""
@@ -99,17 +108,18 @@ class Probe:
     def in_place_of(self, layer: SplitLayer, input: torch.Tensor) -> torch.Tensor:
         """Note the layer's input, and make up its output."""
         self._at_layer(layer)
-        self._sights.append(_Sight(f"the input of {layer.title}", input.clone(), layer.style.takes_slice))
+        self._sights.append(_Sight.of(f"the input of {layer.title}", input, layer.style.takes_slice))
         self._calls.append(layer)
         device = input.device
+        dtype = input.dtype
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
         generator = torch.Generator(device).manual_seed(len(self._calls))
-        output = torch.randn(*input.shape[:-1], layer.outputs, generator=generator, device=device)
+        output = torch.randn(*input.shape[:-1], layer.outputs, generator=generator, dtype=dtype, device=device)
         output *= torch.linspace(0.5, 1.5, layer.outputs, device=device)  # so that slices differ in their norms too
         if self._rank is not None and layer.style.gives_slice:
-            output = output.chunk(self._axis.size, -1)[self._rank].contiguous()
-        if torch.is_autocast_enabled(device.type):
-            return output.to(torch.get_autocast_dtype(device.type))
-        return output.to(input.dtype)
+            return output.chunk(self._axis.size, -1)[self._rank].contiguous()
+        return output
 
     def _run(self, rank: int | None, training: bool) -> list[_Sight]:
         self._rank = rank
@@ -138,19 +148,20 @@ class Probe:
     def _note(self, place: str, output: Any) -> None:
         for leaf in tree_leaves(output):
             if isinstance(leaf, torch.Tensor):
-                self._sights.append(_Sight(place, leaf.clone(), is_slice=False))
+                self._sights.append(_Sight.of(place, leaf))
 
-    def _compare(self, sight: _Sight, expected: torch.Tensor, rank: int) -> None:
+    def _compare(self, sight: _Sight, whole: _Sight, rank: int) -> None:
+        expected = whole.rows
+        shape = whole.shape
         if sight.is_slice:
             expected = expected.chunk(self._axis.size, -1)[rank]
-        if sight.values.shape != expected.shape:
-            raise self._misfit(
-                f"{sight.place} has the shape {tuple(sight.values.shape)}, and should have {tuple(expected.shape)}"
-            )
+            shape = (*shape[:-1], expected.shape[-1])
+        if sight.shape != shape:
+            raise self._misfit(f"{sight.place} has the shape {sight.shape}, and should have {shape}")
         tolerance = _TOLERANCE
         if expected.itemsize < 4 or torch.is_autocast_enabled(expected.device.type):
             tolerance = _TOLERANCE_IN_16_BITS
-        found = sight.values.float().nan_to_num(0, 0, 0)
+        found = sight.rows.float().nan_to_num(0, 0, 0)
         expected = expected.float().nan_to_num(0, 0, 0)
         if (found - expected).norm() > tolerance * expected.norm():
             raise self._misfit(f"{sight.place} changes")
