@@ -207,6 +207,30 @@ def test_hooks_and_callbacks_get_whole_gradients(ranks, tmp_path):
     assert [row["total"] for row in rows(tmp_path)] == pytest.approx(expected, rel=1e-4)
 
 
+class CallsLayers(st.Callback):
+    def on_end(self, trainer):
+        if trainer.is_main or not trainer.task.job.unsharded:
+            net = trainer.models["net"]
+            with torch.no_grad():
+                ones = net["head"].weight.new_ones(1, 5)
+                trainer.log(output=net["head"](net["body"](ones)).sum().item())
+
+
+class WithCalls(PlannedTask):
+    def callbacks(self):
+        return [CallsLayers()]
+
+
+@pytest.mark.parametrize("unsharded", [(), ("net",)], ids=["sharded", "on-one-rank"])
+def test_a_callback_may_call_split_layers(ranks, tmp_path, unsharded):
+    job = planned.NoBlocks(unsharded=unsharded)
+    ranks(2).run(train_planned, job, tmp_path, task=WithCalls)
+    net = job.build()["net"]
+    net.load_state_dict({name[4:]: value for name, value in plain_loop(job)[0].items()})
+    expected = net["head"](net["body"](torch.ones(1, 5))).sum().item()
+    assert rows(tmp_path)[-1]["output"] == pytest.approx(expected, abs=1e-5)
+
+
 class WithTeachers(PlannedTask):
     """One is split as its source is, one in another way, and one not at all."""
 

@@ -81,7 +81,7 @@ class Runner:
         self._lockstep.start_pass(f"micro-batch {names}")
         keep = self._gather_once and not micro.last
         self._begin_pass(keep)
-        with with_hints(), self._split.sharing_losses(), ExitStack() as stack:
+        with with_hints(), self._split.in_step(), ExitStack() as stack:
             for engine in active:
                 stack.enter_context(engine.accumulating(micro.last))
             with _gradients_aside(active, micro):
@@ -133,7 +133,7 @@ class Runner:
                 call()
 
         def sharded() -> None:
-            with self._split.sharing_losses():
+            with self._split.in_step():
                 watched()
 
         def gathered() -> None:

@@ -23,6 +23,7 @@ class TensorAxis:
         self.group = world.tensor_group
         self.device = world.device
         self._stopwatch = world.stopwatch
+        self.in_step = False  # whether the group's ranks are known to run the same code on the same inputs
 
     def own(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """A view of this rank's slice."""

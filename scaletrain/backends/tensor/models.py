@@ -18,6 +18,8 @@ from scaletrain.cross_entropy import Sharing, shared_by
 from scaletrain.distributed.world import World
 from scaletrain.torch_internals import parameter_table, tree_leaves
 
+PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
+
 
 class SplitModels:
     """The split layers of all models, and the regions around them. Without tensor parallelism there are none.
@@ -64,11 +66,13 @@ class SplitModels:
         for region in self._regions.get(model, ()):
             region.module.forward = self._averaging(region, region.module.forward)
 
-    def sharing_losses(self) -> AbstractContextManager[None]:
+    def in_step(self) -> AbstractContextManager[Any]:
         """Surrounds code that a tensor group's ranks run alike. Each takes a share of a chunked loss's tokens there."""
-        if self.axis.size == 1:
-            return nullcontext()
-        return shared_by(Sharing(self.axis.rank, self.axis.size, self.axis.sum, self._hook))
+        stack = ExitStack()
+        if self.axis.size > 1:
+            stack.enter_context(patch.object(self.axis, "in_step", True))
+            stack.enter_context(shared_by(Sharing(self.axis.rank, self.axis.size, self.axis.sum, self._hook)))
+        return stack
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -96,7 +100,7 @@ class SplitModels:
 
         @wraps(forward, updated=())
         def averaging(*args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
+            if not (torch.is_grad_enabled() and region.runs_split):
                 return forward(*args, **kwargs)
             self._watch(region, tables, (args, kwargs))
             output = forward(*args, **kwargs)

@@ -38,6 +38,13 @@ class Region:
         self._tested = layers[0].module is module  # a single layer has no slices around it
         layers[0].stands_alone = self._tested
 
+    @property
+    def runs_split(self) -> bool:
+        """In a callback, say, the ranks may differ. Only a block that is stored in slices needs all of them anyway."""
+        if self.layers[0].joined is not None:
+            return False
+        return self._axis.in_step or any(layer.slices for layer in self.layers)
+
     def forward_of(self, layer: SplitLayer) -> Forward:
         """What replaces the layer's `forward`."""
 
@@ -68,7 +75,7 @@ class Region:
 
         @wraps(forward, updated=())
         def split(*args: Any, **kwargs: Any) -> Any:
-            if self.layers[0].joined is not None:
+            if not self.runs_split:
                 return forward(*args, **kwargs)
             if not self._tested:
                 with testing():
