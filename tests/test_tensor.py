@@ -29,7 +29,7 @@ def assert_plain(job, folder, tolerance=1e-5):
 LAYOUTS = [("fsdp", 1, 2), ("fsdp", 2, 2), ("fsdp", 1, 4), ("hsdp", 1, 2), ("hsdp", 2, 2), ("fsdp-offload", 1, 2)]
 
 
-@pytest.mark.parametrize(("backend", "context", "tensor"), thinned(LAYOUTS, LAYOUTS[:2]))
+@pytest.mark.parametrize(("backend", "context", "tensor"), thinned(LAYOUTS, [("hsdp", 1, 2)]))
 def test_a_llama_ends_at_the_plain_loops_weights(ranks, tmp_path, backend, context, tensor):
     job = Llama()
     ranks(4).run(train_llama, job, tmp_path, backend, context, tensor)
@@ -120,7 +120,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", thinned(JOBS, ["penalised", "penalty-gan", "gan", "no-blocks", "branching"]))
+@pytest.mark.parametrize("name", thinned(JOBS, ["penalised", "penalty-gan", "no-blocks"]))
 def test_a_plan_of_ones_own(ranks, tmp_path, name):
     ranks(4).run(train_planned, JOBS[name], tmp_path)
     assert_plain(JOBS[name], tmp_path)
