@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-PART ?= 1,2,3,4
+PART ?= 1,2,3,4,5
 DEVICE ?= cuda
 LIMIT ?= 450
 REPORT ?= gpu-report.md

@@ -14,7 +14,7 @@ def make(*variables):
     return subprocess.run(words, capture_output=True, text=True)
 
 
-PARTS = [(1, "40 passed"), (2, "On one rank and on two"), (3, "HF Trainer"), (4, "best: trl-")]
+PARTS = [(1, "40 passed"), (2, "On one rank and on two"), (3, "HF Trainer"), (4, "best: trl-"), (5, "1 passed")]
 
 
 @pytest.mark.slow
@@ -29,7 +29,7 @@ def test_each_part_passes_at_tiny_sizes(tmp_path, part, sign):
 
 def test_a_part_that_fails_or_hangs_does_not_stop_the_rest(tmp_path, monkeypatch):
     programs = {"main_job": "1 / 0", "parity": "import time; time.sleep(100)", "speed": "print('fast')"}
-    programs["fine_tuning"] = "pass"
+    programs |= {"fine_tuning": "pass", "axes": "pass"}
     for name, program in programs.items():
         monkeypatch.setattr(check, name, lambda on_gpu, program=program: ([sys.executable, "-c", program], ""))
     monkeypatch.setattr(check, "prepare_environment", lambda *_: None)
@@ -49,5 +49,5 @@ def test_the_tests_that_need_a_gpu_still_import():
 
 
 def test_a_wrong_part_is_named():
-    done = make("PART=5")
+    done = make("PART=6")
     assert done.returncode and "PART should be 1, 2, 3" in done.stderr

@@ -18,7 +18,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 NODE_NEEDS = ["torch", "numpy", "accelerate", "transformers", "sklearn", "matplotlib"]
 CARRIED = ["deepspeed", "pydantic", "pytest", "pytest_timeout", "xdist"]
-TITLES = {1: "The main job", 2: "Parity with plain torch", 3: "Speed and memory", 4: "Fine-tuning on chats"}
+TITLES = {
+    1: "The main job",
+    2: "Parity with plain torch",
+    3: "Speed and memory",
+    4: "Fine-tuning on chats",
+    5: "Context and tensor parallelism",
+}
 
 ONE_RANK = "metrics[1-"
 TWO_RANKS = (
@@ -38,7 +44,7 @@ print(f"Python {platform.python_version()}", *versions, sep=", ")
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", default="1,2,3,4", help="default: %(default)s")
+    parser.add_argument("--part", default="1,2,3,4,5", help="default: %(default)s")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a rehearsal at tiny sizes")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="from `make gpu-wheels`")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
@@ -46,7 +52,7 @@ def main():
     options = parser.parse_args()
     parts = options.part.replace(",", " ").split()
     if not parts or not set(parts) <= set(map(str, TITLES)):
-        parser.error(f"PART should be 1, 2, 3, 4 or a list such as 1,3, not {options.part!r}")
+        parser.error(f"PART should be 1, 2, 3, 4, 5 or a list such as 1,3, not {options.part!r}")
     on_gpu = options.device == "cuda"
 
     with tempfile.TemporaryDirectory(prefix="scaletrain-check-") as packages:
@@ -96,7 +102,7 @@ def prepend(variable, *folders):
 def run_part(part, on_gpu, seconds, report):
     print(f"Part {part}: {TITLES[part]}", flush=True)
     started = time.monotonic()
-    command, remark = {1: main_job, 2: parity, 3: speed, 4: fine_tuning}[part](on_gpu)
+    command, remark = {1: main_job, 2: parity, 3: speed, 4: fine_tuning, 5: axes}[part](on_gpu)
     # A rehearsal shares its cores with other tests, and its time says nothing.
     limit = seconds - (time.monotonic() - started) if on_gpu else None
     passed, output = run(command, limit)
@@ -135,10 +141,17 @@ def fine_tuning(on_gpu):
     return command, ""
 
 
-def pytest(on_gpu, *arguments):
+def axes(on_gpu):
+    files = ["layouts", "context", "context_recipes", "context_refusals", "tensor", "tensor_recipes", "tensor_state"]
+    chosen = ["-m", "not full"] if on_gpu else ["-k", "four_ranks and fsdp-2-2"]
+    paths = [f"tests/test_{name}.py" for name in files]
+    return pytest(on_gpu, *paths, *chosen, cores_each=5), "On up to four ranks."
+
+
+def pytest(on_gpu, *arguments, cores_each=3):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--disable-warnings"]
     if on_gpu:
-        workers = max(1, min(6, len(os.sched_getaffinity(0)) // 3))
+        workers = max(1, min(6, len(os.sched_getaffinity(0)) // cores_each))
         command += ["-n", str(workers), "--dist", "worksteal", "--timeout", "240", "--durations", "5"]
     return [*command, *arguments]
 
