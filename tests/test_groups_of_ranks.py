@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from parallel_jobs import IGNORED, SEQUENCE, Llama, LlamaTask, plain_validation, train_llama
+from parallel_jobs import SEQUENCE, Llama, LlamaTask, plain_validation, train_llama
 from thinning import matrix, thinned
 from torch.utils.data import IterableDataset
 
@@ -396,7 +396,7 @@ HANGS = [(*BOTH, False), (*CONTEXT, False), (*TENSOR, False), (*TENSOR, True)]
 
 @pytest.mark.parametrize((*AXES, "compiled"), thinned(HANGS, HANGS[:1]))
 def test_a_hang_report_blames_only_the_rank_that_is_stuck(ranks, tmp_path, backend, context, tensor, compiled):
-    job, settings = Padded(), {"batch_size": 4, "compile": compiled}  # one shape, so nothing is compiled again
+    job, settings = Uncounted(), {"batch_size": 4, "compile": compiled}  # one shape, so nothing is compiled again
     ranks(4).run(train_llama, job, tmp_path / "warm", backend, context, tensor, steps=1, **settings)
     outcomes = ranks(4).attempt(
         train_llama, job, tmp_path, backend, context, tensor, task=Hanging, watchdog={"seconds": 6}, **settings
@@ -448,22 +448,20 @@ def test_verify_compares_the_axes_with_one_plain_process(tmp_path):
     assert "needs an FSDP backend: ddp, zero3" in found["remarks"][0] and "dropout off" in found["remarks"][1]
 
 
-class ShiftsInTheLoss(Llama):
-    """It loses the label at the start of each slice."""
+class NoisyPositions(Llama):
+    """A slice draws other noise than its positions get in the whole sequence."""
 
-    def count(self, batch):
-        return int((batch["labels"][:, 1:] != IGNORED).sum())
-
-    def loss(self, models, batch, cache):
-        return F.cross_entropy(self.logits(models, batch)[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+    def logits(self, models, batch):
+        logits = super().logits(models, batch)
+        return logits + torch.randn_like(logits)
 
 
 @pytest.mark.slow
 @pytest.mark.full
-def test_verify_fails_a_loss_that_is_wrong_on_slices(tmp_path):
-    job = ShiftsInTheLoss()
+def test_verify_fails_a_loss_that_differs_on_slices_and_names_the_axis(tmp_path):
+    job = NoisyPositions()
     found = st.verify(config_for(job, tmp_path, parallel={"context": 2}), LlamaTask(job), backends=["ddp"], steps=2)
-    assert not found["passed"] and "Shift the labels in collate" in found["causes"][0]
+    assert not found["passed"] and "passes without `parallel`" in found["causes"][0]
 
 
 @pytest.mark.slow
