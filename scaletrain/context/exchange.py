@@ -26,6 +26,7 @@ class Exchange:
     Attributes:
         in_attention: Whether the code that runs now has whole sequences, and some of the heads.
         own_draws: How often this rank has drawn random numbers that the others don't share.
+        may_recompute: Whether the backward may repeat a call that the forward has made differently for slices.
     """
 
     slices: Slices
@@ -33,6 +34,7 @@ class Exchange:
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # surrounds each wait for the other ranks
     in_attention: bool = False
     own_draws: int = 0
+    may_recompute: bool = False
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         """All slices, joined along `dim`. The gradient of each is the sum of what the ranks find for it."""

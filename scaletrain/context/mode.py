@@ -14,7 +14,7 @@ from scaletrain.context.attention import require_slice, sliced_attention
 from scaletrain.context.exchange import Attend, Exchange
 from scaletrain.context.noise import DRAWS, DROPOUTS, is_by_position, own_noise
 from scaletrain.errors import UsageError
-from scaletrain.torch_internals import tree_map_only
+from scaletrain.torch_internals import saved_tensor_hooks_active, tree_map_only
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
 
@@ -90,10 +90,13 @@ class _Sliced(TorchFunctionMode):
 @torch.compiler.disable
 def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     exchange, device = _running[-1]
+    if func in _BACKWARDS:
+        if exchange.may_recompute and kwargs.get("inputs") is None:
+            return _backward(*args, **kwargs)
+        return func(*args, **kwargs)  # without the mode, which would slow the engines' hooks
+    _note_checkpointing(exchange)
     if func is F.scaled_dot_product_attention:
         return sliced_attention(exchange, *args, **kwargs)
-    if func in _BACKWARDS and kwargs.get("inputs") is None:
-        return _backward(*args, **kwargs)
     if func is F.multi_head_attention_forward:
         raise UsageError(
             "parallel.context can't split nn.MultiheadAttention, which attends out of its reach. Build the attention "
@@ -103,6 +106,12 @@ def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with own_noise(exchange, device):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
+
+
+def _note_checkpointing(exchange: Exchange) -> None:
+    """Its forward runs under saved-tensor hooks or, in the reentrant form, without gradients."""
+    if saved_tensor_hooks_active() or not torch.is_grad_enabled():
+        exchange.may_recompute = True
 
 
 def _backward(roots: Any, gradient: Any = None, grad_tensors: Any = None, **settings: Any) -> None:
