@@ -15,6 +15,7 @@ from jobs import plain_loop
 from scaletrain.backends.footprint import Sizes
 from scaletrain.cli import main
 from scaletrain.config.loading import load_config
+from scaletrain.recipes.gpt import GPT
 from scaletrain.tools.metering.axes import Axes
 from scaletrain.tools.planner import lay_out, plan_here
 from scaletrain.tools.tracing import Survey
@@ -202,6 +203,13 @@ def test_only_axes_that_the_task_can_use_are_recommended():
     assert "parallel" not in neither["recommended"] and "tensor_plan=" in neither["note"]
     refused = surveyed(LlamaTask(Llama()), 8, 1e9, parallel={"tensor": 8})
     assert refused["recommended"] is None and "doesn't divide the 4 head(s)" in refused["fsdp"]["refused"]
+
+
+@slow
+def test_heads_that_a_tensor_plan_leaves_whole_are_all_left_to_context():
+    both = {"parallel": {"context": 8, "tensor": 2}}
+    assert "refused" not in surveyed(GPT(layers=1, heads=8, width=16, context=32), 16, **both)["fsdp"]
+    assert "16 ranks can't share an attention's 8 heads" in surveyed(LlamaTask(Llama()), 16, **both)["fsdp"]["refused"]
 
 
 class Cumulative(Llama):

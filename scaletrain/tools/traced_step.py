@@ -153,13 +153,15 @@ class TracedStep:
         flops = meter.flops + loss_meter.flops * sample.size / sample.batch_size
         return Trace(meter, flops, loss_meter.peak + _TABLE_COPIES * table_bytes)
 
-    def _meter(self) -> Meter:
-        return Meter(self._weight_shapes(), self._offload, self._planned)
+    @contextmanager
+    def _meter(self) -> Iterator[Meter]:
+        meter = Meter(self._weight_shapes(), self._offload, self._planned)
+        with meter, AttentionCalls(self.attention_calls, meter):
+            yield meter
 
     def _forward(self, function: Callable[[Any, Context], Any], ctx: Context) -> Any:
         with (
             autocast(_CPU, self._dtype),
-            AttentionCalls(self.attention_calls),
             patch.object(torch.autograd, "grad", partial(self._grad, torch.autograd.grad)),
         ):
             return function(to_device(self._sample.content, _CPU), ctx)

@@ -250,6 +250,7 @@ class _Traced(NamedTuple):
             checkpointed=recompute,
             exchanged=max(sum(call.bytes for call in step.attention_calls) for step in self.steps),
             summed=max((trace.meter.summed for trace in self.traces), default=0),
+            sliced_attention=all(call.sliced for step in self.steps for call in step.attention_calls),
         )
 
 

@@ -91,6 +91,7 @@ class Search:
 
     def simplest(self, budget: float, barred: Collection[frozenset[str]] = ()) -> Choice | None:
         """In the simplest layout that fits. None has all the axes of any set in `barred`."""
+        barred = [*barred, *(frozenset([axis]) for axis in self.found.axes.problems)]
         for mesh in simplest_first(self.ranks, self.batch):
             if any(axes <= parallel_section(mesh).keys() for axes in barred):
                 continue

@@ -84,7 +84,7 @@ def _axes(shape: Shape, problems: dict[str, str]) -> Axes:
             return f"parallel.tensor: {size} doesn't divide the {shape.key_value_heads} heads of keys and values."
         return None
 
-    return Axes(problems, frozenset([shape.heads]), tensor_refusal)
+    return Axes(problems, frozenset([(shape.heads, True)]), tensor_refusal)
 
 
 def _usage(shape: Shape, mixed: bool, half_weights: bool, recompute: bool) -> Usage:

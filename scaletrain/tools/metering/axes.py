@@ -12,12 +12,12 @@ class Axes:
 
     Args:
         problems: By axis, why no size of it can be used, and what to add.
-        heads: Those of each attention's queries. Context parallelism divides what tensor parallelism leaves of them.
+        heads: Those of each attention's queries, and whether tensor parallelism divides them before context does.
         tensor_refusal: Why the layers can't be split among so many ranks, if they can't.
     """
 
     problems: Mapping[str, str] = field(default_factory=dict)
-    heads: frozenset[int] = frozenset()
+    heads: frozenset[tuple[int, bool]] = frozenset()
     tensor_refusal: Callable[[int], str | None] = lambda size: None
 
     def refusal(self, mesh: Mesh, node_size: int) -> str | None:
@@ -30,9 +30,10 @@ class Axes:
             return f"parallel.tensor: {tensor} doesn't divide the {node_size} ranks of a node. See --node-size."
         if tensor > 1 and self.tensor_refusal(tensor):
             return self.tensor_refusal(tensor)
-        for heads in sorted(self.heads):
-            if context > 1 and heads % mesh.group_size:
-                return f"parallel: groups of {mesh.group_size} ranks can't share an attention's {heads} heads."
+        for heads, sliced in sorted(self.heads):
+            ranks = mesh.group_size if sliced else context
+            if context > 1 and heads % ranks:
+                return f"parallel: {ranks} ranks can't share an attention's {heads} heads."
         return None
 
 

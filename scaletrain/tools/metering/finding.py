@@ -37,12 +37,15 @@ def find_axes(sets: Mapping[str, Data], models: Models, config: Config, calls: S
     if context_problem:
         problems["context"] = f"parallel.context {context_problem}."
     tensor_refusal = cache(partial(_tensor_refusal, models))
-    if not planned_layers(models):
+    in_blocks = {module for blocks in models.blocks.values() for block in blocks for module in block.modules()}
+    if not any(
+        layer in in_blocks or not style.whole for layer, style in planned_layers(models).items()
+    ):  # a head alone
         problems["tensor"] = (
             "parallel.tensor needs a plan of plain, unquantized linear layers to split, as in "
             'st.Model(..., tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}).'
         )
-    return Axes(problems, frozenset(call.heads for call in calls), tensor_refusal)
+    return Axes(problems, frozenset((call.heads, call.sliced) for call in calls), tensor_refusal)
 
 
 def _tensor_refusal(models: Models, size: int) -> str | None:

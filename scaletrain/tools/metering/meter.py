@@ -41,6 +41,9 @@ class Meter(TorchDispatchMode):
         """On the device, without any axis."""
         return max((moment.whole + moment.sliced - moment.offloaded for moment in self.moments), default=0)
 
+    def is_sliced(self, tensor: torch.Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._sliced
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
         packet = overload_packet(func)

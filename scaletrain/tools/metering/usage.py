@@ -24,6 +24,7 @@ class Usage:
     checkpointed: bool = False
     exchanged: float = 0  # bytes into and out of attention, in a forward
     summed: float = 0  # bytes that the planned layers sum over a tensor group, forward and backward
+    sliced_attention: bool = True  # or else every rank of a tensor group runs all heads
 
     def on_device(self, mesh: Mesh) -> float:
         """An example's share of a rank's peak."""
@@ -40,7 +41,7 @@ class Usage:
         context = mesh.context_size
         tensor = mesh.tensor_size
         passes = 3 if self.checkpointed else 2
-        exchanged = passes * self.exchanged / tensor * (context - 1) / context
+        exchanged = passes * self.exchanged / self._attending(mesh) * (context - 1) / context
         summed = 2 * self.summed * (tensor - 1) / tensor  # an all-reduce goes twice round the ring
         return (exchanged + summed) / context / self.examples
 
@@ -49,10 +50,14 @@ class Usage:
         return replace(self, examples=self.examples / factor)
 
     def _held(self, moment: Moment, mesh: Mesh) -> float:
-        sliced = moment.sliced
+        held = moment.whole + moment.sliced / mesh.tensor_size
         if mesh.context_size > 1:
-            sliced += moment.attended
-        return moment.whole + sliced / mesh.tensor_size
+            held += moment.attended / self._attending(mesh)
+        return held
+
+    def _attending(self, mesh: Mesh) -> int:
+        """The ranks of a tensor group that share an attention's heads."""
+        return mesh.tensor_size if self.sliced_attention else 1
 
     def _away(self, moment: Moment, mesh: Mesh) -> float:
         """A checkpointed block gives up only its inputs, which are whole. Any other gives up some of everything."""
