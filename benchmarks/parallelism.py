@@ -51,6 +51,7 @@ def longest_sequence(options: argparse.Namespace) -> None:
 def speed(options: argparse.Namespace) -> None:
     start_ranks(options.ranks)
     logging.getLogger("scaletrain").setLevel(logging.ERROR)
+    logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)  # its advice on the norm of a gradient
     world = World()
     world.require_process_group()
     if world.is_main:

@@ -41,3 +41,14 @@ def test_the_loss_benchmark_learns_alike_with_and_without_logits():
     tiny = ["--tokens", "512", "--vocabulary", "100", "--steps", "1"]
     result = subprocess.run([sys.executable, ROOT / "benchmarks/loss_memory.py", *tiny], capture_output=True, text=True)
     assert result.returncode == 0 and "full logits" in result.stdout, result.stderr  # the script compares the losses
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_each_axis_learns_what_its_hand_written_loop_learns():
+    tiny = ["--turns", "2", "--layers", "2", "--width", "32", "--context", "16"]
+    words = [sys.executable, ROOT / "benchmarks/parallelism.py", "--part", "speed", *tiny]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=800)
+    assert result.returncode == 0, result.stderr  # the script itself compares the losses
+    contests = [line.split()[0] for line in result.stdout.splitlines() if "its ms per step" in line]
+    assert contests == ["context", "tensor"]
