@@ -59,8 +59,9 @@ class Llama(st.Task):
         return {"net": st.Model(self.shape.build)}
 
     def data(self) -> dict[str, st.Data]:
-        rows = torch.randint(self.shape.vocabulary, (32, self.shape.length + 1))
-        return {"train": st.Data([example_of(row) for row in rows], sequence=SEQUENCE)}
+        rows = torch.randint(self.shape.vocabulary, (4, self.shape.length + 1))
+        examples = [example_of(row) for row in rows] * 256  # which take next to no memory
+        return {"train": st.Data(examples, sequence=SEQUENCE)}
 
     def count(self, batch: Batch) -> int:
         return batch["labels"].numel()

@@ -37,15 +37,15 @@ def longest_sequence(options: argparse.Namespace) -> None:
         return found
 
     budget = peak(options.length, context=1)
-    fits = 0  # in eighths of the length
-    too_long = 8 * options.ranks + 1  # more than a whole sequence on each rank can't fit
+    fits = 0  # in quarters of the length
+    too_long = 4 * options.ranks + 1  # more than a whole sequence on each rank can't fit
     while too_long - fits > 1:
         middle = (fits + too_long) // 2
-        if peak(middle * options.length // 8, context=options.ranks) <= budget:
+        if peak(middle * options.length // 4, context=options.ranks) <= budget:
             fits = middle
         else:
             too_long = middle
-    print(f"Context {options.ranks} trains a sequence {fits / 8:.2f} times as long as fsdp alone, in the same memory.")
+    print(f"Context {options.ranks} trains a sequence {fits / 4:.2f} times as long as fsdp alone, in the same memory.")
 
 
 def speed(options: argparse.Namespace) -> None:

@@ -64,11 +64,11 @@ WORK = {
 LLAMAS = {
     "long": (1, Shape(layers=4, width=256, length=4096), {}),
     "wide": (2, Shape(layers=4, width=1024, length=256), {}),
-    "few-keys": (2, Shape(layers=6, width=384, length=1024, key_value_heads=2, vocabulary=8000), {}),
-    "checkpointed": (4, Shape(layers=6, width=512, length=1024), {"activation_checkpointing": True}),
-    "bf16": (2, Shape(layers=6, width=512, length=1536), {"precision": "bf16"}),
+    "few-keys": (6, Shape(layers=4, width=256, length=512, key_value_heads=2, vocabulary=4000), {}),
+    "checkpointed": (64, Shape(layers=3, width=128, length=256), {"activation_checkpointing": True}),
+    "bf16": (16, Shape(layers=4, width=256, length=512), {"precision": "bf16"}),
 }
-LAYOUTS = [{}, {"context": 2}, {"context": 4}, {"tensor": 2}, {"context": 2, "tensor": 2}]
+LAYOUTS = [{"context": 2}, {"context": 4}, {"tensor": 2}, {"context": 2, "tensor": 2}]
 CONFIG = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}
 
 
@@ -114,7 +114,7 @@ def compare_layouts(name: str, ranks: int) -> None:
         planned = st.plan(config, Llama(shape), ranks=ranks)["fsdp"][variant]["peak_bytes"]
         measured = measured_peak(config, [Llama(shape.tiny()), Llama(shape)], ranks)
         layout = " and ".join(f"{axis} {size}" for axis, size in parallel.items())
-        show(f"{name}, {layout or 'no axis'} on {ranks}", planned, measured)
+        show(f"{name}, {layout} on {ranks}", planned, measured)
 
 
 def main() -> None:
