@@ -72,10 +72,10 @@ def main() -> None:
         "width": (256, "length and speed"),
         "length": (2048, "length: the tokens of fsdp alone"),
         "size": (2, "speed: the ranks along the axis"),
-        "context": (512, "speed: the tokens of an example"),
+        "context": (1024, "speed: the tokens of an example"),
         "batch": (4, "speed"),
         "micro": (1, "speed"),
-        "turns": (40, "speed"),
+        "turns": (20, "speed"),
         "steps": (1, "speed: in a turn"),
     }
     for name, (default, use) in numbers.items():
