@@ -44,9 +44,11 @@ class Sizes:
 
     def on_tensor_rank(self, tensor: int) -> "Sizes":
         """What one of `tensor` ranks runs. The split layers are taken to be spread evenly over the blocks."""
+        in_blocks = max(1, self.total - self.outside)
+        if self.sliced <= tensor * (in_blocks - self.sliced):  # the engine then keeps the blocks whole
+            return replace(self, sliced=0, sliced_frozen=0)
         gone = self.sliced - self.sliced // tensor
         gone_frozen = self.sliced_frozen - self.sliced_frozen // tensor
-        in_blocks = max(1, self.total - self.outside)
         return replace(
             self,
             total=self.total - gone,
