@@ -220,7 +220,13 @@ def return_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**24)
-        libc.malloc_trim(0)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the holes in glibc's heap back to the system, once."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_peak_memory(device: torch.device) -> None:

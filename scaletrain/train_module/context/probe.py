@@ -18,7 +18,7 @@ import torch
 from scaletrain.context.mode import running_exchange
 from scaletrain.cross_entropy import unrounded_logits
 from scaletrain.data.dealing import MicroBatch, sliced
-from scaletrain.distributed.device import autocast
+from scaletrain.distributed.device import autocast, trim_heap
 from scaletrain.errors import UsageError
 from scaletrain.models.changes.modes import Modes
 from scaletrain.seeds import generators_kept, seed_all
@@ -86,6 +86,7 @@ class Probe:
             if not self._agree_on_sample(subject, micro_batches):
                 return
             self._test(subject, ctx, inferring)
+            trim_heap()  # its many small copies would stay in the process's memory
         self._uses[identity] += 1
 
     def _agree_on_sample(self, subject: Subject, micro_batches: Sequence[MicroBatch]) -> bool:
