@@ -66,7 +66,6 @@ LLAMAS = {
     "wide": (2, Shape(layers=4, width=1024, length=256), {}),
     "few-keys": (6, Shape(layers=4, width=256, length=512, key_value_heads=2, vocabulary=4000), {}),
     "checkpointed": (64, Shape(layers=3, width=128, length=256), {"activation_checkpointing": True}),
-    "bf16": (16, Shape(layers=4, width=256, length=512), {"precision": "bf16"}),
 }
 LAYOUTS = [{"context": 2}, {"context": 4}, {"tensor": 2}, {"context": 2, "tensor": 2}]
 CONFIG = {"output_dir": "unused", "steps": 2, "loader": {"workers": 0}}

@@ -22,8 +22,8 @@ def planned_layers(models: Models) -> dict[nn.Module, Style]:
     for name, spec in models.specs.items():
         model = models.modules[name]
         given = spec.tensor_plan
-        if given is None and spec.follows:
-            given = models.specs[spec.follows].tensor_plan
+        if given is None and spec.follows in models.specs:  # and not a part of a model
+            given = models.specs[str(spec.follows)].tensor_plan
         with suppress(UsageError):
             plan = plan_model(name, model, given, size=1, quantized=models.quantized)
             layers |= {model.get_submodule(path): style for path, style in plan.items()}
