@@ -14,8 +14,8 @@ import scaletrain as st
 from harness import ROOT
 from scaletrain.cli import main
 from scaletrain.config.loading import load_config
-from scaletrain.config.optimizer_sections import torch_schedulers
 from scaletrain.config.reference.json_schema import TORCH_SCHEDULERS, config_schema
+from scaletrain.config.sections.optimizer import torch_schedulers
 
 SCHEMA = config_schema()
 VALIDATOR = jsonschema.Draft7Validator(SCHEMA)

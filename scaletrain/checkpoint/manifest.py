@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from scaletrain.checkpoint.tensorfile import DTYPES, DamagedError
-from scaletrain.config.parallel import ranks_in_words
+from scaletrain.config.sections.parallel import ranks_in_words
 from scaletrain.errors import UsageError
 from scaletrain.pieces import EMA, tensor_key
 

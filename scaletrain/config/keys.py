@@ -7,7 +7,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from scaletrain.config.files.document import spell_key
 from scaletrain.config.schema import Config
-from scaletrain.config.sections import Section
+from scaletrain.config.sections.base import Section
 from scaletrain.errors import suggest
 
 # Keys that the schema passes on without listing them, and other tools' words for ours.

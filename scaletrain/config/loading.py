@@ -22,10 +22,10 @@ from scaletrain.config.files.origins import Origins
 from scaletrain.config.files.reading import read_config
 from scaletrain.config.folders import read_run, relocate_code
 from scaletrain.config.keys import is_section, suggest_key, takes_text
-from scaletrain.config.optimizer_sections import is_own_schedule
 from scaletrain.config.schema import SCHEMA_KEY, Config, ScheduleConfig, spell_out_compile
-from scaletrain.config.sections import Section
-from scaletrain.config.spikes import spell_out_switch
+from scaletrain.config.sections.base import Section
+from scaletrain.config.sections.optimizer import is_own_schedule
+from scaletrain.config.sections.spikes import spell_out_switch
 from scaletrain.config.units import NUMBER
 from scaletrain.config.urls import hide_password
 from scaletrain.errors import UsageError, suggest

@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning. Some sections have files of their own beside this one.
+"""Every config key, with its type, default and meaning. Some sections have files of their own, in sections/.
 
 docs/generate.py makes the manual's tables from them.
 """
@@ -11,11 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PrivateAttr, field_seri
 
 from scaletrain.config.backends import BACKENDS, BackendName
 from scaletrain.config.files.origins import Origins
-from scaletrain.config.optimizer_sections import GroupConfig as GroupConfig
-from scaletrain.config.optimizer_sections import OptimizerConfig as OptimizerConfig
-from scaletrain.config.optimizer_sections import ScheduleConfig as ScheduleConfig
-from scaletrain.config.parallel import ParallelConfig
-from scaletrain.config.sections import (
+from scaletrain.config.sections.base import (
     Amount,
     Direction,
     Names,
@@ -29,7 +25,11 @@ from scaletrain.config.sections import (
     path_text,
     spelled,
 )
-from scaletrain.config.spikes import SpikesConfig
+from scaletrain.config.sections.optimizer import GroupConfig as GroupConfig
+from scaletrain.config.sections.optimizer import OptimizerConfig as OptimizerConfig
+from scaletrain.config.sections.optimizer import ScheduleConfig as ScheduleConfig
+from scaletrain.config.sections.parallel import ParallelConfig
+from scaletrain.config.sections.spikes import SpikesConfig
 
 SCHEMA_KEY = "$schema"  # tells an editor where the JSON Schema is, and is no setting
 

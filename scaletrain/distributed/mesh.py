@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from scaletrain.config.parallel import ParallelConfig
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.errors import UsageError
 
 

@@ -13,8 +13,8 @@ from scaletrain.checkpoint.mirror.mirror import Mirror
 from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.loading import differences, to_json
-from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import Config
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.distributed.world import World
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.run_folder.manifest_fields import States

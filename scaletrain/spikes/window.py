@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from scaletrain.config.spikes import SpikesConfig
+from scaletrain.config.sections.spikes import SpikesConfig
 from scaletrain.spikes.limits import may_be_a_spike, noise_limit, spike_limit
 
 

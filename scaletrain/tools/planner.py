@@ -11,8 +11,8 @@ from typing import Any
 from scaletrain.backends.footprint import keys_left_out
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.loading import Source, load_config
-from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import BackendConfig, Config
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.config.units import parse_bytes
 from scaletrain.distributed.device import DTYPES, capacity, resolve_precision
 from scaletrain.distributed.mesh import Mesh

@@ -13,8 +13,8 @@ from torch import nn
 
 from scaletrain.backends.footprint import Sizes, wants_half_weights
 from scaletrain.backends.parts import OptimizerPlan, Part
-from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import Config
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.data.sets import checked_sets
 from scaletrain.distributed.mesh import Mesh
 from scaletrain.errors import ScaletrainError, UsageError

@@ -11,8 +11,8 @@ import torch
 from scaletrain.config.backends import BACKENDS
 from scaletrain.config.environment import launched_ranks, launcher_flag
 from scaletrain.config.loading import Source, given_values, load_config
-from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import BackendConfig, Config
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.distributed.mesh import data_ranks
 from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.launch.subprocesses import run_in_subprocesses

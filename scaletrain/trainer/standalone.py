@@ -13,8 +13,8 @@ from scaletrain.checkpoint.reader import Checkpoint
 from scaletrain.checkpoint.tensorfile import DamagedError
 from scaletrain.config.environment import launched_ranks
 from scaletrain.config.loading import Source, load_config
-from scaletrain.config.parallel import ParallelConfig
 from scaletrain.config.schema import BackendConfig, Config
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.distributed.device import release_memory
 from scaletrain.errors import UsageError
 from scaletrain.task import Task

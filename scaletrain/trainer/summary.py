@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from scaletrain.config.parallel import ranks_in_words
 from scaletrain.config.schema import Config
-from scaletrain.config.spikes import SpikesConfig
+from scaletrain.config.sections.parallel import ranks_in_words
+from scaletrain.config.sections.spikes import SpikesConfig
 from scaletrain.data.feed import Feed
 from scaletrain.distributed.device import device_name
 from scaletrain.optim.updater import Updater

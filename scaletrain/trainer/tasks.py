@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, TypeAdapter, ValidationError
 from scaletrain.config.faults import explain, refuse_switch_word
 from scaletrain.config.keys import suggest_key
 from scaletrain.config.schema import Config
-from scaletrain.config.sections import whole_number
+from scaletrain.config.sections.base import whole_number
 from scaletrain.errors import UsageError
 from scaletrain.importing import import_object, keywords
 from scaletrain.task import Task, describe, overrides

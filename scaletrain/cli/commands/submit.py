@@ -14,7 +14,7 @@ from pathlib import Path
 from scaletrain.cli.common import add_config, at_least, check_task
 from scaletrain.config.folders import require_password
 from scaletrain.config.loading import given_values, load_config
-from scaletrain.config.parallel import ParallelConfig
+from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.config.units import parse_duration
 from scaletrain.distributed.mesh import data_ranks
 from scaletrain.errors import ScaletrainError, UsageError, explained

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scaletrain.config.sections import whole_number
+from scaletrain.config.sections.base import whole_number
 from scaletrain.errors import UsageError, suggest
 
 ZERO = "zero_optimization"

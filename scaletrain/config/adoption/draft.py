@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scaletrain.config.backends import BACKENDS, BackendKind
-from scaletrain.config.sections import bare_name
+from scaletrain.config.sections.base import bare_name
 from scaletrain.errors import UsageError
 
 UNSET: Any = object()

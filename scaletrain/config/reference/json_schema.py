@@ -14,15 +14,15 @@ from pydantic import ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-from scaletrain.config.optimizer_sections import (
+from scaletrain.config.reference.meanings import meanings
+from scaletrain.config.schema import SCHEMA_KEY, CallbackConfig, CompileMode, Config
+from scaletrain.config.sections.base import Section, bare_name, listed
+from scaletrain.config.sections.optimizer import (
     KEYS_BESIDE_A_CLASS,
     OWN_SCHEDULES,
     OpenSection,
     ScheduleConfig,
 )
-from scaletrain.config.reference.meanings import meanings
-from scaletrain.config.schema import SCHEMA_KEY, CallbackConfig, CompileMode, Config
-from scaletrain.config.sections import Section, bare_name, listed
 
 Schema = dict[str, Any]
 

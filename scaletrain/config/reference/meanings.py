@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 from types import ModuleType
 
-from scaletrain.config.sections import Section
+from scaletrain.config.sections.base import Section
 
 
 def meanings(section: type[Section]) -> dict[str, str]:

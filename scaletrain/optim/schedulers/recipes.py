@@ -10,8 +10,8 @@ import torch
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from scaletrain.config.keys import suggest_key
-from scaletrain.config.optimizer_sections import ScheduleConfig, is_import_path, is_own_schedule, torch_schedulers
-from scaletrain.config.sections import choice, whole_number
+from scaletrain.config.sections.base import choice, whole_number
+from scaletrain.config.sections.optimizer import ScheduleConfig, is_import_path, is_own_schedule, torch_schedulers
 from scaletrain.errors import UsageError
 from scaletrain.importing import import_object, keywords
 

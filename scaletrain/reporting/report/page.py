@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from scaletrain.config.parallel import ranks_in_words
+from scaletrain.config.sections.parallel import ranks_in_words
 from scaletrain.reporting.console import human_bytes
 from scaletrain.reporting.metrics.throughput import MEASURED
 from scaletrain.reporting.report.best import RULE

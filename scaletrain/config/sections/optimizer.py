@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from scaletrain.config.sections import (
+from scaletrain.config.sections.base import (
     Amount,
     Direction,
     Fraction,

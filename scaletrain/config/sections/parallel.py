@@ -1,6 +1,6 @@
 """The keys of the `parallel` section."""
 
-from scaletrain.config.sections import Positive, Section
+from scaletrain.config.sections.base import Positive, Section
 
 
 class ParallelConfig(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from scaletrain.config.sections import Amount, Positive, Section
+from scaletrain.config.sections.base import Amount, Positive, Section
 
 
 def spell_out_switch(value: Any) -> Any:
