@@ -75,6 +75,7 @@ class Data:
             `len(dataset)` draws, and an example of weight zero is never drawn.
         sequence: For `parallel.context`: the keys of a micro-batch that are cut along dimension 1. `count` and `loss`
             then see this rank's slice.
+        before_cut: Only under `parallel.context`: turns what `collate` gives into the dict that has those keys.
     """
 
     dataset: Any
@@ -87,6 +88,7 @@ class Data:
     pack: bool = False
     weights: Any = None
     sequence: Sequence[str] | None = None
+    before_cut: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)

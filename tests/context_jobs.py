@@ -13,6 +13,7 @@ WIDTH, HEADS = 16, 4
 SMALL = {"vocab_size": Llama.vocabulary, "hidden_size": WIDTH, "intermediate_size": 24, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": HEADS, "max_position_embeddings": 64, "initializer_range": 0.2}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+GPT2 = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 
 class SequenceTask(LlamaTask):
@@ -98,18 +99,40 @@ class MaskedMean(Family):
 
 
 class OwnLoss(Family):
-    """The model computes the loss, from labels that collate has shifted or, without `shifted`, from its own shift."""
+    """The model computes the loss, from labels that collate has shifted."""
 
     sequence = ("input_ids", "labels", "shift_labels")
-    shifted = True
 
     def collate(self, examples):
         batch = super().collate(examples)
         return batch | {"shift_labels": batch["labels"]}
 
     def loss(self, models, batch, cache):
-        keys = self.sequence if self.shifted else self.sequence[:2]
-        return models["net"](**{key: batch[key] for key in keys}).loss
+        return models["net"](**{key: batch[key] for key in self.sequence}).loss
+
+
+def loss_of_the_model(models, batch, cache):
+    return models["net"](**batch).loss
+
+
+class ModelShifts(Family):
+    """As in transformers' own examples."""
+
+    sequence = ("input_ids", "attention_mask", "labels")
+    loss = staticmethod(loss_of_the_model)
+
+    def collate(self, examples):
+        return {key: value for key, value in super().collate(examples).items() if key in self.sequence}
+
+    def count(self, batch):
+        return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+
+class OtherLossFunction(ModelShifts):
+    def modules(self):
+        models = super().modules()
+        models["net"].loss_function = lambda logits, labels, **_: F.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        return models
 
 
 class Chunked(Family):
@@ -156,11 +179,13 @@ class Layer(nn.Module):
         self.extra = {
             "gru": nn.GRU(WIDTH, WIDTH, batch_first=True),
             "conv": nn.Conv1d(WIDTH, WIDTH, 3, padding=1),
-            "multihead": nn.MultiheadAttention(WIDTH, HEADS, batch_first=True),
+            "multihead": nn.MultiheadAttention(WIDTH, HEADS, batch_first=True, add_bias_kv=True),
             "batch_norm": nn.BatchNorm1d(WIDTH),
         }.get(kind)
         if kind == "cross":
             self.memory = nn.Parameter(torch.randn(heads, 29, WIDTH // heads))
+        if kind == "short memory":  # as long as some slices, as all, or as none
+            self.memory = nn.Parameter(torch.randn(heads, 5, WIDTH // heads))
         if kind == "gated":
             self.gate = nn.Parameter(torch.zeros(()))
         if kind == "conv":
@@ -187,9 +212,19 @@ class Layer(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if self.kind == "padding":
             y = F.scaled_dot_product_attention(q, k, v, real[:, None, None].bool())
+        elif self.kind in ("some padding", "some bias", "some causal") and real.all():
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=self.kind == "some causal")
+        elif self.kind in ("some padding", "expanded"):
+            y = F.scaled_dot_product_attention(q, k, v, real[:, None, None].bool().expand(-1, 1, x.shape[1], -1))
+        elif self.kind in ("some bias", "some causal"):
+            y = F.scaled_dot_product_attention(q, k, v, (real[:, None, None] - 1) * (1e4 + 0 * k[:, :1, None, :, 0]))
+        elif self.kind == "prefix":
+            y = F.scaled_dot_product_attention(q, F.pad(k, (0, 0, 1, 0)), F.pad(v, (0, 0, 1, 0)))
+        elif self.kind == "flat":
+            y = F.scaled_dot_product_attention(*(part.flatten(0, 1) for part in (q, k, v)), is_causal=True).view_as(q)
         elif self.kind == "triangle":
             y = F.scaled_dot_product_attention(q, k, v, real.new_ones(x.shape[1], x.shape[1]).tril().bool())
-        elif self.kind == "cross":
+        elif self.kind in ("cross", "short memory"):
             memory = self.memory.expand(len(x), -1, -1, -1)
             y = F.scaled_dot_product_attention(q, memory, memory)
         elif self.kind == "own":
@@ -206,11 +241,15 @@ class Net(nn.Module):
         self.tokens, self.positions = nn.Embedding(Llama.vocabulary, WIDTH), nn.Embedding(24, WIDTH)
         self.layers = nn.ModuleList(Layer(kind, heads) for _ in range(2))
         self.head = nn.Linear(WIDTH, Llama.vocabulary)
+        if kind == "zero table":
+            self.table = nn.Parameter(torch.zeros(24, WIDTH))
 
     def forward(self, tokens, positions, real):
         if self.kind == "arange":
             positions = torch.arange(tokens.shape[1], device=tokens.device)
         x = self.tokens(tokens) + self.positions(positions)
+        if self.kind == "zero table":
+            x = x + self.table[: x.shape[1]]
         for layer in self.layers:
             x = layer(x, real)
         if self.kind == "pooled":
@@ -232,6 +271,57 @@ class Own(Family):
 
     def logits(self, models, batch):
         return models["net"](*(batch[key] for key in self.inputs))
+
+
+class TorchNet(nn.Module):
+    """torch's own transformer layers. The decoder has its positions first, and a memory as long as some slices."""
+
+    def __init__(self, kind, reentrant):
+        super().__init__()
+        self.kind, self.reentrant = kind, reentrant
+        self.tokens, self.positions = nn.Embedding(Llama.vocabulary, WIDTH), nn.Embedding(24, WIDTH)
+        if kind == "encoder":
+            layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 24, 0.0, "gelu", batch_first=True)
+            self.body = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        else:
+            self.body = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, HEADS, 24, 0.0, "gelu"), 2)
+            self.memory = nn.Parameter(torch.randn(5, 1, WIDTH))
+        self.head = nn.Linear(WIDTH, Llama.vocabulary)
+
+    def forward(self, tokens, positions, real):
+        x = self.tokens(tokens) + self.positions(positions)
+        if self.kind == "encoder":
+            return self.head(self.body(x, src_key_padding_mask=real == 0))
+        if self.reentrant is None:
+            return self.head(self.decode(x, real))
+        return self.head(checkpoint(self.decode, x, real, use_reentrant=self.reentrant))
+
+    def decode(self, x, real):
+        masks = {"tgt_mask": nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)}
+        if self.kind == "padded decoder":
+            masks["tgt_key_padding_mask"] = real.float().log()
+        return self.body(x.transpose(0, 1), self.memory.expand(-1, len(x), -1), **masks).transpose(0, 1)
+
+
+class Torch(Own):
+    def modules(self):
+        return {"net": TorchNet(self.kind, self.reentrant)}
+
+
+class Remembers(Family):
+    """Cross-attention to padded states, which are as long as the sequence or as a slice, by the number of rows."""
+
+    family, changes = "gpt2", GPT2 | {"add_cross_attention": True, "use_cache": False}
+    inputs = ("input_ids", "encoder_hidden_states", "encoder_attention_mask")
+
+    def collate(self, examples):
+        batch = super().collate(examples)
+        tokens = batch["input_ids"]
+        if len(tokens) == 1:
+            tokens = tokens[:, :5]
+        states = (tokens[..., None] * torch.arange(WIDTH)).sin()
+        used = (torch.arange(tokens.shape[1]) < 4).long().expand_as(tokens)
+        return batch | {"encoder_hidden_states": states, "encoder_attention_mask": used}
 
 
 class Denoising(Own):
@@ -285,6 +375,22 @@ class TermsTask(SequenceTask):
 
     def count(self, batch):
         return {"tokens": self.job.count(batch)}
+
+
+class RowsTask(SequenceTask):
+    """Its count is that of the examples, and takes the context."""
+
+    def count(self, batch, ctx):
+        return len(batch["labels"])
+
+
+class CorruptingTask(SequenceTask):
+    def train_step(self, step):
+        step.infer(lambda batch, ctx: {"kept": torch.rand(batch["labels"].shape, device=ctx.device) > 0.3})
+        step.update("net", self.corrupted)
+
+    def corrupted(self, batch, ctx):
+        return self.loss(batch | {"input_ids": batch["input_ids"] * ctx.cache["kept"]}, ctx)
 
 
 class InferringTask(SequenceTask):

@@ -69,7 +69,7 @@ JOBS = {
         family="gemma3_text", changes=GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}
     ),
     "bidirectional": Family(family="bert", auto="AutoModelForMaskedLM", changes=NO_DROPOUT, **MASKED),
-    "learned positions": Family(family="gpt2", changes={"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "learned positions": Family(family="gpt2", changes=jobs.GPT2),
     "longrope": jobs.OneLength(changes={"rope_parameters": LONGROPE}),
     "no count": jobs.OneLength(),
     "too short to cut": jobs.Short(),
@@ -84,12 +84,24 @@ JOBS = {
     "own checkpointing": Own(kind="checkpoint"),
     "own attention": Own(kind="own"),
     "cross-attention": Own(kind="cross"),
+    "a mask on some slices": Own(kind="some padding"),
+    "a bias on some slices": Own(kind="some bias"),
+    "an expanded mask": Own(kind="expanded"),
+    "a memory as long as a slice": Own(kind="short memory"),
+    "no heads": Own(kind="flat"),
+    "a memory in the batch": jobs.Remembers(),
+    "torch's encoder": jobs.Torch(kind="encoder"),
+    "torch's decoder": jobs.Torch(kind="decoder"),
+    "torch's decoder with padding": jobs.Torch(kind="padded decoder", reentrant=False),
+    "the model shifts": jobs.ModelShifts(),
+    "the model shifts, without a count": jobs.OneLength(loss=jobs.loss_of_the_model, sequence=(*ALL, "labels")),
     "pooling": jobs.Classifier(kind="pooled whole"),
 }
 CASES = [(name, backend) for name in JOBS for backend in ("ddp", "fsdp")]
 CASES.remove(("reentrant checkpointing", "ddp"))  # which DDP refuses in any layout
 CASES += [("experts", "zero3"), ("NaN gradient without labels", "zero2"), ("chunked loss", "zero3")]
 USUAL = ["left padding", "packed", "too short to cut", "NaN gradient without labels", "own checkpointing", "longrope"]
+USUAL += ["a mask on some slices", "a memory as long as a slice", "torch's decoder with padding", "the model shifts"]
 
 
 @pytest.mark.parametrize(("name", "backend"), thinned(CASES, [(name, "ddp") for name in USUAL]))
@@ -127,6 +139,25 @@ def test_bf16_is_as_near_as_rounding(ranks, tmp_path, backend):
 def test_a_term_that_some_slices_do_not_count(ranks, tmp_path):
     ranks(4).run(train, jobs.MaskedMean(), tmp_path, task=jobs.TermsTask)
     assert_same_training(jobs.MaskedMean(), tmp_path)
+
+
+def test_a_count_that_reads_the_cache_and_ignores_the_cut(ranks, tmp_path):
+    ranks(4).run(train, jobs.OneLength(), tmp_path, task=jobs.RowsTask)
+    assert_same_training(jobs.OneLength(), tmp_path)
+    assert_same_validation(jobs.OneLength(), tmp_path)
+
+
+@pytest.mark.full
+def test_noise_may_be_kept_in_the_cache(ranks, tmp_path):
+    ranks(4).run(train, Own(), tmp_path, task=jobs.CorruptingTask)
+    assert distance(weights(tmp_path), initial(Own())) > 0.01
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["torch's decoder with padding", "the model shifts"])
+def test_compiled(ranks, tmp_path, name):
+    ranks(2).run(train, JOBS[name], tmp_path, context=2, compile=True, compile_options={"backend": "aot_eager"})
+    assert_same_training(JOBS[name], tmp_path)
 
 
 @pytest.mark.parametrize("micro", thinned([2, 7], [2]))
@@ -184,9 +215,11 @@ def draws():
     slices = Slices(81, world.rank, world.size)
     ones = torch.ones(1, slices.size, 8, device=world.device)
     states = ones[:, None].expand(1, 2, -1, -1)
-    with on_slices(Exchange(slices, dist.group.WORLD), world.device):
+    with on_slices(Exchange(slices, dist.group.WORLD, world.side_group("draws"), world.device)):
         attended = F.scaled_dot_product_attention(states, states, states, dropout_p=0.5)
         drawn = {"dropout": F.dropout(ones)[0, :40], "noise": torch.randn_like(ones)[0, :40], "heads": attended[0]}
+        drawn["tokens"] = torch.rand(slices.size, 8, device=world.device)[:40]
+        drawn["pooled"] = F.dropout(torch.ones(1, 40, device=world.device))
         drawn["example"] = torch.rand(3, device=world.device)
     return {name: value.tolist() for name, value in drawn.items()}
 
@@ -196,6 +229,8 @@ def test_slices_and_heads_have_their_own_noise_and_examples_share_theirs(ranks):
     assert first["dropout"] != second["dropout"]
     assert first["noise"] != second["noise"]
     assert first["heads"][0] != first["heads"][1]
+    assert first["tokens"] != second["tokens"]
+    assert first["pooled"] == second["pooled"]
     assert first["example"] == second["example"]
 
 

@@ -3,11 +3,13 @@
 import pytest
 import test_dpo
 import test_packing
+import torch.nn.functional as F
 from test_dpo import files  # noqa: F401
 from thinning import thinned
 
 import scaletrain as st
 from harness import distance, rows, weights
+from scaletrain.recipes import gpt
 
 CASES = [(family, pack) for family in ("llama", "gpt2", "gemma3_text", "qwen3_moe") for pack in (True, False)]
 
@@ -47,6 +49,17 @@ GPT = {
 
 def test_gpt(ranks, tmp_path):
     assert_as_one_process(ranks, tmp_path, GPT, 4)
+
+
+def test_gpt_has_tensors_as_micro_batches_without_the_axis(ranks, tmp_path):
+    ranks(1).run(train_gpt_by_another_loss, GPT | {"output_dir": tmp_path})
+    assert rows(tmp_path)[-1]["val/loss"] > 0
+
+
+def train_gpt_by_another_loss(config):
+    task = gpt.GPT(**config.pop("task_args"))
+    task.loss = lambda batch, ctx: F.cross_entropy(ctx.models["gpt"](batch[:, :-1]).mT, batch[:, 1:])
+    st.train(config | {"task": None}, task)
 
 
 @pytest.mark.parametrize(("shape", "pack"), thinned([("llama", True), ("llama", False), ("gpt2", True)], []))

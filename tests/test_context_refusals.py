@@ -14,7 +14,10 @@ REFUSED = {
     "recurrent": (Own(kind="gru"), r"net\.layers\.0\.extra \(GRU\): it is a recurrent layer"),
     "convolution that starts at zero": (Own(kind="conv"), r"net\.layers\.0\.extra \(Conv1d\): it is a convolution"),
     "cumulative sum": (Own(kind="cumsum"), r"net\.layers\.0 \(Layer\): its results on a slice"),
-    "MultiheadAttention": (Own(kind="multihead"), r"nn\.MultiheadAttention.* net\.layers\.0\.extra"),
+    "a key of its own": (Own(kind="multihead"), r"add_bias_kv.* net\.layers\.0\.extra"),
+    "causal on some slices": (Own(kind="some causal"), "is causal on some slices only"),
+    "a prefix": (Own(kind="prefix"), r"an attention got \[5, 4, 4, 4\] queries and \[6, 5, 5, 5\] keys"),
+    "positions that start at zero": (Own(kind="zero table"), r"net \(Net\).* counts positions from 0.* steps since"),
     "own positions": (Own(kind="arange"), r"net \(Net\): it computes other positions"),
     "own square mask": (Own(kind="triangle"), "mask from its slice alone"),
     "BatchNorm": (Own(kind="batch_norm"), "uses BatchNorm"),
@@ -23,7 +26,7 @@ REFUSED = {
     "eager": (Family(changes={"attn_implementation": "eager"}), r"self_attn \(LlamaAttention\).* by 'eager'"),
     "mamba": (Family(family="mamba", changes={"state_size": 4}), r"layers\.0\.mixer"),
     "short convolutions": (Family(family="lfm2", changes=CONVOLUTIONS), r"layers\.1\.conv"),
-    "the model shifts": (jobs.OwnLoss(shifted=False), 'add "shift_labels"'),
+    "a loss_function that may shift": (jobs.OtherLossFunction(), 'add "shift_labels"'),
     "the loss shifts": (jobs.ShiftsInLoss(), "on whole sequences, but .* on their slices"),
     "the count shifts": (jobs.ShiftsInCount(), "must count position by position"),
     "ignored labels without a count": (Family(count=None), "since there is no count"),
@@ -35,7 +38,8 @@ REFUSED = {
     "no sequence in a key": (jobs.Classifier(sequence=["input_ids", "class"]), "'class', which is no tensor of"),
     "two lengths": (jobs.TwoLengths(), "keys of different lengths"),
 }
-USUAL = ["convolution that starts at zero", "own positions", "pooling", "eager", "the model shifts", "the loss shifts"]
+USUAL = ["convolution that starts at zero", "own positions", "pooling", "eager", "the loss shifts"]
+USUAL += ["causal on some slices"]
 CASES = [(name, "ddp") for name in REFUSED] + [(name, backend) for name in USUAL for backend in ("fsdp", "zero3")]
 
 

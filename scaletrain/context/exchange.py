@@ -4,7 +4,7 @@ Attention follows DeepSpeed's Ulysses: the ranks trade their positions of all he
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -24,17 +24,39 @@ class Exchange:
     """Connects this rank with the others that run the same micro-batch.
 
     Attributes:
+        group: The process group for tensors on `device`.
+        control: One of the same ranks for the host's numbers, whose messages don't wait for the device.
         in_attention: Whether the code that runs now has whole sequences, and some of the heads.
         own_draws: How often this rank has drawn random numbers that the others don't share.
         may_recompute: Whether the backward may repeat a call that the forward has made differently for slices.
+        makes_whole_masks: Whether transformers makes the masks, and so makes the same on every rank.
+        has_whole_loss: Whether a model has computed the loss of the whole sequences, on every rank.
     """
 
     slices: Slices
     group: Any
+    control: Any
+    device: torch.device
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # surrounds each wait for the other ranks
     in_attention: bool = False
     own_draws: int = 0
     may_recompute: bool = False
+    makes_whole_masks: bool = False
+    has_whole_loss: bool = False
+
+    def compare(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's `numbers`."""
+        own = torch.tensor([numbers] * self.slices.ranks, dtype=torch.int64, device="cpu")
+        table = torch.empty_like(own)
+        with self.waiting():
+            dist.all_to_all_single(table, own, group=self.control)
+        rows: list[list[int]] = table.tolist()
+        return rows
+
+    def sum(self, number: Tensor) -> Tensor:
+        """Of every rank's, with gradients."""
+        one_each = [1] * self.slices.ranks
+        return self._trade(number.expand(self.slices.ranks), one_each, one_each).sum()
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         """All slices, joined along `dim`. The gradient of each is the sum of what the ranks find for it."""

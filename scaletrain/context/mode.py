@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from scaletrain.context.attention import require_slice, sliced_attention
 from scaletrain.context.exchange import Attend, Exchange
-from scaletrain.context.noise import DRAWS, DROPOUTS, is_by_position, own_noise
+from scaletrain.context.multihead import sliced_multihead
+from scaletrain.context.noise import DRAWS, DROPOUTS, is_by_example, is_by_position, own_noise
 from scaletrain.errors import UsageError
 from scaletrain.torch_internals import saved_tensor_hooks_active, tree_map_only
 
@@ -21,21 +22,20 @@ PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this modul
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _WATCHED = {F.scaled_dot_product_attention, F.multi_head_attention_forward, *_BACKWARDS, *DROPOUTS, *DRAWS}
 
-_running: list[tuple[Exchange, torch.device]] = []  # not by thread: a GPU's backward recomputes in one of its own
+_running: list[Exchange] = []  # not by thread: a GPU's backward recomputes in one of its own
 
 
 def running_exchange() -> Exchange | None:
     """That of the micro-batch that runs now. None if its sequences are whole."""
     if not _running:
         return None
-    exchange, _ = _running[-1]
-    return exchange
+    return _running[-1]
 
 
 @contextmanager
-def on_slices(exchange: Exchange, device: torch.device) -> Iterator[None]:
+def on_slices(exchange: Exchange) -> Iterator[None]:
     """Surrounds a forward, and its backward too if that may recompute a part of it."""
-    _running.append((exchange, device))
+    _running.append(exchange)
     try:
         with _Sliced():
             yield
@@ -89,7 +89,7 @@ class _Sliced(TorchFunctionMode):
 
 @torch.compiler.disable
 def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    exchange, device = _running[-1]
+    exchange = _running[-1]
     if func in _BACKWARDS:
         if exchange.may_recompute and kwargs.get("inputs") is None:
             return _backward(*args, **kwargs)
@@ -98,12 +98,9 @@ def _redirect(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if func is F.scaled_dot_product_attention:
         return sliced_attention(exchange, *args, **kwargs)
     if func is F.multi_head_attention_forward:
-        raise UsageError(
-            "parallel.context can't split nn.MultiheadAttention, which attends out of its reach. Build the attention "
-            "from linear layers and F.scaled_dot_product_attention."
-        )
+        return sliced_multihead(exchange, *args, **kwargs)
     if func in DROPOUTS or (func in DRAWS and is_by_position(exchange.slices, args, kwargs)):
-        with own_noise(exchange, device):
+        with own_noise(exchange, shared=func in DROPOUTS and is_by_example(exchange.slices, args[0])):
             return func(*args, **kwargs)
     return func(*args, **kwargs)
 

@@ -32,14 +32,29 @@ def is_by_position(slices: Slices, args: Sequence[Any], kwargs: Mapping[str, Any
             break
         if isinstance(argument, tuple | list):
             shape = argument
-    return any(isinstance(size, int) and size in slices.sizes for size in shape[1:])
+    sizes = [size for size in shape if isinstance(size, int)]
+    if sizes[:1] == [slices.rows]:
+        return any(size in slices.sizes for size in sizes[1:])
+    tokens = [slices.rows * size for size in slices.sizes]  # with the rows end to end
+    return any(size in slices.sizes or size in tokens for size in sizes)
+
+
+def is_by_example(slices: Slices, tensor: Tensor) -> bool:
+    """Whether it is one vector for each example, as after pooling."""
+    return tensor.ndim == 2 and len(tensor) == slices.rows
 
 
 @contextmanager
-def own_noise(exchange: Exchange, device: torch.device) -> Iterator[None]:
-    """It takes one number from the shared stream, whatever is drawn inside. So a recomputation draws the same again."""
-    exchange.own_draws += 1
-    seed = derive(int(torch.randint(2**62, (), device="cpu")), exchange.slices.rank)
+def own_noise(exchange: Exchange, shared: bool = False) -> Iterator[None]:
+    """It takes one number from the shared stream, whatever is drawn inside. So a recomputation draws the same again.
+
+    With `shared`, all ranks draw the same from that number.
+    """
+    device = exchange.device
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    if not shared:
+        exchange.own_draws += 1
+        seed = derive(seed, exchange.slices.rank)
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])

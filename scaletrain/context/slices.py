@@ -21,6 +21,7 @@ class Slices:
     rank: int
     ranks: int
     keys: tuple[str, ...] = ()  # of the micro-batch, those that are cut
+    rows: int = 1
 
     @property
     def sizes(self) -> list[int]:

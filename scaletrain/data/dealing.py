@@ -126,7 +126,7 @@ def sliced(micro: MicroBatch, keys: Sequence[str], mesh: Mesh, set_name: str) ->
     length = sequence_length(whole.content, keys, set_name)
     if length < SHORTEST * mesh.context_size:
         return replace(whole, share=1 / mesh.context_size)
-    slices = Slices(length, mesh.context_rank, mesh.context_size, tuple(keys))
+    slices = Slices(length, mesh.context_rank, mesh.context_size, tuple(keys), rows=len(whole.content[keys[0]]))
     content = cut(whole.content, keys, slices.start, slices.size)
     return replace(whole, content=content, share=slices.size / length, slices=slices, uncut=whole.content)
 

@@ -1,13 +1,14 @@
 """Checks the sets that a task returns, and holds out a validation set."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from scaletrain.config.schema import Config
 from scaletrain.data.kinds import is_stream, lacks_a_format
@@ -95,6 +96,8 @@ def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:
     if not isinstance(given, Mapping) or "train" not in given:
         raise UsageError(f'data() should return a dict with a set named "train", but it returned {_described(given)}.')
     sets = {name: _checked(name, data) for name, data in given.items()}
+    if config.parallel.context > 1:
+        sets = {name: _ready_to_cut(data) for name, data in sets.items()}
     if config.validation_split:
         sets |= _split(sets, config.validation_split, seed)
     train = sets["train"]
@@ -105,6 +108,16 @@ def checked_sets(given: Any, config: Config, seed: int) -> dict[str, Data]:
                 f"drop_last leaves no batch: there are {size} examples, and batch_size is {config.batch_size}."
             )
     return sets
+
+
+def _ready_to_cut(data: Data) -> Data:
+    if data.before_cut is None:
+        return data
+    return replace(data, collate=partial(_converted, data.collate or default_collate, data.before_cut))
+
+
+def _converted(collate: Callable[[list[Any]], Any], convert: Callable[[Any], Any], examples: list[Any]) -> Any:
+    return convert(collate(examples))
 
 
 def _described(given: Any) -> str:

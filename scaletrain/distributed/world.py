@@ -77,6 +77,7 @@ class World:
         self._check_size(launched)
         self.mesh = Mesh(self.rank, self.size)
         self.context_group: Any = None  # the process groups along those axes, where the mesh has them
+        self.context_control: Any = None  # for CPU tensors
         self.tensor_group: Any = None
         if cuda:
             self.device = torch.device("cuda", torch.cuda.current_device())
@@ -138,12 +139,13 @@ class World:
         self.mesh = mesh
         if context > 1:
             self.context_group = self._own_group(mesh.context_groups())
+            self.context_control = self._own_group(mesh.context_groups(), backend="gloo")
         if tensor > 1:
             self.tensor_group = self._own_group(mesh.tensor_groups())
 
-    def _own_group(self, lines: list[list[int]]) -> Any:
-        key = ("lines", *map(tuple, lines))
-        own, _ = self.shared(key, partial(dist.new_subgroups_by_enumeration, lines))
+    def _own_group(self, lines: list[list[int]], backend: str | None = None) -> Any:
+        key = ("lines", backend, *map(tuple, lines))
+        own, _ = self.shared(key, partial(dist.new_subgroups_by_enumeration, lines, backend=backend))
         return own
 
     @property

@@ -87,9 +87,8 @@ class Windows:
         return torch.from_numpy(self.text[start : start + self.context + 1].astype(np.int64))
 
 
-def shifted(windows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+def shifted(text: torch.Tensor) -> dict[str, torch.Tensor]:
     """Each byte with its position and the next byte, so that context parallelism can cut the rows anywhere."""
-    text = torch.stack(windows)
     return {"tokens": text[:, :-1], "positions": torch.arange(text.shape[1] - 1)[None], "labels": text[:, 1:]}
 
 
@@ -132,10 +131,8 @@ class GPT(st.Task):
             "train": Windows(text[:cut], self.context, stride=1),
             "val": Windows(text[cut:], self.context, stride=self.context),
         }
-        if type(self) is not GPT:  # a subclass takes the windows as they are
-            return {name: st.Data(windows) for name, windows in sets.items()}
         sequence = ["tokens", "positions", "labels"]
-        return {name: st.Data(windows, collate=shifted, sequence=sequence) for name, windows in sets.items()}
+        return {name: st.Data(windows, sequence=sequence, before_cut=shifted) for name, windows in sets.items()}
 
     def flops(self, batch: Any) -> float:
         _, labels = _inputs_and_labels(batch)
@@ -148,6 +145,7 @@ class GPT(st.Task):
 
 
 def _inputs_and_labels(batch: Any) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """A micro-batch is a tensor of windows, or under context parallelism a slice of what `shifted` gives."""
     if isinstance(batch, torch.Tensor):
         return [batch[:, :-1]], batch[:, 1:]
     return [batch["tokens"], batch["positions"]], batch["labels"]

@@ -124,6 +124,7 @@ class SetEvaluation(Evaluation):
         sizes = []
         sources = []
         with_context = takes_context(count)
+        subject = Subject(fn, count)
 
         def add(micro: MicroBatch, batch: Any, ctx: Context) -> None:
             loss = call_loss(fn, batch, ctx)
@@ -132,12 +133,13 @@ class SetEvaluation(Evaluation):
             records.append(Record.of(loss, ctx))
             sizes.append(micro.weight)
             sources.append(micro.source)
+            counter = self._inputs.probes[data].count_for(subject)
             if with_context:
-                counts.append(call_count(count, micro, ctx))
+                counts.append(call_count(counter, micro, ctx))
             else:
-                counts.append(call_count(count, micro))
+                counts.append(call_count(counter, micro))
 
-        self._visit(data, add, Subject(fn, count))
+        self._visit(data, add, subject)
         numbers = [one for one in counts if not isinstance(one, dict)]
         by_term, plain, examples = self._world.per_loss.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
         if by_term and plain:

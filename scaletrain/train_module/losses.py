@@ -3,7 +3,8 @@
 import inspect
 import math
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ class Cache(UserDict[str, Any]):
             self.data[key] = value.detach()
         else:
             self.data[key] = tree_map_only(torch.Tensor, torch.Tensor.detach, value)
+
+
+class CountOfWhole(partial[Any]):
+    """The count of a loss that every slice computes for the whole sequences. The slices divide it by their lengths."""
+
+
+class UncutCount(partial[Any]):
+    """A `count(batch, ctx)` whose `terms` are the same on a slice as on the whole. The slices divide those."""
+
+    terms: frozenset[str]
 
 
 def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor | Terms:
@@ -69,22 +80,38 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     """How much of the global batch `micro` stands for, as a whole or by term. Give `ctx` if the function takes it."""
     if micro.filler:
         return 0.0
+    if isinstance(function, CountOfWhole):
+        if micro.slices:
+            whole_count = _counted(function.func, micro.unsliced(), None)
+            return _divided(whole_count, by_term(whole_count), micro.share)
+        function = function.func
+    if isinstance(function, UncutCount):
+        if micro.slices:
+            return _divided(_counted(function.func, micro, ctx), function.terms, micro.share)
+        function = function.func
     own = _counted(function, micro, ctx)
     if micro.slices is None or ctx is not None or not own:
         return own
     # A count that ignores the cut, such as the number of examples, would count once for each slice.
-    whole = _by_term(_counted(function, micro.unsliced(), None))
-    parts = _by_term(own)
+    whole = by_term(_counted(function, micro.unsliced(), None))
+    parts = by_term(own)
     uncut = [term for term, count in parts.items() if count and count == whole.get(term)]
     if uncut:  # or else this slice has all that there is to count
-        neighbours = _by_term(_counted(function, micro.other_slice(micro.slices.rank + 1), None))
-        parts |= {term: parts[term] * micro.share for term in uncut if neighbours.get(term) == parts[term]}
-    if isinstance(own, dict):
+        neighbours = by_term(_counted(function, micro.other_slice(micro.slices.rank + 1), None))
+        uncut = [term for term in uncut if neighbours.get(term) == parts[term]]
+    return _divided(own, uncut, micro.share)
+
+
+def _divided(count: float | dict[str, float], terms: Container[str], share: float) -> float | dict[str, float]:
+    """With only a `share` of `terms`."""
+    parts = by_term(count)
+    parts = parts | {term: value * share for term, value in parts.items() if term in terms}
+    if isinstance(count, dict):
         return parts
     return parts[""]
 
 
-def _by_term(count: float | dict[str, float]) -> dict[str, float]:
+def by_term(count: float | dict[str, float]) -> dict[str, float]:
     if isinstance(count, dict):
         return count
     return {"": count}

@@ -128,7 +128,8 @@ class TrainModule:
         if micro.slices is None or running_exchange():
             return nullcontext()
         world = self.world
-        return on_slices(Exchange(micro.slices, world.context_group, world.stopwatch.paused), world.device)
+        groups = world.context_group, world.context_control
+        return on_slices(Exchange(micro.slices, *groups, world.device, world.stopwatch.paused))
 
     def forward_of(self, micro: MicroBatch) -> AbstractContextManager[Any]:
         """Surrounds the user's function on one micro-batch of a step."""

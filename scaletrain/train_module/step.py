@@ -142,7 +142,7 @@ class TrainStep(Step):
         if count_function is None and batch_loss is None and overrides(module.task, "count"):
             count_function = module.task.count
         if batch_loss is None:
-            self._test_on_slices(Subject(fn, count_function))
+            count_function = self._test_on_slices(Subject(fn, count_function))
         else:
             self._test_on_slices(Subject(fn, returns="rows"))
         count = self._services.counting.count(count_function, self._batch, self._passes.context)
@@ -163,9 +163,12 @@ class TrainStep(Step):
         self.seed_for("between")
         return update
 
-    def _test_on_slices(self, subject: Subject) -> None:
-        if self._module.world.mesh.context_size > 1:
-            self._services.probe.check(subject, self._batch.micro_batches, self._passes.context(0), inferring=False)
+    def _test_on_slices(self, subject: Subject) -> CountFunction | None:
+        """Returns the count to use."""
+        if self._module.world.mesh.context_size == 1:
+            return subject.count
+        self._services.probe.check(subject, self._batch.micro_batches, self._passes.context(0), inferring=False)
+        return self._services.probe.count_for(subject)
 
     def _tell_of_needless_cuts(self) -> None:
         if self._batch.whole.groups and not self._services.told_of_needless_cuts:

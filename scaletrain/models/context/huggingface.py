@@ -12,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scaletrain.checkpoint.weights.libraries import is_transformers
@@ -50,7 +51,7 @@ def _hook_model(model: Any, cleanup: ExitStack) -> None:
     if model.can_generate() and not model.config.is_encoder_decoder:
         # On the loss and not on the model, whose hooks peft passes by.
         loss_function = model.loss_function
-        model.loss_function = partial(_without_shifting, loss_function)
+        model.loss_function = partial(_shifting_whole_labels, loss_function)
         cleanup.callback(setattr, model, "loss_function", loss_function)
 
 
@@ -81,17 +82,30 @@ def _generate_from_whole(generate: Callable[..., Any], *args: Any, **kwargs: Any
     return generate(*args, **kwargs)
 
 
-def _without_shifting(loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("shift_labels") is None:
-        _refuse_shifting()
-    return loss_function(*args, **kwargs)
-
-
 @torch.compiler.disable
-def _refuse_shifting() -> None:
-    if running_exchange():
+def _shifting_whole_labels(loss_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A slice's last label is the next slice's first. Every rank gets the loss of the whole sequences."""
+    exchange = running_exchange()
+    if exchange is None or kwargs.get("shift_labels") is not None:
+        return loss_function(*args, **kwargs)
+    _require_usual_loss(loss_function)
+    given = dict(zip(inspect.signature(loss_function).parameters, args, strict=False)) | kwargs
+    labels = given["labels"]
+    if labels.shape[1] != exchange.slices.length:
+        labels = exchange.gather(labels, 1)
+    ignored = given.get("ignore_index", -100)
+    shifted = F.pad(labels[:, 1:], (0, 1), value=ignored)
+    given["shift_labels"] = exchange.slices.own(shifted).contiguous()
+    if given.get("num_items_in_batch") is None:
+        given["num_items_in_batch"] = (shifted != ignored).sum()
+    exchange.has_whole_loss = True
+    return exchange.sum(loss_function(**given))
+
+
+def _require_usual_loss(loss_function: Callable[..., Any]) -> None:
+    if getattr(loss_function, "__name__", None) != "ForCausalLMLoss":
         raise UsageError(
-            "parallel.context: the model shifts `labels` by one position, which would lose a label at the end of each "
+            "parallel.context: the model's own loss_function may shift `labels`, and so lose one at the end of each "
             'slice. In collate, add "shift_labels": F.pad(labels[:, 1:], (0, 1), value=-100). Name it in `sequence`, '
             "give it to the model beside `labels`, and count its labels in count()."
         )
@@ -116,6 +130,9 @@ def _for_whole_sequences(make_mask: Callable[..., Any]) -> Callable[..., Any]:
             return make_mask(**given)
         rows, size, *_ = embeddings.shape
         given["inputs_embeds"] = embeddings.new_empty(rows, exchange.slices.length, 0)  # only its shape is read
+        exchange.makes_whole_masks = True
+        if given.get("encoder_hidden_states") is not None:  # the mask is theirs, whatever its length
+            return make_mask(**given)
         for name in _BY_POSITION:
             value = given.get(name)
             if isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] == size:

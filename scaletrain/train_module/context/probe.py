@@ -25,14 +25,23 @@ from scaletrain.seeds import generators_kept, seed_all
 from scaletrain.task import Context, CountFunction, overrides
 from scaletrain.train_module.batch_loss.outputs import call_outputs
 from scaletrain.train_module.context import refusals
-from scaletrain.train_module.context.samples import check_count, count_of, shortened, unnamed_sequences
+from scaletrain.train_module.context.samples import count_of, miscount, shortened, unnamed_sequences
 from scaletrain.train_module.context.trace import Trace, is_close
-from scaletrain.train_module.losses import Cache, call_loss, name_of, takes_context
+from scaletrain.train_module.losses import (
+    Cache,
+    CountOfWhole,
+    UncutCount,
+    by_term,
+    call_count,
+    call_loss,
+    name_of,
+    takes_context,
+)
 from scaletrain.train_module.module import TrainModule
 
 log = logging.getLogger("scaletrain")
 
-_TESTED_USES = (1, 100)  # a gate that starts at zero hides what is behind it at first
+_TESTED_USES = (1, 3, 10, 100)  # a gate, or a table of positions, that starts at zero shows nothing at first
 _ROUNDING = {"layer": 1e-4, "loss": 2e-5}  # relative, in fp32
 _LOW_PRECISION_ROUNDING = {"layer": 2e-2, "loss": 4e-3}
 
@@ -50,6 +59,7 @@ class _Sample(NamedTuple):
     micro: MicroBatch
     keys: tuple[str, ...]  # those that are cut
     unnamed: list[str]  # others of the same length
+    miscount: str | None = None  # the refusal of a count that doesn't add up
 
 
 @dataclass
@@ -58,10 +68,12 @@ class _Outcome:
 
     losses: dict[str, float] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
+    counted: dict[str, float] = field(default_factory=dict)  # by the count's own terms, if it reads the cache
     rows: dict[Any, torch.Tensor] = field(default_factory=dict)
     weight: float = 0.0  # what it counts for without a count
     failure: str | None = None  # of the function's own code, after its models had run
     drew_noise: bool = False
+    has_whole_loss: bool = False
     difference: tuple[int, str] | None = None  # its order, and the refusal
     pooling: str | None = None
 
@@ -74,6 +86,9 @@ class Probe:
         self._world = module.world
         self._uses: Counter[Any] = Counter()
         self._sample: _Sample
+        self._miscount: str | None = None
+        self._whole_losses: dict[Any, bool] = {}  # by function: whether every slice gets the whole sequences' loss
+        self._uncut_terms: dict[Any, frozenset[str]] = {}  # by count(batch, ctx)
         self._caches = Cache(), Cache()  # of the whole sample and of its slice; a later function may read them
 
     def check(self, subject: Subject, micro_batches: Sequence[MicroBatch], ctx: Context, inferring: bool) -> None:
@@ -85,9 +100,27 @@ class Probe:
                 runner.start_batch()
             if not self._agree_on_sample(subject, micro_batches):
                 return
-            self._test(subject, ctx, inferring)
+            try:
+                self._test(subject, ctx, inferring)
+            except UsageError as error:
+                if self._uses[identity]:
+                    raise UsageError(f"{error} {refusals.FOUND_LATE}") from error
+                raise
             trim_heap()  # its many small copies would stay in the process's memory
         self._uses[identity] += 1
+
+    def count_for(self, subject: Subject) -> CountFunction | None:
+        """The subject's count, as the test has found that slices must use it."""
+        count = subject.count
+        if count is None:
+            return None
+        if not takes_context(count):
+            if self._whole_losses.get(_identity(subject.function)):
+                return CountOfWhole(count)
+            return count
+        uncut = UncutCount(count)
+        uncut.terms = self._uncut_terms.get(_identity(count), frozenset())
+        return uncut
 
     def _agree_on_sample(self, subject: Subject, micro_batches: Sequence[MicroBatch]) -> bool:
         """All ranks test the same one, and so take the same path. False if no rank's micro-batch is long enough."""
@@ -104,6 +137,7 @@ class Probe:
                 raise UsageError(offered)
             if offered:
                 samples.append(offered)
+        self._miscount = next((sample.miscount for sample in samples if sample.miscount), None)
         if samples and not any(self._caches):  # or else the caches belong to the last sample
             self._sample = samples[0]
         return bool(samples)
@@ -112,13 +146,13 @@ class Probe:
         assert micro.slices is not None
         sample = _Sample(shortened(micro), micro.slices.keys, unnamed_sequences(micro))
         if count and not takes_context(count):
-            check_count(count, micro)
-            check_count(count, sliced(sample.micro, sample.keys, self._world.mesh, "test"))
+            short = sliced(sample.micro, sample.keys, self._world.mesh, "test")
+            return sample._replace(miscount=miscount(count, micro) or miscount(count, short))
         return sample
 
     def _test(self, subject: Subject, ctx: Context, inferring: bool) -> None:
         module = self._module
-        whole, keys, _ = self._sample
+        whole, keys, *_ = self._sample
         own = sliced(whole, keys, self._world.mesh, "test")
         blocks = [block for blocks in module.models.blocks.values() for block in blocks]
         rows = len(whole.content[keys[0]])
@@ -140,6 +174,9 @@ class Probe:
         else:
             with module.keeping_gradients():
                 module.backend.runner.infer(forwards, False, "Every rank must run the models alike on one example.")
+        if outcomes[1].drew_noise:  # a later function must not differ by what this one has drawn
+            whole_cache, own_cache = self._caches
+            own_cache.update({key: trace.as_in_whole(whole_cache.get(key), kept) for key, kept in own_cache.items()})
         self._judge(subject, outcomes[0], self._world.all_gather(outcomes[1]))
 
     def _forward_untraced(self, subject: Subject, micro: MicroBatch, ctx: Context) -> None:
@@ -168,6 +205,7 @@ class Probe:
                 with trace.following(exchange):
                     _call(subject, batch, ctx, len(micro.indices), outcome)
                 outcome.drew_noise = bool(exchange and exchange.own_draws)
+                outcome.has_whole_loss = bool(exchange and exchange.has_whole_loss)
         except Exception as error:
             outcome.failure = f"{type(error).__name__}: {error}"
             only_here = bool(earlier) and not earlier[0].failure
@@ -182,6 +220,8 @@ class Probe:
         count_ctx = None
         if subject.count and takes_context(subject.count):
             count_ctx = ctx
+            if outcome.losses:
+                outcome.counted = by_term(call_count(subject.count, micro, ctx))
         outcome.counts = {term: count_of(subject.count, micro, term, count_ctx) for term in outcome.losses}
         if trace.difference:
             outcome.difference = trace.difference.order, refusals.of_difference(trace.difference, name)
@@ -204,7 +244,29 @@ class Probe:
                 whole.failure,
             )
         self._judge_rows(name, whole, parts)
+        self._judge_count(subject, whole, parts)
         self._judge_losses(name, whole, parts)
+
+    def _judge_count(self, subject: Subject, whole: _Outcome, parts: list[_Outcome]) -> None:
+        """A count that reads the cache can't be asked about other slices later, so what it ignores is noted here."""
+        all_alike = len({repr(part.losses) for part in parts}) == 1  # as text, in which NaN equals itself
+        is_whole = all_alike and all(part.has_whole_loss for part in parts)
+        self._whole_losses[_identity(subject.function)] = is_whole
+        if self._miscount and not is_whole:
+            raise UsageError(self._miscount)
+        if not (subject.count and takes_context(subject.count)):
+            return
+
+        identity = _identity(subject.count)
+        uncut = set(self._uncut_terms.get(identity, ()))
+        for term, count in whole.counted.items():
+            if count and all(part.counted.get(term) == count for part in parts):
+                uncut.add(term)
+        self._uncut_terms[identity] = frozenset(uncut)
+        for part in parts:
+            for term in part.counts:
+                if "" in uncut or term in uncut:
+                    part.counts[term] *= part.weight / whole.weight
 
     def _judge_rows(self, name: str, whole: _Outcome, parts: list[_Outcome]) -> None:
         """Every slice must give the whole sequence's, since one rank's stand for the group's."""

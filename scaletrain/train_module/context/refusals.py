@@ -9,6 +9,7 @@ _POSITIONS = (
     "`sequence`, and pass them in, to a transformers model as position_ids."
 )
 _SET_TO_ONE = "Set parallel.context to 1 for this model."
+FOUND_LATE = "This didn't show at the start, so the steps since then may be wrong too."
 
 
 def of_difference(difference: Difference, function: str) -> str:

@@ -10,7 +10,6 @@ import torch
 
 from scaletrain.context.slices import Slices
 from scaletrain.data.dealing import MicroBatch
-from scaletrain.errors import UsageError
 from scaletrain.task import CountFunction
 from scaletrain.train_module.losses import call_count, name_of
 
@@ -41,11 +40,17 @@ def shortened(micro: MicroBatch) -> MicroBatch:
             first_label = content[key][0, second]
             first_label.masked_fill_(first_label == _IGNORED, 0)
     for key in unnamed_sequences(micro):
-        if key == "attention_mask" or not content[key].is_floating_point():
-            for dim in range(1, content[key].ndim):
-                if content[key].shape[dim] == slices.length:
-                    content[key] = content[key].index_select(dim, positions.to(content[key].device))
+        for dim in _dims_of_positions(key, content[key], slices.length):
+            content[key] = content[key].index_select(dim, positions.to(content[key].device))
     return replace(micro.unsliced(), content=content, filler=False)
+
+
+def _dims_of_positions(key: str, tensor: torch.Tensor, length: int) -> list[int]:
+    """Of a key that is not cut. A last dimension of floats is more likely a width, which the model depends on."""
+    dims = [dim for dim in range(1, tensor.ndim) if tensor.shape[dim] == length]
+    if key == "attention_mask" or not tensor.is_floating_point():
+        return dims
+    return [dim for dim in dims if (dim, tensor.ndim) == (1, 3)]
 
 
 def unnamed_sequences(micro: MicroBatch) -> list[str]:
@@ -64,8 +69,8 @@ def count_of(count: CountFunction | None, micro: MicroBatch, term: str, ctx: Any
     return counted
 
 
-def check_count(count: CountFunction, micro: MicroBatch) -> None:
-    """The slices' counts must add up to the whole's."""
+def miscount(count: CountFunction, micro: MicroBatch) -> str | None:
+    """The refusal, unless the slices' counts add up to the whole's."""
     assert micro.slices is not None
     real = replace(micro, filler=False)
     whole = real.unsliced()
@@ -79,8 +84,9 @@ def check_count(count: CountFunction, micro: MicroBatch) -> None:
         expected = count_of(count, whole, term)
         found = [count_of(count, part, term) for part in parts]
         if not math.isclose(sum(found), expected, rel_tol=1e-4):
-            raise UsageError(
+            return (
                 f"parallel.context: {name_of(count)} gives {expected:g} for a micro-batch, but {sum(found):g} for its "
                 "slices together. It must count position by position. If labels are shifted, as in labels[:, 1:], "
                 "shift them in collate instead, and name the result in `sequence`."
             )
+    return None

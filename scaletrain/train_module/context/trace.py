@@ -179,7 +179,11 @@ class Trace:
 
     def _recorded_input(self, place: Any, value: Any) -> Any:
         whole = self._recorded.get((place, self._seen[place]))
-        if whole is None or not isinstance(value, Tensor):
+        return self.as_in_whole(whole, value)
+
+    def as_in_whole(self, whole: Any, value: Any) -> Any:
+        """What `whole` has in the place of `value`, if that is a slice of its shape. Otherwise `value`."""
+        if not (isinstance(whole, Tensor) and isinstance(value, Tensor)):
             return value
         expected, _ = self._slice_of(whole, value)
         if expected is None:
