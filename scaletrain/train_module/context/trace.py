@@ -3,7 +3,7 @@
 In the second, each layer's output is replaced by the first's. So rounding doesn't add up over a deep model.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from scaletrain.torch_internals import tree_leaves
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _PRODUCTS = (F.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_REMEMBERED = 16  # copies, about as many as a block makes
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Trace:
         self._rows = rows
         self._tolerance = tolerance
         self._recorded: dict[Any, Tensor] = {}
+        self._latest: deque[Tensor] = deque(maxlen=_REMEMBERED)
         self._seen: Counter[Any] = Counter()
         self._exchange: Exchange | None = None
         self._explained_draws = 0
@@ -132,11 +134,20 @@ class Trace:
         key = place, self._seen[place]
         self._seen[place] += 1
         if self._exchange is None:
-            self._recorded[key] = value.detach().to("cpu", copy=True)
+            self._recorded[key] = self._copy_of(value)
             return value
         if key not in self._recorded or self.difference or self._exchange.own_draws > self._explained_draws:
             return value
         return self._compare(self._recorded[key], value, replaceable)
+
+    def _copy_of(self, value: Tensor) -> Tensor:
+        """One layer's output is the input of several others. A single copy serves them all."""
+        copy = value.detach().to("cpu", copy=True)
+        for known in reversed(self._latest):
+            if known.dtype == copy.dtype and torch.equal(known, copy):
+                return known
+        self._latest.append(copy)
+        return copy
 
     def _compare(self, whole: Tensor, own: Tensor, replaceable: bool) -> Tensor:
         if whole.shape == own.shape:
