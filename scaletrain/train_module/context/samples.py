@@ -14,6 +14,7 @@ from scaletrain.task import CountFunction
 from scaletrain.train_module.losses import call_count, name_of
 
 _EDGE = 2  # positions from each end of a slice
+_MOST_ROWS = 8  # the test keeps every layer's output for each, logits too
 _IGNORED = -100  # torch's label for none
 
 
@@ -23,6 +24,7 @@ def shortened(micro: MicroBatch) -> MicroBatch:
     Those show what crosses between slices, and they have a prompt or padding where the slices do. One more position
     makes the sample's slices uneven. The second slice starts with a label, which a loss that shifts would lose.
     """
+    micro = _first_rows(micro)
     assert micro.slices is not None
     slices = micro.slices
     kept = {_EDGE}
@@ -59,6 +61,20 @@ def unnamed_sequences(micro: MicroBatch) -> list[str]:
     others = {key: value for key, value in micro.uncut.items() if key not in micro.slices.keys}
     tensors = {key: value for key, value in others.items() if isinstance(value, torch.Tensor)}
     return [key for key, tensor in tensors.items() if micro.slices.length in tensor.shape[1:]]
+
+
+def _first_rows(micro: MicroBatch) -> MicroBatch:
+    """Rows can be left out only where each is plainly one example."""
+    examples = len(micro.indices)
+    by_example = all(
+        isinstance(value, torch.Tensor) and value.shape[:1] == (examples,) for value in micro.uncut.values()
+    )
+    if examples <= _MOST_ROWS or not by_example:
+        return micro
+    content = copy(micro.uncut)
+    for key in content:
+        content[key] = content[key][:_MOST_ROWS]
+    return replace(micro.only(micro.keys[:_MOST_ROWS]), uncut=content)
 
 
 def count_of(count: CountFunction | None, micro: MicroBatch, term: str, ctx: Any = None) -> float:
