@@ -4,10 +4,15 @@ import re
 
 import context_jobs as jobs
 import pytest
+import torch
 from context_jobs import Family, Own, train
 from thinning import thinned
 
 import scaletrain as st
+from scaletrain.data.dealing import MicroBatch, sliced
+from scaletrain.data.order import Position
+from scaletrain.distributed.mesh import Mesh
+from scaletrain.train_module.context.samples import shortened
 
 CONVOLUTIONS = {"num_key_value_heads": 2, "layer_types": ["full_attention", "conv"]}
 REFUSED = {
@@ -70,6 +75,15 @@ def test_a_gate_that_starts_at_zero_is_found_later(ranks, tmp_path):
     settings = {"context": 2, "steps": 101, "micro_batch_size": 7, "optimizer": {"type": "SGD", "lr": 0.01}}
     for message in ranks(2).run(refusal, Own(kind="gated"), tmp_path, **settings):
         assert "can't split net.layers.0 (Layer)" in message
+
+
+@pytest.mark.parametrize(("rows", "other", "kept"), [(20, torch.arange(20), 8), (40, 0, 40), (20, ["text"] * 20, 20)])
+def test_the_sample_leaves_out_rows_only_where_each_is_an_example(rows, other, kept):
+    content = {"tokens": torch.arange(rows).repeat(30, 1).T, "other": other}
+    micro = MicroBatch(0, list(range(20)), Position(0, 0, 0), filler=False, content=content)
+    sample = shortened(sliced(micro, ["tokens"], Mesh(0, 2, context_size=2), "train"))
+    assert sample.content["tokens"][:, 0].tolist() == list(range(kept))
+    assert sample.indices == list(range(min(kept, 20)))
 
 
 def test_fullgraph(ranks, tmp_path):
