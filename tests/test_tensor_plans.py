@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from parallel_jobs import Llama
 from tensor_jobs import PLAN, Stack, train_planned
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel
 
 import scaletrain as st
 from scaletrain.backends.tensor.plan import STYLES, plan_model
@@ -37,6 +38,9 @@ def dora():
     [
         (planned.stack, {"*.upp": "colwise"}, 2, r"'\*\.upp' matches no layer of the model 'net'.*\*\.up"),
         (planned.stack, {"*.up": "columns"}, 2, "net/1.up the style 'columns', which is none of colwise, rowwise"),
+        (planned.stack, {"*.up": ColwiseParallel()}, 2, "a ColwiseParallel. Write the style as text"),
+        (planned.stack, {"model.*.up": "colwise"}, 2, r"Did you mean '\*\.up'"),
+        (llama, {"layers.*.mlp.up_proj": "colwise"}, 2, r"full name. Did you mean '\*\.layers\.\*\.mlp\.up_proj'"),
         (planned.stack, ["*.up"], 2, "tensor_plan of the model 'net' should look like"),
         (planned.stack, PLAN | {"1.up": "rowwise"}, 2, "net/1.up both colwise and rowwise"),
         (planned.stack, {"*.norm": "colwise"}, 2, "net/1.norm, which is a LayerNorm"),
@@ -52,8 +56,8 @@ def test_a_faulty_plan(build, plan, size, message):
         plan_model("net", build(), plan, size)
 
 
-def test_older_names_of_styles():
-    plan = plan_model("net", planned.stack(), {"1.up": "colwise_rep", "1.down": "rowwise_rep"}, 2)
+def test_older_names_of_styles_in_any_letter_case():
+    plan = plan_model("net", planned.stack(), {"1.up": "Colwise_Rep", "1.down": "rowwise_rep"}, 2)
     assert plan == {"1.up": STYLES["colwise_gather_output"], "1.down": STYLES["rowwise_split_input"]}
 
 
@@ -65,6 +69,17 @@ class Softmax(planned.Block):
 class Norm(planned.Block):
     def between(self, hidden):
         return F.rms_norm(hidden, hidden.shape[-1:])
+
+
+class InTraining(planned.Block):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.1)
+
+    def between(self, hidden):
+        if self.training:
+            return self.dropout(hidden.softmax(-1))
+        return hidden
 
 
 class Fused(planned.Block):
@@ -109,6 +124,7 @@ CHANGES = "doesn't fit net/1. Once it is split, the input of net/1.down changes"
 MISFITS = {
     "softmax": (Stack(block=Softmax), {}, CHANGES),
     "norm": (Stack(block=Norm), {"precision": "bf16"}, CHANGES),
+    "only-in-training": (Stack(block=InTraining), {}, CHANGES),
     "fused": (Stack(block=Fused), {}, CHANGES),
     "fixed-heads": (Stack(block=FixedHeads), {"compile": True}, CHANGES),
     "fixed-shape": (Stack(block=FixedShape), {}, "Once it is split, it fails after net/1.up (shape"),

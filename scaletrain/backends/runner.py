@@ -86,6 +86,7 @@ class Runner:
                 stack.enter_context(engine.accumulating(micro.last))
             with _gradients_aside(active, micro):
                 loss = self._nested(partial(self._weighted_loss, micro), names)()
+            self._split.check_loss(loss, names, micro.last)
             for name, engine in self._engines.items():
                 if name in names:
                     self._hooks[name].collect(micro.first)

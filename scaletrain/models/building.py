@@ -311,7 +311,7 @@ class Models:
             offload = ActivationOffload(device)
             for block in blocks:
                 offload.apply_to(block)
-        self.split.watch_inputs(module)
+        self.split.watch_inputs(module, compiled=bool(self._compiler))
         if self._compiler:
             self._compiler.fence_off(module, blocks)
 

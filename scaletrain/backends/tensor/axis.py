@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.function import BackwardCFunction
 
 from scaletrain.distributed.world import World
 
@@ -38,6 +39,10 @@ class TensorAxis:
         """All ranks' slices, end to end. With `same_gradient` on every rank, the backward needs no collective."""
         with self._waiting():
             return _Join.apply(values, dim, same_gradient, self)
+
+    def made(self, node: Any) -> bool:
+        """Whether an autograd node is that of `sum` or `join`."""
+        return isinstance(node, BackwardCFunction) and getattr(node, "axis", None) is self
 
     def _waiting(self) -> AbstractContextManager[None]:
         """Waiting for a slower rank is not this one's work. A compiled graph can't leave that out."""

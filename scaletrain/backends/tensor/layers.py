@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.leaks import mark_slice
 from scaletrain.backends.tensor.plan import Style
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
@@ -68,6 +69,8 @@ class SplitLayer:
                 bias = bias[own]
         output = F.linear(input, weight, bias)
         if not self.style.whole:
+            if not torch.compiler.is_compiling():
+                mark_slice(output, self.title)
             return output
         if self.outputs % self._axis.size == 0:
             return self._axis.join(output, -1, self.stands_alone)

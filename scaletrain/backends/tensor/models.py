@@ -1,7 +1,9 @@
 """Applies the plans to a run's models. Their classes, names and attributes stay."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -11,14 +13,26 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.hooks import guarding_hooks
 from scaletrain.backends.tensor.layers import SplitLayer
+from scaletrain.backends.tensor.leaks import check_graph, check_losses_agree, mark_compiled_call
 from scaletrain.backends.tensor.plan import Plan
 from scaletrain.backends.tensor.regions import Forward, Region, find_regions
 from scaletrain.cross_entropy import Sharing, shared_by
 from scaletrain.distributed.world import World
-from scaletrain.torch_internals import parameter_table, tree_leaves
+from scaletrain.torch_internals import gradient_hook_tables, next_node_number, node_number, parameter_table, tree_leaves
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
+
+
+@dataclass
+class _Call:
+    """The autograd nodes that one call of a region has made, by their numbers."""
+
+    title: str
+    start: int
+    end: float = math.inf
+    outputs: Collection[tuple[int, int]] = ()  # each one's node, and its place among that node's outputs
 
 
 class SplitModels:
@@ -45,7 +59,8 @@ class SplitModels:
             self.layers |= {layer.module: layer for layer in layers.values()}
             self._regions[models[name]] = find_regions(name, models[name], blocks[name], layers, self.axis)
         self._in_backward = False  # of a micro-batch, and not one that the task asks for
-        self._outputs = WeakIdKeyDictionary()  # of regions
+        self._calls: list[_Call] = []  # of regions, in this micro-batch
+        self._compared: set[tuple[str, ...]] = set()  # the optimizers whose first update is over
         self._hooks = WeakIdKeyDictionary()  # by tensor, the handle
         cleanup.callback(self._remove_hooks)
 
@@ -53,18 +68,18 @@ class SplitModels:
         """Before the blocks are compiled."""
         for regions in self._regions.values():
             for region in regions:
-                for layer in region.layers:
-                    layer.module.forward = region.forward_of(layer)  # type: ignore[method-assign]
+                region.wrap_layers()
 
     def wrap_regions(self, model: nn.Module, testing: Callable[[], AbstractContextManager[Any]]) -> None:
         """After they are compiled, and before they are checkpointed. `testing` surrounds each region's test."""
         for region in self._regions.get(model, ()):
             region.module.forward = region.around(region.module.forward, testing)
 
-    def watch_inputs(self, model: nn.Module) -> None:
+    def watch_inputs(self, model: nn.Module, compiled: bool) -> None:
         """After they are checkpointed."""
         for region in self._regions.get(model, ()):
-            region.module.forward = self._averaging(region, region.module.forward)
+            has_slices = any(layer.style.gives_slice for layer in region.layers)
+            region.module.forward = self._averaging(region, region.module.forward, compiled and has_slices)
 
     def in_step(self) -> AbstractContextManager[Any]:
         """Surrounds code that a tensor group's ranks run alike. Each takes a share of a chunked loss's tokens there."""
@@ -72,7 +87,19 @@ class SplitModels:
         if self.axis.size > 1:
             stack.enter_context(patch.object(self.axis, "in_step", True))
             stack.enter_context(shared_by(Sharing(self.axis.rank, self.axis.size, self.axis.sum, self._hook)))
+            stack.enter_context(patch.object(self, "_calls", []))
+            stack.enter_context(guarding_hooks(self._region_around))
         return stack
+
+    def check_loss(self, loss: torch.Tensor, names: Sequence[str], last: bool) -> None:
+        """Before a micro-batch's backward: raises if the loss depends on which slices this rank has."""
+        if self.axis.size == 1:
+            return
+        check_graph(loss, self.axis)
+        if tuple(names) not in self._compared:  # later, the metrics log compares them without a wait
+            check_losses_agree(loss, self.axis)
+        if last:
+            self._compared.add(tuple(names))
 
     @contextmanager
     def whole(self) -> Iterator[None]:
@@ -95,40 +122,62 @@ class SplitModels:
             return nullcontext()
         return patch.object(self, "_in_backward", True)
 
-    def _averaging(self, region: Region, forward: Forward) -> Forward:
+    def _averaging(self, region: Region, forward: Forward, hides_slices: bool) -> Forward:
         tables = [parameter_table(module) for module in region.module.modules() if parameter_table(module)]
 
         @wraps(forward, updated=())
         def averaging(*args: Any, **kwargs: Any) -> Any:
             if not (torch.is_grad_enabled() and region.runs_split):
                 return forward(*args, **kwargs)
-            self._watch(region, tables, (args, kwargs))
+            call = self._start_call(region, tables, (args, kwargs))
             output = forward(*args, **kwargs)
-            self._note_outputs(output)
+            self._end_call(call, output, hides_slices)
             return output
 
         return averaging
 
     @torch.compiler.disable
-    def _watch(self, region: Region, tables: Sequence[Mapping[str, Any]], inputs: Any) -> None:
-        """A micro-batch's backward needs no mean between two regions, nor for parameters, which engines average."""
+    def _start_call(self, region: Region, tables: Sequence[Mapping[str, Any]], inputs: Any) -> _Call:
+        """A micro-batch's backward needs no mean for parameters, which engines average."""
         for tensor in _differentiable(inputs):
-            self._hook(tensor, always=tensor not in self._outputs)
+            self._hook(tensor, always=True)
         slices = {id(tensor) for layer in region.layers for tensor in layer.slices}
         for table in tables:
             for parameter in table.values():
                 if type(parameter) is nn.Parameter and id(parameter) not in slices and parameter.requires_grad:
                     self._hook(parameter, always=False)
+        call = _Call(region.title, next_node_number())
+        if self.axis.in_step:
+            self._calls.append(call)
+        return call
 
     @torch.compiler.disable
-    def _note_outputs(self, output: Any) -> None:
-        for tensor in _differentiable(output):
-            self._outputs[tensor] = None
+    def _end_call(self, call: _Call, output: Any, hides_slices: bool) -> None:
+        outputs = [tensor for tensor in _differentiable(output) if tensor.grad_fn]
+        call.end = next_node_number()
+        call.outputs = {(node_number(tensor.grad_fn), tensor.output_nr) for tensor in outputs}
+        if hides_slices:
+            mark_compiled_call(outputs, call.start, call.title)
+
+    def _region_around(self, tensor: torch.Tensor) -> str | None:
+        """The title of the region that has made `tensor`, unless it has returned it."""
+        if tensor.grad_fn is None:
+            return None
+        number = node_number(tensor.grad_fn)
+        for call in self._calls:
+            if call.start <= number < call.end and (number, tensor.output_nr) not in call.outputs:
+                return call.title
+        return None
 
     def _hook(self, tensor: torch.Tensor, always: bool) -> None:
         """Average the tensor's gradient: `always`, or only in a backward that the task asks for."""
-        if tensor not in self._hooks:
-            self._hooks[tensor] = tensor.register_hook(partial(self._average, always))
+        if tensor in self._hooks:
+            return
+        self._hooks[tensor] = tensor.register_hook(partial(self._average, always))
+        table = gradient_hook_tables(tensor)[0]
+        if always and table:  # the task's earlier hooks must get the mean too, so they go to the back
+            for number in list(table)[:-1]:
+                table[number] = table.pop(number)
 
     def _average(self, always: bool, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None or (self._in_backward and not always):

@@ -1,5 +1,7 @@
 """Gives the dropout between a column-wise layer and its row-wise partner other random numbers on each rank."""
 
+from collections.abc import Callable
+
 import torch
 
 from scaletrain.backends.tensor.axis import TensorAxis
@@ -36,6 +38,23 @@ class SliceNoise:
     def leave_slice(self) -> None:
         if torch.initial_seed() == self._own_seed:
             self._seed(self._shared_seed)
+
+    @torch.compiler.disable
+    def call(
+        self, dropout: Callable[[torch.Tensor], torch.Tensor], input: torch.Tensor, is_slice: bool
+    ) -> torch.Tensor:
+        """Run `dropout` with the numbers that suit its input, wherever the forward is."""
+        was_on_slice = torch.initial_seed() == self._own_seed
+        self._move(is_slice)
+        output = dropout(input)
+        self._move(was_on_slice)
+        return output
+
+    def _move(self, onto_slice: bool) -> None:
+        if onto_slice:
+            self.enter_slice()
+        else:
+            self.leave_slice()
 
     def _seed(self, seed: int) -> None:
         for generator in self._generators:

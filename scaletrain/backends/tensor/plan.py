@@ -130,22 +130,40 @@ def _own_styles(model: nn.Module) -> dict[str, str]:
 
 
 def _given_styles(name: str, model: nn.Module, given: Any) -> dict[str, str]:
-    if not isinstance(given, Mapping) or not all(isinstance(word, str) for word in (*given, *given.values())):
+    if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
         raise UsageError(
-            f'tensor_plan of the model {name!r} should look like {{"blocks.*.up": "colwise"}}, with text for patterns '
-            f"and styles, but is {describe(given)}."
+            f'tensor_plan of the model {name!r} should look like {{"blocks.*.up": "colwise"}}, but is '
+            f"{describe(given)}."
         )
     paths = [path for path, _ in model.named_modules() if path]
     styles: dict[str, str] = {}
-    for pattern, style in given.items():
+    for pattern, word in given.items():
+        if not isinstance(word, str):
+            raise UsageError(
+                f"tensor_plan gives {pattern!r} a {type(word).__name__}. Write the style as text, such as 'colwise' "
+                f"for ColwiseParallel(). Choose from: {', '.join(STYLES)}."
+            )
+        style = word.strip().lower()
         matches = [path for path in paths if fnmatchcase(path, pattern)]
         if not matches:
-            hint = suggest(pattern, dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in paths))
+            hint = _hint_for(pattern, paths)
             raise UsageError(f"tensor_plan: {pattern!r} matches no layer of the model {name!r}. {hint}")
         for path in matches:
             if styles.setdefault(path, style) != style:
                 raise UsageError(f"tensor_plan makes {name}/{path} both {styles[path]} and {style}. Keep one of them.")
     return styles
+
+
+def _hint_for(pattern: str, paths: Collection[str]) -> str:
+    """A plan that is copied from another model's often has a prefix too few or too many."""
+    names = pattern.split(".")
+    for first in range(len(names)):
+        tail = ".".join(names[first:])
+        if any(fnmatchcase(path, tail) for path in paths):
+            return f"Did you mean {tail!r}?"
+        if any(fnmatchcase(path, f"*.{tail}") for path in paths):
+            return f"A pattern must match a layer's full name. Did you mean {'*.' + tail!r}?"
+    return suggest(pattern, dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in paths))
 
 
 def _linear_layers(path: str, module: Any, style: Style) -> Iterator[tuple[str, Any]]:

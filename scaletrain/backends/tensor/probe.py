@@ -1,10 +1,12 @@
 """Tests that a plan fits a region: that whatever lies between its split layers treats each slice by itself."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.hooks import is_an_engines, package_of
 from scaletrain.backends.tensor.layers import SplitLayer
 from scaletrain.errors import ScaletrainError, UsageError, is_out_of_memory
 from scaletrain.seeds import generators_kept
@@ -21,11 +24,14 @@ from scaletrain.torch_internals import scratch_tables, tree_leaves, tree_map
 _TOLERANCE = 2e-3
 _TOLERANCE_IN_16_BITS = 2e-2
 _ROWS = 256  # of a tensor, which are kept to compare
+_TORCHS_ATTRIBUTES = set(vars(nn.Module()))
 _ADVICE = (
     "Between a colwise layer and its rowwise partner, the model must treat each feature or head by itself: no softmax "
     "or norm over all features, and a reshape with -1 for the number of heads. Make a fused layer, such as qkv, "
     "'colwise_gather_output' and its partner 'rowwise_split_input', or leave both out of the tensor_plan."
 )
+
+_Mode = Literal["eval", "train without dropout", "train"]
 
 
 class _Sight(NamedTuple):
@@ -59,36 +65,45 @@ class Probe:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         axis: TensorAxis,
+        random_state: Callable[[], torch.Tensor],
     ) -> None:
         self._title = title
         self._region = region
         self._forward = forward
         self._arguments = (args, kwargs)
         self._axis = axis
+        self._random_state = random_state
+        self._has_drawn = False  # random numbers, in the latest run
         self._rank: int | None = None  # whose run this is, or None for the whole one
         self._calls: list[SplitLayer] = []  # in this run
         self._sights: list[_Sight] = []
-        self._expected: list[_Sight] = []
+        self._expected: dict[_Mode, list[_Sight]] = {}
         self._at_layer: Callable[[SplitLayer], None] = lambda layer: None
 
     def run_whole(self) -> None:
-        self._expected = self._run(None, training=False)
+        self._expected = {"eval": self._run(None, "eval")}
+        sights = self._run(None, "train without dropout")
+        if self._has_drawn:  # slices would get other random numbers
+            return
+        again = self._run(None, "train without dropout")  # differs if the model has a generator of its own
+        if len(again) == len(sights) and all(a.rows.equal(b.rows) for a, b in zip(again, sights, strict=True)):
+            self._expected["train without dropout"] = sights
 
     def compare_slices(self) -> None:
         """Raises unless each rank would see its own slice of what the whole run saw."""
-        for rank in range(self._axis.size):
+        for (mode, all_expected), rank in product(self._expected.items(), range(self._axis.size)):
             try:
-                sights = self._run(rank, training=False)
+                sights = self._run(rank, mode)
             except Exception as error:
                 if isinstance(error, ScaletrainError) or is_out_of_memory(error) or not self._calls:
                     raise
                 raise self._misfit(f"it fails after {self._calls[-1].title} ({error})") from error
-            if [sight.place for sight in sights] != [sight.place for sight in self._expected]:
+            if [sight.place for sight in sights] != [sight.place for sight in all_expected]:
                 raise self._misfit("it runs other layers")
-            for sight, expected in zip(sights, self._expected, strict=True):
+            for sight, expected in zip(sights, all_expected, strict=True):
                 self._compare(sight, expected, rank)
 
-    def draws_on_slices(self, random_state: Callable[[], torch.Tensor]) -> bool:
+    def draws_on_slices(self) -> bool:
         """Whether, in training mode, random numbers are drawn between a colwise layer and the next rowwise one."""
         states: list[torch.Tensor] = []  # since the last rowwise layer
         found = False
@@ -96,13 +111,13 @@ class Probe:
         def look(layer: SplitLayer) -> None:
             nonlocal found
             if layer.style.gives_slice:
-                states.append(random_state())
+                states.append(self._random_state())
             elif layer.style.takes_slice and states:
-                found |= not torch.equal(states[-1], random_state())
+                found |= not torch.equal(states[-1], self._random_state())
                 states.clear()
 
         self._at_layer = look
-        self._run(self._axis.rank, training=True)
+        self._run(self._axis.rank, "train")
         return found
 
     def in_place_of(self, layer: SplitLayer, input: torch.Tensor) -> torch.Tensor:
@@ -121,7 +136,7 @@ class Probe:
             return output.chunk(self._axis.size, -1)[self._rank].contiguous()
         return output
 
-    def _run(self, rank: int | None, training: bool) -> list[_Sight]:
+    def _run(self, rank: int | None, mode: _Mode) -> list[_Sight]:
         self._rank = rank
         self._calls = []
         self._sights = []
@@ -130,18 +145,20 @@ class Probe:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(generators_kept(self._axis.device))
             for path, module in self._region.named_modules():  # the run must leave no trace on them
+                training = mode == "train" or (mode != "eval" and not isinstance(module, nn.Dropout))
                 changes = scratch_tables(module, partial(self._hook_in_place_of, f"{self._title}.{path}"))
-                stack.enter_context(patch.dict(vars(module), changes, training=training))
+                stack.enter_context(patch.dict(vars(module), _scratch_containers(module) | changes, training=training))
             args, kwargs = tree_map(_scratch_copy, self._arguments)
+            before = self._random_state()
             self._note("its output", self._forward(*args, **kwargs))
+            self._has_drawn = not torch.equal(before, self._random_state())
         return self._sights
 
     def _hook_in_place_of(self, title: str, hook: Any) -> Any:
         """The task's forward hook must not get made-up values, nor slices later on."""
-        origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if origin.startswith(("torch.distributed.", "scaletrain.backends.")):
+        if is_an_engines(hook):
             return hook
-        if origin.startswith("transformers."):  # it only collects what is asked for
+        if package_of(hook).startswith("transformers."):  # it only collects what is asked for
             return lambda *_: None
         return lambda *arguments: self._note(f"what the forward hook of {title} gets", arguments[-1])
 
@@ -170,6 +187,12 @@ class Probe:
         return UsageError(
             f"parallel.tensor: the plan doesn't fit {self._title}. Once it is split, {finding}. {_ADVICE}"
         )
+
+
+def _scratch_containers(module: nn.Module) -> dict[str, Any]:
+    """A forward may collect values in a list or dict of its module's, for the loss to read."""
+    own = {key: value for key, value in vars(module).items() if key not in _TORCHS_ATTRIBUTES}
+    return {key: copy.copy(value) for key, value in own.items() if isinstance(value, list | dict | deque)}
 
 
 def _scratch_copy(value: Any) -> Any:

@@ -45,7 +45,30 @@ class Region:
             return False
         return self._axis.in_step or any(layer.slices for layer in self.layers)
 
-    def forward_of(self, layer: SplitLayer) -> Forward:
+    def wrap_layers(self) -> None:
+        by_module: dict[Any, SplitLayer] = {layer.module: layer for layer in self.layers}
+        for module, layer in by_module.items():
+            module.forward = self._forward_of(layer)
+        for module in self.module.modules():
+            base = by_module.get(getattr(module, "base_layer", None))
+            for dropout in getattr(module, "lora_dropout", nn.Module()).children():
+                if base and isinstance(dropout, nn.Dropout):
+                    dropout.forward = self._lora_dropout(dropout, base.style.takes_slice)  # type: ignore[method-assign]
+
+    def _lora_dropout(self, dropout: nn.Dropout, on_slice: bool) -> Forward:
+        """peft drops out a layer's input after the base has run, when the generator has already changed sides."""
+        plain = dropout.forward
+
+        def forward(input: torch.Tensor) -> torch.Tensor:
+            if not dropout.training or self._probe or not (on_slice or self._has_dropout_on_slices):
+                return plain(input)
+            if self._running or (_AUTOGRAD.is_bw and not self._ran_whole):
+                return self._noise.call(plain, input, on_slice)
+            return plain(input)
+
+        return forward
+
+    def _forward_of(self, layer: SplitLayer) -> Forward:
         """What replaces the layer's `forward`."""
 
         def forward(input: torch.Tensor) -> torch.Tensor:
@@ -106,13 +129,13 @@ class Region:
 
     @torch.compiler.disable
     def _test(self, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        probe = Probe(self.title, self.module, forward, args, kwargs, self._axis)
+        probe = Probe(self.title, self.module, forward, args, kwargs, self._axis, self._noise.state)
         self._probe = probe
         try:
             probe.run_whole()
             with self._entered():
                 probe.compare_slices()
-                self._has_dropout_on_slices = probe.draws_on_slices(self._noise.state)
+                self._has_dropout_on_slices = probe.draws_on_slices()
         finally:
             self._probe = None
         self._tested = True
