@@ -59,6 +59,8 @@ class _Sum(torch.autograd.Function):
         ctx.axis = axis
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=axis.group)
+        if torch.compiler.is_compiling():  # torch 2.11 drops the gradient of an output that was written in place
+            return total.clone()
         return total
 
     @staticmethod

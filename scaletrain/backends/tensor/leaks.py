@@ -61,7 +61,7 @@ def check_graph(loss: torch.Tensor, axis: TensorAxis) -> None:
                     f"{_KEPT_ASIDE}. A rank has only a slice of it. {_WAY_OUT}"
                 )
             joined = False
-        joined = joined or axis.made(node)
+        joined = joined or axis.made(node) or _COMPILED_CALL in node.metadata
         for child, output_number in node.next_functions:
             if child is None:
                 continue
