@@ -86,7 +86,7 @@ class Runner:
                 stack.enter_context(engine.accumulating(micro.last))
             with _gradients_aside(active, micro):
                 loss = self._nested(partial(self._weighted_loss, micro), names)()
-            self._split.check_loss(loss, names, micro.last)
+            self._split.check_loss(loss)
             for name, engine in self._engines.items():
                 if name in names:
                     self._hooks[name].collect(micro.first)
@@ -99,6 +99,7 @@ class Runner:
                 _zero_gradients_of(leaves, stack)
             self._backward(loss, set(map(id, leaves)), active, micro.last)
         self._finish_pass(names, keep, micro.last)
+        self._split.compare_losses(loss, names, micro.last)
         if micro.last:
             for engine in self._all:
                 engine.check_unwritten()

@@ -91,13 +91,16 @@ class SplitModels:
             stack.enter_context(guarding_hooks(self._region_around))
         return stack
 
-    def check_loss(self, loss: torch.Tensor, names: Sequence[str], last: bool) -> None:
-        """Before a micro-batch's backward: raises if the loss depends on which slices this rank has."""
-        if self.axis.size == 1:
+    def check_loss(self, loss: torch.Tensor) -> None:
+        """Before a micro-batch's backward: raises if the loss uses a slice."""
+        if self.axis.size > 1:
+            check_graph(loss, self.axis)
+
+    def compare_losses(self, loss: torch.Tensor, names: Sequence[str], last: bool) -> None:
+        """After a micro-batch of the optimizers' first update. Later, the metrics log compares them without a wait."""
+        if self.axis.size == 1 or tuple(names) in self._compared:
             return
-        check_graph(loss, self.axis)
-        if tuple(names) not in self._compared:  # later, the metrics log compares them without a wait
-            check_losses_agree(loss, self.axis)
+        check_losses_agree(loss, self.axis)
         if last:
             self._compared.add(tuple(names))
 
