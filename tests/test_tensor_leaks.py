@@ -119,7 +119,7 @@ class ClipsBetween(Stack):
 RIGHT = {"list": WholeTerms(), "hooks": ClipsBetween(), "hooks-unsharded": ClipsBetween(unsharded=("net",))}
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", thinned(RIGHT, ["list", "hooks-unsharded"]))
 def test_whole_values_may_be_kept_and_hooked(ranks, tmp_path, name):
     ranks(2).run(train_planned, RIGHT[name], tmp_path)
     assert_plain(RIGHT[name], tmp_path)

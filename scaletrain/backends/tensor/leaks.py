@@ -27,7 +27,7 @@ class _CompiledCall(NamedTuple):
 
 def mark_slice(output: torch.Tensor, title: str) -> None:
     """Note that the layer `title` has given only a slice."""
-    node = viewed_tensor(output).grad_fn  # an in-place operation would bypass a view's own node
+    node: Any = viewed_tensor(output).grad_fn  # an in-place operation would bypass a view's own node
     if node is not None:
         node.metadata[_SLICE_OF] = title
 
