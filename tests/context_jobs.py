@@ -128,6 +128,15 @@ class ModelShifts(Family):
         return int((batch["labels"][:, 1:] != IGNORED).sum())
 
 
+class Tokenized(ModelShifts, Short):
+    """Its micro-batches are what a tokenizer returns. The first are too short to cut, and some have no labels."""
+
+    def collate(self, examples):
+        from transformers import BatchEncoding
+
+        return BatchEncoding(super().collate(examples))
+
+
 class OtherLossFunction(ModelShifts):
     def modules(self):
         models = super().modules()
@@ -382,6 +391,11 @@ class RowsTask(SequenceTask):
 
     def count(self, batch, ctx):
         return len(batch["labels"])
+
+
+class ShiftingCountTask(SequenceTask):
+    def count(self, batch, ctx):
+        return self.job.count(batch)
 
 
 class CorruptingTask(SequenceTask):

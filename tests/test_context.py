@@ -1,6 +1,8 @@
 """Context parallelism gives one plain process's training."""
 
+from functools import partial
 from itertools import product
+from unittest.mock import patch
 
 import context_jobs as jobs
 import pytest
@@ -111,6 +113,23 @@ def test_models_masks_and_losses(ranks, tmp_path, name, backend):
     assert_same_validation(JOBS[name], tmp_path)
 
 
+COINCIDENCES = {
+    "one group runs whole": jobs.Short(),
+    "and the model shifts": jobs.Tokenized(),
+    "a slice as long as the width": jobs.OneLength(length=2 * jobs.WIDTH),
+    "a mask on some slices": JOBS["a mask on some slices"],
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("name", COINCIDENCES)
+def test_two_groups_whose_lengths_differ(ranks, tmp_path, name, backend):
+    ranks(4).run(train, COINCIDENCES[name], tmp_path, backend, context=2)
+    assert_same_training(COINCIDENCES[name], tmp_path)
+    assert_same_validation(COINCIDENCES[name], tmp_path)
+
+
 SETTINGS = {
     "checkpointing": {"activation_checkpointing": True},
     "offload": {"activation_checkpointing": True, "activation_offload": True},
@@ -153,10 +172,16 @@ def test_noise_may_be_kept_in_the_cache(ranks, tmp_path):
     assert distance(weights(tmp_path), initial(Own())) > 0.01
 
 
+def train_traced(job, folder):
+    """It is the tracing that could pass by the exchanges, so no kernels need be generated."""
+    with patch("torch.compile", partial(torch.compile, backend="aot_eager")):
+        train(job, folder, context=2, compile=True)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["torch's decoder with padding", "the model shifts"])
+@pytest.mark.parametrize("name", ["torch's encoder", "torch's decoder with padding", "the model shifts"])
 def test_compiled(ranks, tmp_path, name):
-    ranks(2).run(train, JOBS[name], tmp_path, context=2, compile=True, compile_options={"backend": "aot_eager"})
+    ranks(2).run(train_traced, JOBS[name], tmp_path)
     assert_same_training(JOBS[name], tmp_path)
 
 

@@ -86,6 +86,12 @@ def test_the_sample_leaves_out_rows_only_where_each_is_an_example(rows, other, k
     assert sample.indices == list(range(min(kept, 20)))
 
 
+@pytest.mark.full
+def test_a_count_of_the_cache_that_shifts(ranks, tmp_path):
+    for message in ranks(4).run(refusal, jobs.ModelShifts(), tmp_path, task=jobs.ShiftingCountTask):
+        assert "must count position by position" in message
+
+
 def test_fullgraph(ranks, tmp_path):
     settings = {"compile": True, "compile_options": {"fullgraph": True}}
     assert all("Remove compile_options.fullgraph" in one for one in ranks(4).run(refusal, Own(), tmp_path, **settings))

@@ -248,20 +248,28 @@ class Probe:
         self._judge_losses(name, whole, parts)
 
     def _judge_count(self, subject: Subject, whole: _Outcome, parts: list[_Outcome]) -> None:
-        """A count that reads the cache can't be asked about other slices later, so what it ignores is noted here."""
+        """The slices' counts must add up to the whole's, or else `count_for` must be able to make them."""
         all_alike = len({repr(part.losses) for part in parts}) == 1  # as text, in which NaN equals itself
         is_whole = all_alike and all(part.has_whole_loss for part in parts)
         self._whole_losses[_identity(subject.function)] = is_whole
         if self._miscount and not is_whole:
             raise UsageError(self._miscount)
-        if not (subject.count and takes_context(subject.count)):
-            return
+        if subject.count and takes_context(subject.count):
+            self._note_uncut(subject.count, whole, parts, is_whole)
 
-        identity = _identity(subject.count)
+    def _note_uncut(self, function: CountFunction, whole: _Outcome, parts: list[_Outcome], is_whole: bool) -> None:
+        """A count that reads the cache can't be asked about other slices later.
+
+        If it doesn't add up, that shows in the loss, unless the loss `is_whole` on every slice.
+        """
+        identity = _identity(function)
         uncut = set(self._uncut_terms.get(identity, ()))
         for term, count in whole.counted.items():
             if count and all(part.counted.get(term) == count for part in parts):
                 uncut.add(term)
+            added = sum(part.counted.get(term, 0.0) for part in parts)
+            if is_whole and term not in uncut and not math.isclose(added, count, rel_tol=1e-4):
+                raise UsageError(refusals.of_count(name_of(function), count, added))
         self._uncut_terms[identity] = frozenset(uncut)
         for part in parts:
             for term in part.counts:

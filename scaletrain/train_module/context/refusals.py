@@ -71,6 +71,14 @@ def of_loss(function: str, term: str, whole: float, combined: float, has_count: 
     )
 
 
+def of_count(function: str, whole: float, added: float) -> str:
+    return (
+        f"parallel.context: {function} gives {whole:g} for a micro-batch, but {added:g} for its slices together. "
+        "It must count position by position. If labels are shifted, as in labels[:, 1:], shift them in collate "
+        "instead, and name the result in `sequence`."
+    )
+
+
 def of_failure(function: str, error: Exception, running: list[Layer], sliced: bool, unnamed: list[str]) -> str:
     place = function
     if running:

@@ -11,6 +11,7 @@ import torch
 from scaletrain.context.slices import Slices
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.task import CountFunction
+from scaletrain.train_module.context.refusals import of_count
 from scaletrain.train_module.losses import call_count, name_of
 
 _EDGE = 2  # positions from each end of a slice
@@ -100,9 +101,5 @@ def miscount(count: CountFunction, micro: MicroBatch) -> str | None:
         expected = count_of(count, whole, term)
         found = [count_of(count, part, term) for part in parts]
         if not math.isclose(sum(found), expected, rel_tol=1e-4):
-            return (
-                f"parallel.context: {name_of(count)} gives {expected:g} for a micro-batch, but {sum(found):g} for its "
-                "slices together. It must count position by position. If labels are shifted, as in labels[:, 1:], "
-                "shift them in collate instead, and name the result in `sequence`."
-            )
+            return of_count(name_of(count), expected, sum(found))
     return None
