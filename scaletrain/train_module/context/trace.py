@@ -32,7 +32,9 @@ class Layer:
     in_block: bool
 
     def __str__(self) -> str:
-        return f"{self.path} ({type(self.module).__name__})"
+        # Sharding may have given the module a subclass, whose name the user doesn't know.
+        kinds = [kind for kind in type(self.module).__mro__ if not kind.__module__.startswith("torch.distributed")]
+        return f"{self.path} ({kinds[0].__name__})"
 
 
 @dataclass(frozen=True)
