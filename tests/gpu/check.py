@@ -142,8 +142,9 @@ def fine_tuning(on_gpu):
 
 
 def axes(on_gpu):
-    files = ["layouts", "context", "context_recipes", "context_refusals", "tensor", "tensor_recipes", "tensor_state"]
-    chosen = ["-m", "not full"] if on_gpu else ["-k", "four_ranks and fsdp-2-2"]
+    files = ["layouts", "context", "context_recipes", "context_refusals"]
+    files += ["tensor", "tensor_leaks", "tensor_recipes", "tensor_state"]
+    chosen = ["-k", "not full or compile"] if on_gpu else ["-k", "four_ranks and fsdp-2-2"]
     paths = [f"tests/test_{name}.py" for name in files]
     return pytest(on_gpu, *paths, *chosen, cores_each=5), "On up to four ranks."
 
