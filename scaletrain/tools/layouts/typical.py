@@ -106,5 +106,5 @@ def _usage(shape: Shape, mixed: bool, half_weights: bool, recompute: bool) -> Us
         inputs = shape.layers * stream * width
     gradients = Moment(whole=2 * stream * width, sliced=2 * size * _MLP_RATIO * width)
     peak = Moment(inputs + held * whole + gradients.whole, held * sliced + gradients.sliced, held * size * width)
-    summed = shape.layers * 7 * size * width  # after two row-wise layers, and before five column-wise ones
+    summed = shape.layers * 2 * size * width  # after attention and after the MLP
     return Usage([peak], checkpointed=recompute, exchanged=shape.layers * attention, summed=summed)

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
+from torch.utils.module_tracker import ModuleTracker
 
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.tools.metering.usage import Moment
 from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
+
+_AUTOGRAD = ModuleTracker()  # only to ask whether a backward is running
 
 
 class Meter(TorchDispatchMode):
@@ -26,7 +29,7 @@ class Meter(TorchDispatchMode):
         super().__init__()
         self.moments: list[Moment] = []
         self.flops = 0.0
-        self.summed = 0  # bytes that a tensor group would add up
+        self.summed = 0  # bytes that a tensor group would add up in the forward
         self._offload = offload
         self._weight_shapes = weight_shapes
         self._planned = weakref.WeakSet(weight.untyped_storage() for weight in planned)  # with autocast's copies
@@ -58,7 +61,7 @@ class Meter(TorchDispatchMode):
         outputs = _dense(out)
         if uses_planned and is_product:
             sliced = not sliced
-            if not sliced:
+            if not (sliced or _AUTOGRAD.is_bw):
                 self.summed += outputs[0].nbytes
         elif uses_planned and len(inputs) == 1:
             self._planned.update(tensor.untyped_storage() for tensor in outputs)

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from scaletrain.distributed.mesh import Mesh
 
+# For each row-wise layer: one in the forward and one in the backward, and a block's two share one for its input.
+ALL_REDUCES = 2.5
+
 
 class Moment(NamedTuple):
     """The bytes of the activations that are alive at one time."""
@@ -23,7 +26,7 @@ class Usage:
     examples: float = 1
     checkpointed: bool = False
     exchanged: float = 0  # bytes into and out of attention, in a forward
-    summed: float = 0  # bytes that the planned layers sum over a tensor group, forward and backward
+    summed: float = 0  # bytes that the row-wise layers sum over a tensor group, in a forward
     sliced_attention: bool = True  # or else every rank of a tensor group runs all heads
 
     def on_device(self, mesh: Mesh) -> float:
@@ -42,7 +45,7 @@ class Usage:
         tensor = mesh.tensor_size
         passes = 3 if self.checkpointed else 2
         exchanged = passes * self.exchanged / self._attending(mesh) * (context - 1) / context
-        summed = 2 * self.summed * (tensor - 1) / tensor  # an all-reduce goes twice round the ring
+        summed = 2 * ALL_REDUCES * self.summed * (tensor - 1) / tensor  # an all-reduce goes twice round the ring
         return (exchanged + summed) / context / self.examples
 
     def times(self, factor: float) -> "Usage":
