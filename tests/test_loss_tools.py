@@ -74,7 +74,7 @@ def surveyed(task, folder, **changes):
     config = load_config(config_for(task.job, folder, **changes))
 
     def figures(_):
-        return vars(survey(task, config, torch.float32)) | {"optimizers": None}
+        return vars(survey(task, config, torch.float32)) | {"optimizers": None, "axes": None}  # which can't be pickled
 
     return run_in_subprocesses(figures, 1).result()
 

@@ -13,7 +13,9 @@ import scaletrain as st
 from scaletrain.data.dealing import deal
 from scaletrain.data.feed import IndexedFeed, Loading
 from scaletrain.data.order import GlobalBatch, Group, Position
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.distributed.messages import Message
+from scaletrain.distributed.once import Once
 from toy import train, variant
 
 START = Position(0, 0, 0)
@@ -91,8 +93,8 @@ def test_sources_are_cut_into_whole_rounds_where_the_size_is_left_to_us():
 
 def evaluated(data, size, rank, ranks, budget):
     """The micro-batches of one rank. Nothing fails to load, so it needs no word from the others."""
-    mesh = SimpleNamespace(data_rank=rank, data_size=ranks)
-    world = SimpleNamespace(mesh=mesh, device=torch.device("cpu"), start_sum=Message)
+    world = SimpleNamespace(rank=rank, mesh=Mesh(rank, ranks), device=torch.device("cpu"), start_sum=Message)
+    world.per_group = Once(world, alike=1)
     feed = IndexedFeed("val", data, Loading(world, 0, size, size, 0, 0, 2, budget, 0, False, 0, True))
     return [micro for batch in feed.once(size, None) for micro in batch.micro_batches]
 
