@@ -20,10 +20,27 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed torch, NumPy and `random`, and the generator of `device`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    seed_torch(seed, device)
+
+
+def seed_torch(seed: int, device: torch.device | None) -> None:
+    """Seed torch's generators for the CPU and for `device`."""
     # torch.manual_seed visits every kind of device, which is too slow to do for each example.
-    torch.default_generator.manual_seed(seed)
+    for generator in torch_generators(device):
+        generator.manual_seed(seed)
+
+
+def torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    """The CPU's default generator, and that of `device`."""
+    generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        generators.append(torch.cuda.default_generators[device.index])
+    return generators
+
+
+def draw_seed() -> int:
+    """A seed from the CPU's generator, so that nothing waits for a GPU."""
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 @contextmanager

@@ -5,11 +5,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
 from scaletrain.errors import abridge
 from scaletrain.torch_internals import is_view, tree_leaves, tree_map_only
 
 _MOST_NAMES = 4  # in an event
+_TRACKER = ModuleTracker()  # torch's only public way to ask whether a backward is running
+
+
+def is_in_backward() -> bool:
+    """Whether autograd has called this code, as it does for a recomputation."""
+    return _TRACKER.is_bw
 
 
 def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scaletrain.context.exchange import Exchange
 from scaletrain.context.slices import Slices
-from scaletrain.seeds import derive
+from scaletrain.seeds import derive, draw_seed, seed_torch, torch_generators
 
 DROPOUTS = (F.dropout, F.alpha_dropout)  # they hand a mode `p` and `training` by name
 DRAWS = (
@@ -50,17 +50,13 @@ def own_noise(exchange: Exchange, shared: bool = False) -> Iterator[None]:
 
     With `shared`, all ranks draw the same from that number.
     """
-    device = exchange.device
-    seed = int(torch.randint(2**62, (), device="cpu"))
+    seed = draw_seed()
     if not shared:
         exchange.own_draws += 1
         seed = derive(seed, exchange.slices.rank)
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
+    generators = torch_generators(exchange.device)
     states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
+    seed_torch(seed, exchange.device)
     try:
         yield
     finally:

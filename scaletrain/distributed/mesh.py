@@ -106,6 +106,15 @@ class Mesh:
             )
         return replace(self, context_size=context, tensor_size=tensor)
 
+    def node_misfit(self, node_size: int) -> str | None:
+        """Why the tensor axis doesn't fit nodes of `node_size` ranks, if it doesn't."""
+        if node_size % self.tensor_size == 0:
+            return None
+        return (
+            f"parallel.tensor is {self.tensor_size}, which doesn't divide the {node_size} rank(s) of a node, so layers "
+            "would be split between nodes."
+        )
+
     def hybrid(self, group_size: int | None, node_size: int) -> "Mesh":
         """The same ranks with a copy of the parameters in each group of `group_size`, which by default is a node."""
         copy_size = group_size or self._default_group_size(node_size)

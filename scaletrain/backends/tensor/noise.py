@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from scaletrain.backends.tensor.axis import TensorAxis
-from scaletrain.seeds import derive
+from scaletrain.seeds import derive, draw_seed, seed_torch, torch_generators
 
 
 class SliceNoise:
@@ -16,28 +16,26 @@ class SliceNoise:
 
     def __init__(self, axis: TensorAxis) -> None:
         self._rank = axis.rank
-        self._generators = [torch.default_generator]
-        if axis.device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[axis.device.index])
+        self._device = axis.device
         self._own_seed: int | None = None
         self._shared_seed = 0  # for afterwards
 
     def state(self) -> torch.Tensor:
         """It changes with every draw."""
-        return torch.cat([generator.get_state() for generator in self._generators])
+        return torch.cat([generator.get_state() for generator in torch_generators(self._device)])
 
     @torch.compiler.disable
     def enter_slice(self) -> None:
         if torch.initial_seed() == self._own_seed:
             return
-        self._shared_seed = int(torch.randint(2**62, (), device="cpu"))
+        self._shared_seed = draw_seed()
         self._own_seed = derive(self._shared_seed, "slice", self._rank)
-        self._seed(self._own_seed)
+        seed_torch(self._own_seed, self._device)
 
     @torch.compiler.disable
     def leave_slice(self) -> None:
         if torch.initial_seed() == self._own_seed:
-            self._seed(self._shared_seed)
+            seed_torch(self._shared_seed, self._device)
 
     @torch.compiler.disable
     def call(
@@ -55,7 +53,3 @@ class SliceNoise:
             self.enter_slice()
         else:
             self.leave_slice()
-
-    def _seed(self, seed: int) -> None:
-        for generator in self._generators:
-            generator.manual_seed(seed)

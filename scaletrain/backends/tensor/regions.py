@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.module_tracker import ModuleTracker
 
+from scaletrain.backends.graph import is_in_backward
 from scaletrain.backends.tensor.axis import TensorAxis
 from scaletrain.backends.tensor.layers import SplitLayer
 from scaletrain.backends.tensor.noise import SliceNoise
@@ -18,8 +18,6 @@ from scaletrain.errors import UsageError
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
 
 Forward = Callable[..., Any]
-
-_AUTOGRAD = ModuleTracker()  # only to ask whether a backward is running
 
 
 class Region:
@@ -62,7 +60,7 @@ class Region:
         def forward(input: torch.Tensor) -> torch.Tensor:
             if not dropout.training or self._probe or not (on_slice or self._has_dropout_on_slices):
                 return plain(input)
-            if self._running or (_AUTOGRAD.is_bw and not self._ran_whole):
+            if self._running or (is_in_backward() and not self._ran_whole):
                 return self._noise.call(plain, input, on_slice)
             return plain(input)
 
@@ -78,7 +76,7 @@ class Region:
                 return self._probe.in_place_of(layer, input)
             if self._running:
                 return self._split(layer, input)
-            if _AUTOGRAD.is_bw and not self._ran_whole:  # the model recomputes a part of the region by itself
+            if is_in_backward() and not self._ran_whole:  # the model recomputes a part of the region by itself
                 with self._entered():
                     return self._split(layer, input)
             self._ran_whole = True

@@ -16,7 +16,7 @@ from scaletrain.config.folders import require_password
 from scaletrain.config.loading import given_values, load_config
 from scaletrain.config.sections.parallel import ParallelConfig
 from scaletrain.config.units import parse_duration
-from scaletrain.distributed.mesh import data_ranks
+from scaletrain.distributed.mesh import Mesh
 from scaletrain.errors import ScaletrainError, UsageError, explained
 from scaletrain.launch.slurm import ACCELERATE_SETTINGS, Job, fits_a_directive, log_pattern
 
@@ -87,12 +87,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_axes(parallel: ParallelConfig, ranks: int, per_node: int) -> None:
     """What the job would refuse, after its wait in the queue."""
-    data_ranks(parallel, ranks)
-    if per_node % parallel.tensor:
-        raise UsageError(
-            f"parallel.tensor is {parallel.tensor}, which doesn't divide the {per_node} rank(s) of a node, so layers "
-            "would be split between nodes. Change it, or --gpus-per-node."
-        )
+    mesh = Mesh(0, ranks).divided(parallel.context, parallel.tensor)
+    misfit = mesh.node_misfit(per_node)
+    if misfit:
+        raise UsageError(f"{misfit} Change it, or --gpus-per-node.")
 
 
 def _gpu_count(gpus_per_node: str) -> int:

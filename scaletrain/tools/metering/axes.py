@@ -26,8 +26,9 @@ class Axes:
         tensor = mesh.tensor_size
         if context > 1 and "context" in self.problems:
             return self.problems["context"]
-        if node_size % tensor:
-            return f"parallel.tensor: {tensor} doesn't divide the {node_size} ranks of a node. See --node-size."
+        misfit = mesh.node_misfit(node_size)
+        if misfit:
+            return f"{misfit} See --node-size."
         if tensor > 1 and self.tensor_refusal(tensor):
             return self.tensor_refusal(tensor)
         for heads, sliced in sorted(self.heads):

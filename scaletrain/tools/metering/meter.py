@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
-from torch.utils.module_tracker import ModuleTracker
 
+from scaletrain.backends.graph import is_in_backward
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.tools.metering.usage import Moment
 from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
-
-_AUTOGRAD = ModuleTracker()  # only to ask whether a backward is running
 
 
 class Meter(TorchDispatchMode):
@@ -61,7 +59,7 @@ class Meter(TorchDispatchMode):
         outputs = _dense(out)
         if uses_planned and is_product:
             sliced = not sliced
-            if not (sliced or _AUTOGRAD.is_bw):
+            if not (sliced or is_in_backward()):
                 self.summed += outputs[0].nbytes
         elif uses_planned and len(inputs) == 1:
             self._planned.update(tensor.untyped_storage() for tensor in outputs)
