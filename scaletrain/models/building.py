@@ -1,6 +1,5 @@
 """Builds the task's models, the same on every rank, and readies them for a backend."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +14,6 @@ from scaletrain.backends.parts import Part
 from scaletrain.backends.tensor.models import SplitModels
 from scaletrain.backends.tensor.plan import check_backend, plan_models
 from scaletrain.checkpoint.imported.matching import Matcher
-from scaletrain.checkpoint.weights.loading import Put, put_whole
 from scaletrain.config.loading import by_name
 from scaletrain.config.schema import Config
 from scaletrain.distributed.world import World
@@ -23,24 +21,21 @@ from scaletrain.errors import UsageError, suggest
 from scaletrain.models import checks
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.base.export_files import ExportFiles
-from scaletrain.models.base.origins import Origins, has_lora
-from scaletrain.models.base.quantized import QuantizedWeight, check_quantizing, quantize_blocks
+from scaletrain.models.base.quantized import QuantizedWeight, check_quantizing
 from scaletrain.models.blocks import checkpoint_in_place, find_blocks, named_classes
 from scaletrain.models.compiling import Compiler
+from scaletrain.models.first_values.filling import Filling, is_saved
+from scaletrain.models.first_values.instantiating import build_module
+from scaletrain.models.first_values.meta_device import named_tensors
 from scaletrain.models.forwards import temporary_forwards
 from scaletrain.models.huggingface import adapter_files, known_to_branch, pretrained_files, turn_off_attention_cache
-from scaletrain.models.instantiating import build_module, load_weights
-from scaletrain.models.meta_device import MetaModel, named_tensors
 from scaletrain.models.parts import divide, whole_part
 from scaletrain.models.teachers.adapters import with_moving_tensors
 from scaletrain.models.teachers.following import Teacher
 from scaletrain.models.teachers.pairing import Pairing, check_following, pair
-from scaletrain.pieces import Piece
 from scaletrain.reporting.profiling import phase
 from scaletrain.task import LossFunction, Model, Task, describe
 from scaletrain.torch_internals import parameter_table
-
-log = logging.getLogger("scaletrain")
 
 _LARGE = 16_000_000  # parameters; a smaller frozen model would save too little to pay for its traffic
 
@@ -95,21 +90,15 @@ class Models:
         configured_weights = by_name(config.weights, list(self.specs), "weights", "model")
         # Find a misspelt name before the long builds.
         by_name(config.optimizers, _optimizer_names(self.specs), "optimizers", "trained model or part")
-        saved = [name for name, spec in self.specs.items() if not spec.frozen or spec.follows]
+        saved = [name for name, spec in self.specs.items() if is_saved(spec)]
         by_name(config.resume_mapping.models, saved, "resume_mapping.models", "trained model")
 
         self.modules = ModelsByName()
         self.blocks: dict[str, list[nn.Module]] = {}
         self.parts: list[Part] = []
-        self._meta_models: dict[str, MetaModel] = {}
-        self._weights_to_fill: dict[str, Any] = {}  # by meta-device model, where `fill` gets its weights
-        self._starting_as_copies: set[str] = set()  # the teachers that have no weights of their own
-        self._resuming = resuming
-        self._imported = imported
-        self._to_import: dict[str, Matcher] = {}  # the meta-device models that `fill` gives imported weights
-        self._only_to_compare: set[str] = set()  # the LoRA models whose weights a resume reads for their base
-        self.origins = Origins()
-        self.quantized: dict[str, QuantizedWeight] = {}
+        self._filling = Filling(self.specs, self.modules, resuming, fills, imported)
+        self.origins = self._filling.origins
+        self.quantized = self._filling.quantized
         self._compiler: Compiler | None = None
         self.teachers: list[Teacher] = []
         for name, spec in self.specs.items():
@@ -124,10 +113,7 @@ class Models:
         self.branching = any(_branches(self.specs[name], module) for name, module in self.modules.items())
         self.sizes = {name: _count_parameters(module, self.quantized_in(name)) for name, module in self.modules.items()}
         self.pretrained_files = {name: pretrained_files(module) for name, module in self.trained.items()}
-        self.files = {
-            name: ExportFiles(_files(name, self.specs[name], self._unquantized(name), self._pairings.get(name)), module)
-            for name, module in self.trained.items()
-        }
+        self.files = {name: self._export_files(name) for name in self.trained}
 
         self._tensor_plans = plan_models(self.specs, self.modules, self.quantized, config.parallel.tensor)
         checks.check_parts(self.parts)
@@ -147,92 +133,16 @@ class Models:
         blocks = find_blocks(name, module, block_classes)
         self.blocks[name] = blocks
 
-        is_meta = fills and any(tensor.is_meta for tensor in named_tensors(module).values())
-        if is_meta:
-            self._meta_models[name] = MetaModel(name, module, blocks)
-        if spec.quantize:
-            self._quantize(name, spec.quantize, fills)
-        if self._imported and (not spec.frozen or spec.follows):
-            self._plan_import(self._imported, name, spec, weights, is_meta)
-        else:
-            self._plan_first_weights(name, spec, weights, is_meta)
+        self._filling.add(name, blocks, weights)
         if _has_optimizer(spec):
-            self.parts += divide(name, spec, module, blocks, is_meta)
-
-    def _quantize(self, name: str, kind: str, fills: bool) -> None:
-        for key, weight in quantize_blocks(name, self.modules[name], self.blocks[name], kind).items():
-            self.quantized[f"{name}/{key}"] = weight
-            if fills:
-                self._meta_models[name].quantized[key] = weight.take
-            else:
-                weight.leave_blank()
+            self.parts += divide(name, spec, module, blocks, name in self._filling.meta_models)
 
     def quantized_in(self, name: str) -> list[QuantizedWeight]:
         return [weight for key, weight in self.quantized.items() if key.startswith(f"{name}/")]
 
-    def _plan_first_weights(self, name: str, spec: Model, weights: Any, is_meta: bool) -> None:
-        """Load them, or note them for `fill` if the model is on the meta device."""
-        module = self.modules[name]
-        is_saved = not spec.frozen or bool(spec.follows)
-        if is_saved and has_lora(module):
-            self.origins.follow(name)
-
-        # A checkpoint replaces a trained model's weights, and the file they first came from may be gone.
-        needs_first_weights = not self._resuming or not is_saved
-        if needs_first_weights and spec.follows and weights is None:
-            self._starting_as_copies.add(name)
-            needs_first_weights = spec.init is not None  # for the buffers that the source lacks
-        elif not needs_first_weights and weights is not None and name in self.origins.models:
-            self._only_to_compare.add(name)
-            needs_first_weights = True
-        if needs_first_weights and is_meta:
-            if weights is None and spec.init is None:
-                self._meta_models[name].require_filled()  # raises, since nothing would fill it
-            self._weights_to_fill[name] = weights
-        elif needs_first_weights and weights is not None:
-            self._load(name, weights)
-
-    def _plan_import(self, imported: Matcher, name: str, spec: Model, weights: Any, is_meta: bool) -> None:
-        """The task's own weights are read only where the other trainer has left some out, as it does LoRA's base."""
-        module = self._unquantized(name)
-        if not imported.match(name, module, self.specs, bool(spec.follows), has_lora(module)):
-            self._plan_first_weights(name, spec, None, is_meta)  # a teacher, which then starts as a copy
-            return
-        if imported.matches[name].kept:
-            self._plan_first_weights(name, spec, weights, is_meta)
-        if is_meta:
-            self._to_import[name] = imported
-        else:
-            imported.load(name, module, lambda target, stored: put_whole(target, stored()))
-
-    def _fill_imported(self, name: str, imported: Matcher) -> None:
-        meta_model = self._meta_models[name]
-        for key in imported.load(name, meta_model.meta_copy, meta_model.put_stored):
-            self.origins.tensors.pop(key, None)  # the base's files may not have these values
-
-    def _load(self, name: str, weights: Any) -> None:
-        module: nn.Module = self.modules[name]
-        put: Put = put_whole
-        meta_model = self._meta_models.get(name)
-        if meta_model:
-            module, put = meta_model.meta_copy, meta_model.put
-        try:
-            with self.origins.noting(name, module, put, self.quantized) as put:
-                if meta_model and callable(weights):
-                    meta_model.take_from(weights, put)
-                else:
-                    load_weights(name, module, weights, put)
-        except Exception as error:
-            if name not in self._only_to_compare:
-                raise
-            # The checkpoint may hold everything, or know another place for its base.
-            log.info("The first weights of %s can't be read, so the resume does without them: %s", name, error)
-
-    def _unquantized(self, name: str) -> nn.Module:
-        """The model with every weight as a parameter, which is how checkpoints and exports show it."""
-        if self.specs[name].quantize and name in self._meta_models:
-            return self._meta_models[name].meta_copy
-        return self.modules[name]
+    def _export_files(self, name: str) -> ExportFiles:
+        files = _files(name, self.specs[name], self._filling.unquantized(name), self._pairings.get(name))
+        return ExportFiles(files, self.modules[name])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor's shape, under a description of it, for the ranks to compare."""
@@ -248,7 +158,7 @@ class Models:
             return []
         parts = []
         for name, spec in self.specs.items():
-            is_meta = name in self._meta_models
+            is_meta = name in self._filling.meta_models
             size, _ = self.sizes[name]
             if name in self._pairings:
                 is_worth_it = self.specs[self._pairings[name].source].shard
@@ -287,8 +197,8 @@ class Models:
     def _broadcast_and_move(self, name: str, world: World, moved_by_engines: set[int]) -> None:
         tensors = named_tensors(self.modules[name])
         without_values: set[str] = set()
-        if name in self._meta_models:
-            without_values = self._meta_models[name].keys
+        if name in self._filling.meta_models:
+            without_values = self._filling.meta_models[name].keys
         # A builder may draw from a generator that we don't seed.
         world.broadcast([tensor for key, tensor in tensors.items() if key not in without_values])
 
@@ -317,51 +227,12 @@ class Models:
 
     def fill(self, backend: Backend, world: World, seed: int) -> None:
         """Give the meta-device models and the teachers their values, once the backend has sharded them."""
-        engines = [*backend.engines.values(), *backend.frozen.values()]
-        engine_pieces: dict[str, Piece] = {}
-        for engine in engines:
-            engine_pieces.update(engine.values)
-
-        for weight in self.quantized.values():
-            weight.reserve(world.device)
-        for name, weights in (dict.fromkeys(self._to_import) | self._weights_to_fill).items():
-            meta_model = self._meta_models[name]
-            meta_model.begin(self._local_pieces(name, engine_pieces, world))
-            if weights is not None:
-                self._load(name, weights)
-            if name in self._to_import:
-                self._fill_imported(name, self._to_import[name])
-            if name not in self._only_to_compare:
-                meta_model.finish(self.specs[name].init, seed)
-
-        if self._weights_to_fill or self._to_import:
-            for engine in engines:
-                engine.refresh()
-        self._start_teachers(backend, world)
-        self._meta_models.clear()
-        self._to_import.clear()
-        self._imported = None  # which has the other trainer's files mapped
-
-    def _start_teachers(self, backend: Backend, world: World) -> None:
+        self._filling.fill([*backend.engines.values(), *backend.frozen.values()], world, seed)
         for name, pairing in self._pairings.items():
-            self.teachers.append(Teacher(pairing, self.modules, backend, world))
-            if name not in self._starting_as_copies:
-                continue
-            self.teachers[-1].move(momentum=0.0)
-            self.origins.note_copies(pairing.parameters)
-            if name in self._meta_models:
-                self._meta_models[name].require_filled(besides=[*pairing.parameters, *pairing.buffers])
-
-    def _local_pieces(self, name: str, engine_pieces: Mapping[str, Piece], world: World) -> dict[str, Piece]:
-        """What this rank holds of each of a model's tensors: an engine's piece, or else the whole."""
-        pieces = {}
-        for key, tensor in named_tensors(self.modules[name]).items():
-            full_name = f"{name}/{key}"
-            if full_name in engine_pieces:
-                pieces[full_name] = engine_pieces[full_name]
-            else:
-                pieces[full_name] = Piece.whole(full_name, tensor, world.rank, world.size)
-        return pieces
+            teacher = Teacher(pairing, self.modules, backend, world)
+            self._filling.fill_teacher(name, teacher, pairing)
+            self.teachers.append(teacher)
+        self._filling.release()
 
     def compiled_loss(self, function: LossFunction) -> LossFunction:
         """`function`, compiled if the config asks for that."""

@@ -21,9 +21,9 @@ from scaletrain.errors import ScaletrainError, UsageError
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.models.blocks import checkpoint_in_place
 from scaletrain.models.building import Models
+from scaletrain.models.first_values.meta_device import like, swap_tensors
 from scaletrain.models.forwards import temporary_forwards
 from scaletrain.models.huggingface import turn_off_attention_cache
-from scaletrain.models.meta_device import like, swap_tensors
 from scaletrain.models.parts import whole_part
 from scaletrain.optim.optimizers import plan_optimizers
 from scaletrain.task import Data, Model, Task

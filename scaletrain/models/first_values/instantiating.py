@@ -13,7 +13,7 @@ from scaletrain.checkpoint.weights.loading import Put, load_into
 from scaletrain.config.faults import explain
 from scaletrain.config.schema import WeightsConfig
 from scaletrain.errors import UsageError
-from scaletrain.models.meta_device import meta_parameters
+from scaletrain.models.first_values.meta_device import meta_parameters
 from scaletrain.task import Model, describe
 from scaletrain.torch_internals import is_compiled_wrapper
 
