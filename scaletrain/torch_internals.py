@@ -112,6 +112,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` whose backward an autograd node runs, if it is one's."""
+    return getattr(node, "_forward_cls", None)
+
+
 def saved_tensor_hooks_active() -> bool:
     """True under `checkpoint(..., use_reentrant=False)`, for example."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -367,6 +372,7 @@ _NAMES = {
         "Module._compiled_call_impl",
         "parallel.DistributedDataParallel._register_builtin_comm_hook",
     ),
+    "torch.nn.modules._functions": ("BackwardHookFunction._backward_cls._forward_cls",),
     "torch.utils.cpp_extension": ("_get_build_directory",),
     "torch.utils.data": (
         "_utils.signal_handling._set_SIGCHLD_handler",

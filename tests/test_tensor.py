@@ -279,12 +279,17 @@ def last_masks(folder, **changes):
     return {place: torch.cat(masks[-4:]) for place, masks in MASKS.items()}
 
 
+def assert_masks_differ_on_slices(pair, train_for_masks, folder, whole, sliced):
+    """Nowhere else, and a recomputation draws the same again."""
+    first, second = pair.run(train_for_masks, folder / "kept")
+    assert torch.equal(first[whole], second[whole])
+    assert 0.25 < (first[sliced] != second[sliced]).float().mean() < 0.75
+    pair.run(train_for_masks, folder / "recomputed", activation_checkpointing=True)
+    assert distance(weights(folder / "kept"), weights(folder / "recomputed")) == 0
+
+
 def test_dropout_differs_between_slices_and_nowhere_else(ranks, tmp_path):
-    first, second = ranks(2).run(last_masks, tmp_path / "kept")
-    assert torch.equal(first["outer"], second["outer"])
-    assert 0.25 < (first["inner"] != second["inner"]).float().mean() < 0.75
-    ranks(2).run(last_masks, tmp_path / "recomputed", activation_checkpointing=True)
-    assert distance(weights(tmp_path / "kept"), weights(tmp_path / "recomputed")) == 0
+    assert_masks_differ_on_slices(ranks(2), last_masks, tmp_path, whole="outer", sliced="inner")
 
 
 class Sampling(LlamaTask):

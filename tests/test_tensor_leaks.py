@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from parallel_jobs import Llama, train_llama
 from tensor_jobs import PlannedTask, Stack, train_planned
-from test_tensor import assert_plain
+from test_tensor import assert_masks_differ_on_slices, assert_plain
 from thinning import thinned
-
-from harness import distance, weights
 
 
 class Keeps(planned.Block):
@@ -60,6 +58,46 @@ class ClipsInside(planned.Block):
         return torch.tanh(hidden)
 
 
+class ThroughFunction(torch.autograd.Function):
+    """The identity, with `change` as its backward."""
+
+    @staticmethod
+    def forward(ctx, values, change):
+        ctx.change = change
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.change(gradient.clone()), None
+
+
+def clipped_in_place(gradient):
+    gradient.view(-1).clamp_(-0.01, 0.01)
+    return gradient
+
+
+class StraightThrough(planned.Block):
+    def between(self, hidden):
+        return ThroughFunction.apply(hidden, F.hardtanh)
+
+
+class ClipsWholeValues(planned.Block):
+    def forward(self, x):
+        return super().forward(ThroughFunction.apply(x, clipped_in_place))
+
+
+class NormalisesInAHook(planned.Block):
+    def __init__(self):
+        super().__init__()
+        self.norm.register_full_backward_hook(lambda _, inputs, __: (inputs[0] / inputs[0].norm(),))
+
+
+class ClipsInAPreHook(planned.Block):
+    def __init__(self):
+        super().__init__()
+        self.gate.register_full_backward_pre_hook(lambda _, outputs: (outputs[0].sign(),))
+
+
 SLICE = "the loss uses a value from between net/1.up and its rowwise partner"
 REFUSED = {
     "attribute": (Auxiliary(), {}, SLICE),
@@ -68,10 +106,15 @@ REFUSED = {
     "compiled": (Auxiliary(), {"compile": True}, "a value that the compiled net/1 keeps aside"),
     "detached": (Weighted(), {}, "the ranks of a group must compute one loss"),
     "gradient-hook": (Stack(block=ClipsInside), {}, "changes the gradient of an activation inside net/2"),
+    "function": (Stack(block=StraightThrough), {}, "inside net/2, the backward of ThroughFunction applies `hardtanh`"),
+    "function-in-place": (Stack(block=ClipsWholeValues), {"activation_checkpointing": True}, "applies `clamp`"),
+    "module-hook": (Stack(block=NormalisesInAHook), {}, "a module's backward hook applies `linalg_vector_norm`"),
+    "module-pre-hook": (Stack(block=ClipsInAPreHook), {}, "inside net/2, a module's backward hook applies `sign`"),
 }
+REFUSED_BY_DEFAULT = ["attribute", "from-a-later-step", "detached", "gradient-hook", "function-in-place", "module-hook"]
 
 
-@pytest.mark.parametrize("name", thinned(REFUSED, ["attribute", "from-a-later-step", "detached", "gradient-hook"]))
+@pytest.mark.parametrize("name", thinned(REFUSED, REFUSED_BY_DEFAULT))
 def test_a_slice_that_would_change_the_training_is_refused(ranks, tmp_path, name):
     job, changes, message = REFUSED[name]
     for outcome in ranks(2).attempt(train_planned, job, tmp_path, **changes):
@@ -125,6 +168,45 @@ def test_whole_values_may_be_kept_and_hooked(ranks, tmp_path, name):
     assert_plain(RIGHT[name], tmp_path)
 
 
+class FusedScale(torch.autograd.Function):
+    """As fused kernels do, its backward overwrites what it has saved. It also measures the gradient."""
+
+    @staticmethod
+    def forward(ctx, values, weight):
+        ctx.save_for_backward(values.clone(), weight)
+        return values.tanh() * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        values, weight = ctx.saved_tensors
+        assert gradient.abs().max() < 1e3
+        for_weight = (gradient * values.tanh_()).flatten(0, -2).sum(0)
+        return values.pow_(2).neg_().add_(1).mul_(gradient * weight), for_weight
+
+
+class LinearBackwards(planned.Block):
+    """Only the backward at its output is not linear, and there the gradient is whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate.register_full_backward_hook(lambda _, inputs, __: (-0.5 * inputs[0],))
+
+    def between(self, hidden):
+        return ThroughFunction.apply(hidden, torch.neg)
+
+    def forward(self, x):
+        return ThroughFunction.apply(FusedScale.apply(super().forward(x), self.norm.weight), torch.relu)
+
+
+@pytest.mark.parametrize(
+    "changes", thinned([{}, {"activation_checkpointing": True}], [{"activation_checkpointing": True}]), ids=str
+)
+def test_a_linear_backward_of_the_tasks_own_is_exact(ranks, tmp_path, changes):
+    job = Stack(block=LinearBackwards)
+    ranks(2).run(train_planned, job, tmp_path, **changes)
+    assert_plain(job, tmp_path)
+
+
 class Adapted(Stack):
     """With dropout between the partners too, which moves the generator."""
 
@@ -156,8 +238,4 @@ def lora_masks(folder, **changes):
 
 
 def test_lora_dropout_differs_on_slices_only(ranks, tmp_path):
-    first, second = ranks(2).run(lora_masks, tmp_path / "kept")
-    assert torch.equal(first["up"], second["up"])
-    assert 0.25 < (first["down"] != second["down"]).float().mean() < 0.75
-    ranks(2).run(lora_masks, tmp_path / "recomputed", activation_checkpointing=True)
-    assert distance(weights(tmp_path / "kept"), weights(tmp_path / "recomputed")) == 0
+    assert_masks_differ_on_slices(ranks(2), lora_masks, tmp_path, whole="up", sliced="down")

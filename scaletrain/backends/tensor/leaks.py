@@ -48,8 +48,8 @@ def mark_compiled_call(outputs: list[torch.Tensor], start: int, title: str) -> N
             node.metadata[_COMPILED_CALL] = _CompiledCall(title, end, returned)
 
 
-def check_graph(loss: torch.Tensor, axis: TensorAxis) -> None:
-    """On every path from the loss to a slice, there must be one of the group's collectives."""
+def checked_nodes(loss: torch.Tensor, axis: TensorAxis) -> set[Any]:
+    """The loss's graph. On every path from the loss to a slice, there must be one of the group's collectives."""
     pending: list[tuple[Any, bool]] = [(loss.grad_fn, False)]  # each node, and whether a collective has been passed
     seen = set(pending)
     while pending:
@@ -69,6 +69,7 @@ def check_graph(loss: torch.Tensor, axis: TensorAxis) -> None:
             if (child, joined) not in seen:
                 seen.add((child, joined))
                 pending.append((child, joined))
+    return {node for node, _ in seen}
 
 
 def _check_compiled_edge(node: Any, child: Any, output_number: int) -> None:

@@ -15,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from scaletrain.backends.tensor.axis import TensorAxis
 from scaletrain.backends.tensor.hooks import guarding_hooks
 from scaletrain.backends.tensor.layers import SplitLayer
-from scaletrain.backends.tensor.leaks import check_graph, check_losses_agree, mark_compiled_call
+from scaletrain.backends.tensor.leaks import check_losses_agree, checked_nodes, mark_compiled_call
+from scaletrain.backends.tensor.linearity import require_linear, runs_tasks_code
 from scaletrain.backends.tensor.plan import Plan
 from scaletrain.backends.tensor.regions import Forward, Region, find_regions
 from scaletrain.cross_entropy import Sharing, shared_by
@@ -92,9 +93,13 @@ class SplitModels:
         return stack
 
     def check_loss(self, loss: torch.Tensor) -> None:
-        """Before a micro-batch's backward: raises if the loss uses a slice."""
-        if self.axis.size > 1:
-            check_graph(loss, self.axis)
+        """Before a micro-batch's backward: raises if the loss uses a slice, and watches the task's own backwards."""
+        if self.axis.size == 1:
+            return
+        for node in filter(runs_tasks_code, checked_nodes(loss, self.axis)):
+            title = self._region_of(node, output_number=0)
+            if title:
+                require_linear(node, title)
 
     def compare_losses(self, loss: torch.Tensor, names: Sequence[str], last: bool) -> None:
         """After a micro-batch of the optimizers' first update. Later, the metrics log compares them without a wait."""
@@ -166,9 +171,12 @@ class SplitModels:
         """The title of the region that has made `tensor`, unless it has returned it."""
         if tensor.grad_fn is None:
             return None
-        number = node_number(tensor.grad_fn)
+        return self._region_of(tensor.grad_fn, tensor.output_nr)
+
+    def _region_of(self, node: Any, output_number: int) -> str | None:
+        number = node_number(node)
         for call in self._calls:
-            if call.start <= number < call.end and (number, tensor.output_nr) not in call.outputs:
+            if call.start <= number < call.end and (number, output_number) not in call.outputs:
                 return call.title
         return None
 
