@@ -236,6 +236,9 @@ class Layer(nn.Module):
         elif self.kind in ("cross", "short memory"):
             memory = self.memory.expand(len(x), -1, -1, -1)
             y = F.scaled_dot_product_attention(q, memory, memory)
+        elif self.kind == "wide keys":  # wider than the values, as in latent attention
+            wider = [torch.cat([part, part[..., :2].square()], -1) for part in (q, k)]
+            y = F.scaled_dot_product_attention(*wider, v, is_causal=True)
         elif self.kind == "own":
             y = st.whole_attention(lambda q, k, v: (q @ k.mT).sigmoid().tril() @ v / 8, q, k, v)
         else:

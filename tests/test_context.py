@@ -90,6 +90,7 @@ JOBS = {
     "a bias on some slices": Own(kind="some bias"),
     "an expanded mask": Own(kind="expanded"),
     "a memory as long as a slice": Own(kind="short memory"),
+    "keys wider than values": Own(kind="wide keys"),
     "no heads": Own(kind="flat"),
     "a memory in the batch": jobs.Remembers(),
     "torch's encoder": jobs.Torch(kind="encoder"),
@@ -104,6 +105,7 @@ CASES.remove(("reentrant checkpointing", "ddp"))  # which DDP refuses in any lay
 CASES += [("experts", "zero3"), ("NaN gradient without labels", "zero2"), ("chunked loss", "zero3")]
 USUAL = ["left padding", "packed", "too short to cut", "NaN gradient without labels", "own checkpointing", "longrope"]
 USUAL += ["a mask on some slices", "a memory as long as a slice", "torch's decoder with padding", "the model shifts"]
+USUAL += ["keys wider than values"]
 
 
 @pytest.mark.parametrize(("name", "backend"), thinned(CASES, [(name, "ddp") for name in USUAL]))

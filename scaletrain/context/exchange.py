@@ -74,14 +74,16 @@ class Exchange:
                 f"parallel.context: {ranks} ranks can't share an attention's {heads} heads. Set a size that divides "
                 "the number of heads, or with parallel.tensor, the heads that it leaves each rank."
             )
-        parts = [self._by_rank(_as_autocast_would(states)) for states in (query, key, value)]
-        widths = [part.shape[-1] for part in parts]
-        joined = self._to_whole(torch.cat(parts, dim=-1).flatten(0, 1))  # one message for all three
+        unit = math.gcd(query.shape[-1], key.shape[-1], value.shape[-1])  # where they are equal, only `cat` copies
+        parts = [self._by_rank(_as_autocast_would(states), unit) for states in (query, key, value)]
+        units = [part.shape[3] for part in parts]
+        joined = self._to_whole(torch.cat(parts, dim=3).flatten(0, 1))  # one message for all three
         del parts
 
         whole = []
-        for part, states in zip(joined.split(widths, dim=-1), (query, key, value), strict=True):
-            whole.append(part.unflatten(-1, (-1, states.shape[-1])).permute(1, 2, 0, 3))
+        for part, states in zip(joined.split(units, dim=2), (query, key, value), strict=True):
+            by_head = part.reshape(*part.shape[:2], -1, states.shape[-1])
+            whole.append(by_head.permute(1, 2, 0, 3))
         self.in_attention = True
         try:
             output = attend(*whole)
@@ -91,13 +93,14 @@ class Exchange:
         by_rank = self._to_slices(output.permute(2, 0, 1, 3)).unflatten(0, (ranks, -1))
         return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
 
-    def _by_rank(self, states: Tensor) -> Tensor:
-        """From (rows, heads, positions, width) to (ranks, positions, rows, the features of a rank's heads)."""
+    def _by_rank(self, states: Tensor, unit: int) -> Tensor:
+        """From (rows, heads, positions, width) to (ranks, positions, rows, pieces of a rank's heads, `unit`)."""
         ranks = self.slices.ranks
         copies = ranks // math.gcd(ranks, states.shape[1])
         if copies > 1:  # the query heads of several ranks share a key head
             states = states.repeat_interleave(copies, dim=1)
-        return states.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3)
+        by_rank = states.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4)
+        return by_rank.reshape(*by_rank.shape[:3], -1, unit)
 
     def _to_whole(self, tensor: Tensor) -> Tensor:
         return self._trade(tensor, [self.slices.size] * self.slices.ranks, self.slices.sizes)
