@@ -4,12 +4,13 @@ import json
 import os
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from parallel_jobs import SEQUENCE, Llama, LlamaTask, plain_validation, train_llama
+from parallel_jobs import IGNORED, SEQUENCE, Llama, LlamaTask, plain_validation, train_llama
 from thinning import matrix, thinned
 from torch.utils.data import IterableDataset
 
@@ -140,6 +141,57 @@ def test_a_count_that_ignores_the_cut_counts_once(ranks, tmp_path):
     ranks(4).run(train_llama, job, tmp_path, *CONTEXT)
     assert_weights(job, tmp_path)
     assert rows(tmp_path)[-1]["total/tokens"] == pytest.approx(37)
+
+
+class RarePrompts(Llama):
+    """Only examples 8 to 11 have slices without labels, which this count takes for one token each."""
+
+    def _examples(self, number, seed):
+        texts = torch.randint(self.vocabulary, (23, 17), generator=torch.Generator().manual_seed(seed))
+        examples = [{"input_ids": text[:-1], "labels": text[1:].clone()} for text in texts]
+        for example in examples[8:12]:
+            example["labels"][:12] = IGNORED
+        return examples
+
+    def count(self, batch):
+        return max(1, super().count(batch))
+
+    def loss(self, models, batch, cache):
+        logits = self.logits(models, batch).flatten(0, 1)
+        return F.cross_entropy(logits, batch["labels"].flatten(), reduction="sum") / self.count(batch)
+
+
+@pytest.mark.parametrize("steps", [2, 1], ids=["training", "evaluation"])
+def test_a_count_that_stops_adding_up_is_refused_before_it_is_used(ranks, tmp_path, steps):
+    job = RarePrompts()
+    changes = {"steps": steps, "checkpoint": {"every_steps": 1}, "eval": {"batch_size": 1}}
+    outcomes = ranks(4).attempt(train_llama, job, tmp_path, *CONTEXT, **changes)
+    assert "count() gives another number for a micro-batch than for its slices" in errors_of(outcomes)
+    assert "val/loss" not in rows(tmp_path)[-1]
+    assert_weights(job, tmp_path, steps=1)
+
+
+class WarmsUp(Llama):
+    """At first every slice has the model's own loss of the whole sequences. Then a mean over the slice joins it."""
+
+    def collate(self, examples):
+        batch = super().collate(examples)
+        batch["labels"][:, 0] = IGNORED  # the model's shift drops it
+        return batch
+
+    def updates(self, step):
+        return [(["net"], partial(self.loss, weight=0.1 * step))]
+
+    def loss(self, models, batch, cache, weight=0.0):
+        outputs = models["net"](input_ids=batch["input_ids"], labels=batch["labels"])
+        sizes = outputs.logits.logsumexp(-1).square() * (batch["labels"] != IGNORED)
+        return outputs.loss + weight * sizes.sum() / max(1, self.count(batch))
+
+
+def test_a_model_s_own_loss_may_gain_a_mean_over_the_slice(ranks, tmp_path):
+    job = WarmsUp()
+    ranks(4).run(train_llama, job, tmp_path, *CONTEXT)
+    assert_weights(job, tmp_path)
 
 
 class Shifted:

@@ -9,7 +9,7 @@ from scaletrain.data.batches import LocalBatch
 from scaletrain.distributed.messages import Message
 from scaletrain.distributed.world import World
 from scaletrain.task import Context, CountFunction
-from scaletrain.train_module.losses import call_count, takes_context
+from scaletrain.train_module.losses import call_count, miscounted, miscounts, takes_context
 from scaletrain.train_module.terms import TermCounts, mixed_counts
 
 
@@ -25,6 +25,7 @@ class Count:
         self._message = message
         self._forecast = forecast
         self.terms: TermCounts | None = None
+        self.confirm: Callable[[], None] = lambda: None  # precedes the update on every rank, and may raise
 
     def is_zero(self) -> bool:
         return not any(self.own) and not self.total()
@@ -92,6 +93,9 @@ class Counting:
             return self._summed(own, batch, ahead=math.nan, forecast=math.nan)
         own = [call_count(function, micro) for micro in batch.micro_batches]
         count = self._summed(own, batch, _count_ahead(function, batch), self._forecast(function))
+        if self._world.mesh.context_size > 1:  # the test of slices sees only a few batches
+            wrong = sum(miscounts(function, micro) for micro in batch.micro_batches)
+            count.confirm = partial(_require_none, self._world.per_loss.start_sum([wrong]), function)
         self._counted.append((function, count))
         return count
 
@@ -129,6 +133,11 @@ class Counting:
             if _code(earlier_function) is _code(function):
                 return count.next_total()
         return math.nan
+
+
+def _require_none(miscounted_slices: Message, function: CountFunction) -> None:
+    if miscounted_slices.result()[0]:
+        raise miscounted(function)
 
 
 def _code(function: Any) -> Any:

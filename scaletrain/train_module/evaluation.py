@@ -35,7 +35,7 @@ from scaletrain.train_module.batch_loss.outputs import (
     require_one_layout,
 )
 from scaletrain.train_module.context.probe import Probe, Subject
-from scaletrain.train_module.losses import Cache, call_count, call_loss, takes_context
+from scaletrain.train_module.losses import Cache, call_count, call_loss, miscounted, miscounts, takes_context
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.rows import join_rows, split_rows
 from scaletrain.train_module.state import TrainState
@@ -123,6 +123,7 @@ class SetEvaluation(Evaluation):
         counts = []
         sizes = []
         sources = []
+        wrong = []
         with_context = takes_context(count)
         subject = Subject(fn, count)
 
@@ -138,12 +139,16 @@ class SetEvaluation(Evaluation):
                 counts.append(call_count(counter, micro, ctx))
             else:
                 counts.append(call_count(counter, micro))
+                wrong.append(miscounts(counter, micro))
 
         self._visit(data, add, subject)
         numbers = [one for one in counts if not isinstance(one, dict)]
-        by_term, plain, examples = self._world.per_loss.sum([len(counts) - len(numbers), len(numbers), sum(sizes)])
+        tally = [len(counts) - len(numbers), len(numbers), sum(sizes), sum(wrong)]
+        by_term, plain, examples, wrong_anywhere = self._world.per_loss.sum(tally)
         if by_term and plain:
             raise mixed_counts()
+        if wrong_anywhere:
+            raise miscounted(count)
         weights = numbers
         terms = None
         if by_term:

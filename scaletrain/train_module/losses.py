@@ -28,7 +28,11 @@ class Cache(UserDict[str, Any]):
 
 
 class CountOfWhole(partial[Any]):
-    """The count of a loss that every slice computes for the whole sequences. The slices divide it by their lengths."""
+    """The count of a loss that every slice computes for the whole sequences.
+
+    Where the slices' own counts don't add up to it, they divide it by their lengths. Elsewhere they keep their own,
+    which stay right if the loss gains a part that is a mean over the slice.
+    """
 
 
 class UncutCount(partial[Any]):
@@ -81,7 +85,7 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     if micro.filler:
         return 0.0
     if isinstance(function, CountOfWhole):
-        if micro.slices:
+        if miscounts(function.func, micro):
             whole_count = _counted(function.func, micro.unsliced(), None)
             return _divided(whole_count, by_term(whole_count), micro.share)
         function = function.func
@@ -100,6 +104,26 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
         neighbours = by_term(_counted(function, micro.other_slice(micro.slices.rank + 1), None))
         uncut = [term for term in uncut if neighbours.get(term) == parts[term]]
     return _divided(own, uncut, micro.share)
+
+
+def miscounts(function: Any, micro: MicroBatch) -> bool:
+    """Whether the counts of `micro`'s slices don't add up to the whole's. Every rank of its group finds the same."""
+    if micro.filler or micro.slices is None or isinstance(function, CountOfWhole | UncutCount):
+        return False
+    whole = by_term(_counted(function, micro.unsliced(), None))
+    parts = [by_term(call_count(function, micro.other_slice(rank))) for rank in range(micro.slices.ranks)]
+    for term in set(whole).union(*parts):
+        added = sum(part.get(term, 0.0) for part in parts)
+        if not math.isclose(added, whole.get(term, 0.0), rel_tol=1e-4):
+            return True
+    return False
+
+
+def miscounted(function: Any) -> UsageError:
+    return UsageError(
+        f"parallel.context: {name_of(function)} gives another number for a micro-batch than for its slices together. "
+        "It must count position by position, and give 0 for a slice without labels: no max(1, ...) or clamp."
+    )
 
 
 def _divided(count: float | dict[str, float], terms: Container[str], share: float) -> float | dict[str, float]:

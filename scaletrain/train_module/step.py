@@ -192,6 +192,7 @@ class TrainStep(Step):
             loss = GlobalLoss(means, module.world, module.backend.announce, at_once)
             rates = {updater.name: updater.set_rates(self.index, self._state.total_steps) for updater in updaters}
             self._services.confirm_batch()
+            count.confirm()
             module.wait_for_save()
             self.seed_for("optimizer")  # hooks and optimizers that draw noise must draw the same on every rank
             excess = self._passes.excess(count)
