@@ -51,8 +51,10 @@ try:
     DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 
     tree_leaves = _pytree.tree_leaves
+    tree_leaves_with_path = _pytree.tree_leaves_with_path
     tree_map = _pytree.tree_map
     tree_map_only = _pytree.tree_map_only
+    tree_map_with_path = _pytree.tree_map_with_path
 
     foreach_copy_ = torch._foreach_copy_
     foreach_lerp_ = torch._foreach_lerp_

@@ -17,8 +17,10 @@ from scaletrain.cli import main
 from scaletrain.config.loading import load_config
 from scaletrain.recipes.gpt import GPT
 from scaletrain.tools.metering.axes import Axes
+from scaletrain.tools.metering.stretching import stretched
 from scaletrain.tools.planner import lay_out, plan_here
 from scaletrain.tools.tracing import Survey
+from scaletrain.torch_internals import tree_map
 from toy import Toy
 
 slow = pytest.mark.slow
@@ -183,6 +185,18 @@ def test_a_sequence_length_gives_the_plan_for_data_of_that_length():
         surveyed(LlamaTask(Truncating()), 2, length=200)
     with pytest.raises(st.UsageError, match="these hold none"):
         surveyed(Toy(), 2, length=200)
+
+
+def test_both_texts_of_a_pair_get_the_sequence_length():
+    def lengths(example, keys=None):
+        return tree_map(len, stretched(example, keys, 20))
+
+    long, short = torch.arange(7) % 3, torch.arange(4) % 3
+    assert lengths(((long, long), (short, short))) == ((20, 20), (20, 20))
+    parts = {"good": {"ids": short}, "bad": {"ids": long}, "classes": short}
+    assert lengths(parts) == {"good": {"ids": 20}, "bad": {"ids": 20}, "classes": 4}
+    flat = {"good": short, "bad": long, "classes": short}
+    assert lengths(flat, ["good", "bad"]) == {"good": 20, "bad": 20, "classes": 4}
 
 
 class Convolving(Llama):

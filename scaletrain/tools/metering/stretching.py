@@ -1,14 +1,13 @@
 """Examples of another length, for a plan of sequences that the data doesn't have yet."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from scaletrain.errors import UsageError
-from scaletrain.torch_internals import tree_leaves, tree_map
+from scaletrain.torch_internals import tree_leaves, tree_leaves_with_path, tree_map_with_path
 
 
 def length_of(example: Any, keys: Sequence[str] | None) -> int:
@@ -25,9 +24,23 @@ def length_of(example: Any, keys: Sequence[str] | None) -> int:
 
 
 def stretched(example: Any, keys: Sequence[str] | None, length: int) -> Any:
-    """The example with all that is as long as its sequence repeated, or cut, to `length`."""
-    resize = partial(_resized, length_of(example, keys), length)
-    return tree_map(resize, _plain(example), is_leaf=_is_list_of_numbers)
+    """The example with its sequences repeated, or cut, to `length`.
+
+    Those are all that is as long as the longest, what `keys` name, and what has the same key in another part of the
+    example, such as the shorter text of a preference pair.
+    """
+    longest = length_of(example, keys)
+    example = _plain(example)
+    leaves = tree_leaves_with_path(example, _is_list_of_numbers)
+    places = [path[-1:] for path, leaf in leaves if _rows(leaf) == longest]
+
+    def resize(path: tuple[Any, ...], leaf: Any) -> Any:
+        is_named = bool(path) and getattr(path[-1], "key", None) in (keys or ())
+        if _rows(leaf) and (is_named or path[-1:] in places):
+            return _resized(leaf, length)
+        return leaf
+
+    return tree_map_with_path(resize, example, is_leaf=_is_list_of_numbers)
 
 
 def require_length(micro_batch: Any, length: int) -> None:
@@ -41,10 +54,17 @@ def require_length(micro_batch: Any, length: int) -> None:
         )
 
 
-def _resized(old: int, new: int, leaf: Any) -> Any:
+def _rows(leaf: Any) -> int:
+    """0 for what has no length."""
     is_array = isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim > 0
-    if not (is_array or _is_list_of_numbers(leaf)) or len(leaf) != old:
-        return leaf
+    if is_array or _is_list_of_numbers(leaf):
+        return len(leaf)
+    return 0
+
+
+def _resized(leaf: Any, new: int) -> Any:
+    is_array = not isinstance(leaf, list)
+    old = len(leaf)
     places = np.arange(new) % old
     if _is_tokens(leaf) and np.array_equal(leaf, np.arange(old)):  # positions, which would start another document
         resized = np.arange(new)
