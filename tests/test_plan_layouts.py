@@ -42,6 +42,12 @@ def test_the_simplest_layout_that_fits_is_recommended():
     assert st.plan(**EIGHT_B, ranks=128, sequence_length=2**22)["recommended"] is None  # 64 would, but 32 heads
 
 
+def test_a_bare_size_gets_only_a_layout_that_divides_its_heads():
+    report = st.plan(**EIGHT_B | {"params": 4e8}, ranks=8, sequence_length=8192, batch_size=1)
+    assert "12 heads, 6 of them" in report["note"]
+    assert report["recommended"]["parallel"] == {"context": 4}
+
+
 def test_tensor_parallelism_is_recommended_where_a_gathered_block_is_too_large():
     block = 10**9
     sizes = Sizes(8 * block, 8 * block, block, outside=0, tensor=block, slot_bytes=8, sliced=8 * block)

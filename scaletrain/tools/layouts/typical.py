@@ -37,7 +37,8 @@ class Shape:
 
     @property
     def key_value_heads(self) -> int:
-        return min(self.heads, _KEY_VALUE_HEADS)
+        """Each serves equally many heads of queries."""
+        return max(number for number in range(1, _KEY_VALUE_HEADS + 1) if self.heads % number == 0)
 
     @property
     def key_width(self) -> int:
