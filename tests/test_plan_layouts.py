@@ -232,6 +232,32 @@ def test_heads_that_a_tensor_plan_leaves_whole_are_all_left_to_context():
     assert "16 ranks can't share an attention's 8 heads" in surveyed(LlamaTask(Llama()), 16, **both)["fsdp"]["refused"]
 
 
+def planned_from_file(folder, capsys, words, **changes):
+    """A small GPT's config file, and the settings that the command recommends for it on 4 ranks."""
+    config = {"task": "scaletrain.recipes.gpt:GPT", "task_args": {"layers": 1, "width": 16}, "steps": 1}
+    (file := folder / "gpt.json").write_text(json.dumps(config | {"output_dir": str(folder / "run")} | changes))
+    assert main(["plan", str(file), "--ranks", "4", "--json", *words.split()]) == 0
+    return file, json.loads(capsys.readouterr().out)["recommended"]
+
+
+@slow
+def test_the_settings_to_paste_turn_off_an_axis_that_a_flag_has(tmp_path, capsys):
+    changes = {"batch_size": 4, "backend": "fsdp", "parallel": {"tensor": 2}}
+    file, recommended = planned_from_file(tmp_path, capsys, "--memory 1GB --tensor 1", **changes)
+    assert recommended["backend"] == "ddp"
+    assert load_config([file, recommended], ranks=4).parallel.tensor == 1
+
+
+@slow
+def test_a_batch_size_that_follows_from_the_ranks(tmp_path, capsys):
+    theirs = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2, "zero_optimization": {"stage": 3}}
+    backend = {"deepspeed_config": theirs}
+    _, given = planned_from_file(tmp_path, capsys, "--memory 1GB --context 2", backend=backend)
+    assert (given["parallel"], given["micro_batch_size"]) == ({"context": 2}, 2)  # a batch of 4 in 2 groups
+    _, chosen = planned_from_file(tmp_path, capsys, "--memory 250MB --sequence-length 128000", backend=backend)
+    assert "parallel" in chosen and chosen["batch_size"] == 8
+
+
 class Cumulative(Llama):
     """It mixes positions where only a test of its values can see it."""
 

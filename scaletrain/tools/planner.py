@@ -76,11 +76,16 @@ def plan(
             report["note"] = f"The model is taken to have {Shape.of(total)}. {report.get('note', '')}".strip()
         return report
 
-    given = {"precision": precision, "batch_size": batch_size}
-    given |= {f"parallel.{axis}": size for axis, size in (parallel or {}).items()}
-    loaded = load_config(config, [f"{key}={value}" for key, value in given.items() if value], ranks)
+    loaded = load_config(config, overrides(precision, batch_size, parallel), ranks)
     work = partial(plan_here, loaded, task, ranks, memory, length=sequence_length, node_size=node_size)
     return run_in_subprocesses(lambda _: work(), nproc=1).result()
+
+
+def overrides(precision: str | None, batch_size: int | None, parallel: Mapping[str, int] | None) -> list[str]:
+    """Those arguments of `plan` that take the place of a config's values, as `--set` has them."""
+    given = {"precision": precision, "batch_size": batch_size}
+    given |= {f"parallel.{axis}": size for axis, size in (parallel or {}).items()}
+    return [f"{key}={value}" for key, value in given.items() if value]
 
 
 def _check_sizes(
@@ -219,10 +224,18 @@ def plan_here(
         parallel=parallel,
         node_size=node_size,
         barred=barred,
+        configured_axes=config.parallel.model_fields_set,
     )
+    if not (binding or parallel) and "parallel" in (report.get("recommended") or ()) and _derives_batch_size(config):
+        report["recommended"]["batch_size"] = config.batch_size  # or else the axes would make it smaller
     if limited_by_tokens and report.get("recommended"):
         report["recommended"].pop("micro_batch_size", None)  # it would hold back the shorter examples
     return report
+
+
+def _derives_batch_size(config: Config) -> bool:
+    """Whether it follows from the number of data-parallel ranks, as in another tool's config."""
+    return any(note.startswith("batch_size = ") for note in config._adopted or ())
 
 
 def lay_out(
@@ -238,6 +251,7 @@ def lay_out(
     parallel: ParallelConfig | None = None,
     node_size: int | None = None,
     barred: Collection[frozenset[str]] = (),
+    configured_axes: Collection[str] = (),
 ) -> dict[str, Any]:
     """The plan's report for a traced task.
 
@@ -251,10 +265,11 @@ def lay_out(
         own: The config's backend.
         parallel: The config's layout, or None to leave it to the plan. The figures are then for no axis.
         barred: Sets of axes that the plan must not turn on together.
+        configured_axes: Those that the config names. Its file may have another size than `parallel`.
     """
     configured = own or BackendConfig()
     node_size = node_size or usual_node_size(ranks)
-    search = Search(found, ranks, node_size, batch, mixed, micro, keep_micro, gather_once, configured)
+    search = Search(found, ranks, node_size, batch, mixed, micro, keep_micro, gather_once, configured, configured_axes)
     mesh = Mesh(rank=0, ranks=ranks)
     if parallel:
         mesh = mesh.divided(parallel.context, parallel.tensor)
@@ -275,7 +290,7 @@ def lay_out(
             choice = search.fastest(mesh, USABLE * budget)
         else:
             choice = search.simplest(USABLE * budget, barred)
-        report["recommended"] = choice.settings(mesh) if choice else None
+        report["recommended"] = choice.settings(configured_axes) if choice else None
         notes += search.remarks(choice, mesh, USABLE * budget, fixed=bool(parallel))
     if notes:
         report["note"] = " ".join(notes)

@@ -32,21 +32,20 @@ def run(arguments: argparse.Namespace) -> int:
     at_least(1, **sizes, **axes)
     if not arguments.configs and any(word.startswith(("parallel", "batch_size")) for word in arguments.set):
         raise UsageError("--set changes a config. With --params, use --context, --tensor and --batch-size.")
+
+    from scaletrain.tools.planner import overrides, plan
+
     config = None
-    if arguments.configs:
-        config = load_config(arguments.configs, arguments.set, arguments.ranks)
+    replacing: dict[str, Any] = {
+        "precision": arguments.precision,
+        "batch_size": sizes.pop("batch_size"),
+        "parallel": {axis: size for axis, size in axes.items() if size},
+    }
+    if arguments.configs:  # in one go, since another tool's file gives batch sizes that depend on the layout
+        config = load_config(arguments.configs, [*arguments.set, *overrides(**replacing)], arguments.ranks)
+        replacing = {}
 
-    from scaletrain.tools.planner import plan
-
-    parallel = {axis: size for axis, size in axes.items() if size}
-    report = plan(
-        config,
-        memory=arguments.memory,
-        params=arguments.params,
-        precision=arguments.precision,
-        parallel=parallel,
-        **sizes,
-    )
+    report = plan(config, memory=arguments.memory, params=arguments.params, **replacing, **sizes)
     show(arguments, report, _describe(report))
     return 0
 

@@ -24,9 +24,9 @@ class Choice(NamedTuple):
     mesh: Mesh
     candidate: Candidate
 
-    def settings(self, configured: Mesh) -> dict[str, Any]:
-        """The config keys to paste. They turn off an axis of `configured` that this layout doesn't have."""
-        parallel = dict.fromkeys(parallel_section(configured), 1) | parallel_section(self.mesh)
+    def settings(self, configured: Collection[str]) -> dict[str, Any]:
+        """The config keys to paste. They turn off any `configured` axis that this layout doesn't have."""
+        parallel = dict.fromkeys(sorted(configured), 1) | parallel_section(self.mesh)
         if not parallel:
             return self.candidate.settings
         return self.candidate.settings | {"parallel": parallel}
@@ -45,6 +45,7 @@ class Search:
     keep_micro: bool
     gather_once: bool | None
     own: BackendConfig
+    configured_axes: Collection[str] = ()
 
     def estimate(self, name: str, mesh: Mesh) -> Estimate:
         """For the backend `name`, with those of the config's tuning keys that it understands."""
@@ -113,7 +114,7 @@ class Search:
         if fixed:
             other = self.simplest(budget)
             if other and (choice is None or other.mesh.data_size < shown.data_size):
-                settings = json.dumps(other.settings(shown))
+                settings = json.dumps(other.settings(self.configured_axes))
                 yield f"The plan keeps the given `parallel`. Otherwise it would take {settings}."
                 return
         if self.ranks > 1:
