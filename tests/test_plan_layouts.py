@@ -94,11 +94,33 @@ def test_a_given_layout_is_kept_and_divides_what_it_should():
         ("--sequence-length 1000000000", "2 to 4,194,304 tokens"),
         ("--ranks 12 --node-size 8", "don't fill nodes of 8"),
         ("--set parallel.context=2", "use --context"),
+        ("--set precision=bf16", "--set changes a config"),
+        ("--context 2", "unless --ranks gives"),
+        ("--memory 80", "with its unit, as in 80GB"),
     ],
 )
 def test_impossible_requests_are_refused(capsys, words, message):
     assert main(["plan", "--params", "8e9", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_sizes_may_be_written_as_people_say_them(capsys):
+    def printed(params, length):
+        assert main(["plan", "--params", params, "--sequence-length", length, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert printed("8B", "128k") == st.plan(params=8e9, sequence_length=131_072)
+    assert printed("350m", "128,000") == printed("3.5e8", "1.28e5") == st.plan(params=35e7, sequence_length=128_000)
+    for careless in ("1,5k", "2.5", "1e999", "long"):
+        with pytest.raises(SystemExit):
+            printed("8B", careless)
+        assert f"--sequence-length: '{careless}' is not a" in capsys.readouterr().err
+
+
+def test_a_layout_that_cant_run_is_not_blamed_on_memory(capsys):
+    assert main(["plan", "--params", "8B", "--ranks", "6", "--tensor", "3", "--memory", "80GB"]) == 0
+    printed = capsys.readouterr().out
+    assert "3 doesn't divide the 8 heads" in printed.splitlines()[-1] and "Nothing fits" not in printed
 
 
 def test_the_manuals_plans_are_the_planners(capsys):

@@ -31,6 +31,7 @@ from scaletrain.tools.tracing import Survey, survey
 from scaletrain.trainer.tasks import build_task
 
 USABLE = 0.9  # of the memory; the rest is for the driver, NCCL and fragmentation
+_LEAST_MEMORY = 1000  # bytes; less is a size without its unit
 _LONGEST = 2**22  # tokens, of which the trace really holds a few rows
 
 
@@ -60,6 +61,8 @@ def plan(
     """
     if isinstance(memory, str):
         memory = parse_bytes(memory)
+    if memory is not None and memory < _LEAST_MEMORY:
+        raise UsageError(f"A device has more memory than {memory} bytes. Give the size with its unit, as in 80GB.")
     config_alone = config is not None and params is None
     size_alone = config is None and params is not None and 1 <= params < 1e18
     if ranks < 1 or not (config_alone or size_alone):
@@ -190,7 +193,7 @@ def plan_here(
     parallel = None
     if "parallel" in config.model_fields_set:
         parallel = config.parallel
-        Mesh(rank=0, ranks=ranks).divided(parallel.context, parallel.tensor)  # before the long trace
+        _mesh_of(ranks, parallel)  # before the long trace
     seed_all(config.seed)
     with config._origins.located():
         found = survey(build_task(config, task), config, DTYPES[config.precision.replace("auto", "bf16")], length)
@@ -270,9 +273,7 @@ def lay_out(
     configured = own or BackendConfig()
     node_size = node_size or usual_node_size(ranks)
     search = Search(found, ranks, node_size, batch, mixed, micro, keep_micro, gather_once, configured, configured_axes)
-    mesh = Mesh(rank=0, ranks=ranks)
-    if parallel:
-        mesh = mesh.divided(parallel.context, parallel.tensor)
+    mesh = _mesh_of(ranks, parallel or ParallelConfig())
 
     report: dict[str, Any] = {}
     for name in BACKENDS:
@@ -295,6 +296,15 @@ def lay_out(
     if notes:
         report["note"] = " ".join(notes)
     return report
+
+
+def _mesh_of(ranks: int, parallel: ParallelConfig) -> Mesh:
+    try:
+        return Mesh(rank=0, ranks=ranks).divided(parallel.context, parallel.tensor)
+    except UsageError as error:
+        if ranks > 1:
+            raise
+        raise UsageError(f"{error} A plan is for one rank unless --ranks gives their number.") from None
 
 
 def _entry(estimate: Estimate, micro: int, budget: float | None) -> dict[str, Any]:

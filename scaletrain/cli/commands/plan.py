@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import re
 import textwrap
 from typing import Any
 
 from scaletrain.cli.common import add_config, at_least, show
 from scaletrain.config.loading import load_config
+from scaletrain.config.units import NUMBER
 from scaletrain.errors import UsageError
 
 _WIDTH = 120
@@ -16,9 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser, optional=True)
     parser.add_argument("--ranks", type=int, default=1, metavar="N")
     parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GB")
-    parser.add_argument("--params", type=float, metavar="N", help="in place of a config: a model's size, under AdamW")
+    parser.add_argument(
+        "--params", type=_parameters, metavar="N", help="in place of a config: a model's size, under AdamW"
+    )
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], type=str.lower)
-    parser.add_argument("--sequence-length", type=int, metavar="N", help="plan for examples of N tokens")
+    parser.add_argument("--sequence-length", type=_tokens, metavar="N", help="tokens in an example: 8192 or 128k")
     parser.add_argument("--batch-size", type=int, metavar="N", help="examples in a step, in place of the config's")
     parser.add_argument("--context", type=int, metavar="N", help="plan with this size of parallel.context")
     parser.add_argument("--tensor", type=int, metavar="N", help="plan with this size of parallel.tensor")
@@ -26,12 +30,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
 
 
+def _parameters(text: str) -> float:
+    return _amount(text, {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}, "8e9 or 8B")
+
+
+def _tokens(text: str) -> int:
+    """As on model cards, 128k is 131,072."""
+    tokens = _amount(text, {"k": 2**10, "m": 2**20}, "8192 or 128k")
+    if not tokens.is_integer():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of tokens")
+    return int(tokens)
+
+
+def _amount(text: str, units: dict[str, float], examples: str) -> float:
+    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.lower())
+    match = re.fullmatch(rf"(?P<number>{NUMBER})(?P<unit>[{''.join(units)}]?)", plain)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as {examples}")
+    return float(match["number"]) * units.get(match["unit"], 1)
+
+
 def run(arguments: argparse.Namespace) -> int:
     sizes = {name: getattr(arguments, name) for name in ("ranks", "sequence_length", "batch_size", "node_size")}
     axes = {axis: getattr(arguments, axis) for axis in ("context", "tensor")}
     at_least(1, **sizes, **axes)
-    if not arguments.configs and any(word.startswith(("parallel", "batch_size")) for word in arguments.set):
-        raise UsageError("--set changes a config. With --params, use --context, --tensor and --batch-size.")
+    if not arguments.configs and arguments.set:
+        raise UsageError("--set changes a config. With --params, use --context, --tensor, --batch-size or --precision.")
 
     from scaletrain.tools.planner import overrides, plan
 
@@ -71,11 +95,14 @@ def _describe(report: dict[str, Any]) -> str:
                 offloaded = human_bytes(common[key]["offloaded_bytes"])
                 lines.append(f"Activation offload keeps another {offloaded} in each rank's host memory.")
     refusals = [entry["refused"] for entry in backends.values() if "refused" in entry]
-    if refusals:
+    all_refuse = len(refusals) == len(backends)
+    if refusals and not all_refuse:
         lines.append(refusals[0])
     lines.append(textwrap.fill(report.get("note", ""), _WIDTH, break_on_hyphens=False))
 
-    if not has_budget:
+    if all_refuse:  # no memory would help
+        lines.append(f"Nothing is recommended. {refusals[0]}")
+    elif not has_budget:
         lines.append("Add --memory to see what fits.")
     elif not report["recommended"]:
         lines.append("Nothing fits. Use more ranks, bf16, shorter examples or smaller blocks.")
