@@ -1,13 +1,17 @@
 """What context parallelism can't split is refused by name, on every rank, before a step is made."""
 
 import re
+from functools import partial
 
 import context_jobs as jobs
 import pytest
 import torch
+import torch.nn.functional as F
 from context_jobs import Family, Own, train
+from parallel_jobs import IGNORED
 from thinning import thinned
 
+import harness
 import scaletrain as st
 from scaletrain.data.dealing import MicroBatch, sliced
 from scaletrain.data.order import Position
@@ -75,6 +79,74 @@ def test_a_gate_that_starts_at_zero_is_found_later(ranks, tmp_path):
     settings = {"context": 2, "steps": 101, "micro_batch_size": 7, "optimizer": {"type": "SGD", "lr": 0.01}}
     for message in ranks(2).run(refusal, Own(kind="gated"), tmp_path, **settings):
         assert "can't split net.layers.0 (Layer)" in message
+
+
+class MeanOfExamples(Family):
+    """A mean over each example's labels is one over positions only until the example `late` brings a gap."""
+
+    sequence = ("input_ids", "labels", "mask")
+    late, key, gap = 0, "labels", IGNORED
+
+    def _examples(self, number, seed):
+        texts = torch.randint(1, self.vocabulary, (number, 17), generator=torch.Generator().manual_seed(seed))
+        examples = [{"input_ids": text[:-1], "labels": text[1:].clone(), "mask": torch.ones(16)} for text in texts]
+        for example in examples[self.late :][:1]:
+            example[self.key][:12] = self.gap
+        return examples
+
+    def collate(self, examples):
+        return torch.utils.data.default_collate(examples)
+
+    def count(self, batch):
+        return len(batch["labels"])
+
+    def loss(self, models, batch, cache):
+        counted = batch["mask"] * (batch["labels"] != IGNORED)
+        losses = F.cross_entropy(self.logits(models, batch).mT, batch["labels"], reduction="none") * counted
+        return (losses.sum(1) / counted.sum(1).clamp(min=1)).mean()
+
+
+GAPS = {
+    "in a later micro-batch of another group": (MeanOfExamples(late=6), 0),
+    "between two tests": (MeanOfExamples(late=22), 4),
+    "in a mask": (MeanOfExamples(late=8, key="mask", gap=0), 2),
+}
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_the_first_gap_in_the_labels_brings_another_test(ranks, tmp_path, name):
+    job, steps_made = GAPS[name]
+    for message in ranks(4).run(refusal, job, tmp_path, context=2):
+        assert "on whole sequences, but" in message
+        assert ("the steps since then may be wrong" in message) == (steps_made > 0)
+    if steps_made:
+        assert harness.rows(tmp_path)[-1]["step"] == steps_made
+
+
+class TwoModels(Family):
+    """One function serves both, and only the second can't be split."""
+
+    sequence = Own.sequence
+
+    def modules(self):
+        return {"a": jobs.Net("causal", jobs.HEADS), "b": jobs.Net("cumsum", jobs.HEADS)}
+
+    def updates(self, step):
+        return [([name], lambda models, batch, cache, name=name: self.loss_of(name, models, batch)) for name in "ab"]
+
+    def loss_of(self, name, models, batch, cache=None):
+        return Own().loss({"net": models[name]}, batch, cache)
+
+
+class OneOptimizer(TwoModels):
+    def updates(self, step):
+        return [(["a", "b"], partial(self.loss_of, name)) for name in "ab"]
+
+
+@pytest.mark.parametrize("job", [TwoModels(), OneOptimizer()], ids=["by optimizer", "by a bound name"])
+def test_a_function_is_tested_for_each_model_that_it_serves(ranks, tmp_path, job):
+    for message in ranks(4).run(refusal, job, tmp_path):
+        assert "can't split b.layers.0" in message and "steps since" not in message
 
 
 @pytest.mark.parametrize(("rows", "other", "kept"), [(20, torch.arange(20), 8), (40, 0, 40), (20, ["text"] * 20, 20)])

@@ -142,9 +142,9 @@ class TrainStep(Step):
         if count_function is None and batch_loss is None and overrides(module.task, "count"):
             count_function = module.task.count
         if batch_loss is None:
-            count_function = self._test_on_slices(Subject(fn, count_function))
+            count_function = self._test_on_slices(Subject(fn, count_function, optimizers=tuple(names)))
         else:
-            self._test_on_slices(Subject(fn, returns="rows"))
+            self._test_on_slices(Subject(fn, returns="rows", optimizers=tuple(names)))
         count = self._services.counting.count(count_function, self._batch, self._passes.context)
         fn = module.models.compiled_loss(fn)
         self._by_source = None

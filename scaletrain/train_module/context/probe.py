@@ -5,7 +5,7 @@ The test is two forwards without gradients, through the real models, on a few po
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -25,6 +25,7 @@ from scaletrain.seeds import generators_kept, seed_all
 from scaletrain.task import Context, CountFunction, overrides
 from scaletrain.train_module.batch_loss.outputs import call_outputs
 from scaletrain.train_module.context import refusals
+from scaletrain.train_module.context.gaps import Gaps
 from scaletrain.train_module.context.samples import count_of, miscount, shortened, unnamed_sequences
 from scaletrain.train_module.context.trace import Trace, is_close
 from scaletrain.train_module.losses import (
@@ -53,6 +54,11 @@ class Subject:
     function: Callable[[Any, Context], Any]
     count: CountFunction | None = None
     returns: Literal["loss", "rows", "cache"] = "loss"
+    optimizers: tuple[str, ...] = ()  # that it trains; one function may serve several, each with another model
+
+    @property
+    def identity(self) -> Any:
+        return self.optimizers, _identity(self.function)
 
 
 class _Sample(NamedTuple):
@@ -85,6 +91,7 @@ class Probe:
         self._module = module
         self._world = module.world
         self._uses: Counter[Any] = Counter()
+        self._gaps: dict[Any, Gaps] = defaultdict(partial(Gaps, module.world))
         self._sample: _Sample
         self._miscount: str | None = None
         self._whole_losses: dict[Any, bool] = {}  # by function: whether every slice gets the whole sequences' loss
@@ -93,12 +100,14 @@ class Probe:
 
     def check(self, subject: Subject, micro_batches: Sequence[MicroBatch], ctx: Context, inferring: bool) -> None:
         """`inferring` says that the caller is in the backend's pass without gradients already."""
-        identity = _identity(subject.function)
-        if self._uses[identity] + 1 in _TESTED_USES:
+        identity = subject.identity
+        gaps = self._gaps[identity]
+        long_enough = [micro for micro in micro_batches if micro.slices]
+        if gaps.are_new() or self._uses[identity] + 1 in _TESTED_USES:
             runner = self._module.backend.runner
             if inferring:
                 runner.start_batch()
-            if not self._agree_on_sample(subject, micro_batches):
+            if not self._agree_on_sample(subject, [*gaps.kept, *long_enough], gaps):
                 return
             try:
                 self._test(subject, ctx, inferring)
@@ -107,6 +116,7 @@ class Probe:
                     raise UsageError(f"{error} {refusals.FOUND_LATE}") from error
                 raise
             trim_heap()  # its many small copies would stay in the process's memory
+        gaps.look_at(long_enough)
         self._uses[identity] += 1
 
     def count_for(self, subject: Subject) -> CountFunction | None:
@@ -115,20 +125,19 @@ class Probe:
         if count is None:
             return None
         if not takes_context(count):
-            if self._whole_losses.get(_identity(subject.function)):
+            if self._whole_losses.get(subject.identity):
                 return CountOfWhole(count)
             return count
         uncut = UncutCount(count)
         uncut.terms = self._uncut_terms.get(_identity(count), frozenset())
         return uncut
 
-    def _agree_on_sample(self, subject: Subject, micro_batches: Sequence[MicroBatch]) -> bool:
+    def _agree_on_sample(self, subject: Subject, long_enough: Sequence[MicroBatch], gaps: Gaps) -> bool:
         """All ranks test the same one, and so take the same path. False if no rank's micro-batch is long enough."""
         offer: _Sample | str | None = None
-        long_enough = [micro for micro in micro_batches if micro.slices]
         if long_enough:
             try:
-                offer = self._sample_of(long_enough[0], subject.count)
+                offer = self._sample_of(max(long_enough, key=gaps.untested_in_sample_of), subject.count)
             except UsageError as error:
                 offer = str(error)
         samples = []
@@ -138,9 +147,13 @@ class Probe:
             if offered:
                 samples.append(offered)
         self._miscount = next((sample.miscount for sample in samples if sample.miscount), None)
-        if samples and not any(self._caches):  # or else the caches belong to the last sample
-            self._sample = samples[0]
-        return bool(samples)
+        if not samples:
+            return False
+        chosen = max(samples, key=lambda sample: gaps.untested_in(sample.micro, sample.keys))
+        gaps.note_tested(chosen.micro, chosen.keys)
+        if not any(self._caches):  # or else the caches belong to the last sample
+            self._sample = chosen
+        return True
 
     def _sample_of(self, micro: MicroBatch, count: CountFunction | None) -> _Sample:
         assert micro.slices is not None
@@ -251,7 +264,7 @@ class Probe:
         """The slices' counts must add up to the whole's, or else `count_for` must be able to make them."""
         all_alike = len({repr(part.losses) for part in parts}) == 1  # as text, in which NaN equals itself
         is_whole = all_alike and all(part.has_whole_loss for part in parts)
-        self._whole_losses[_identity(subject.function)] = is_whole
+        self._whole_losses[subject.identity] = is_whole
         if self._miscount and not is_whole:
             raise UsageError(self._miscount)
         if subject.count and takes_context(subject.count):
@@ -351,10 +364,12 @@ def _call(subject: Subject, batch: Any, ctx: Context, examples: int, outcome: _O
 
 
 def _identity(function: Any) -> Any:
-    """By its code, since a lambda or a partial is new in every step."""
+    """By its code and any names bound to it, since a lambda or a partial is new in every step."""
+    if isinstance(function, str):
+        return function
     if isinstance(function, partial):
         arguments = (*function.args, *function.keywords.values())
-        return tuple(_identity(part) for part in (function.func, *arguments) if callable(part))
+        return tuple(_identity(part) for part in (function.func, *arguments) if callable(part) or isinstance(part, str))
     return getattr(function, "__code__", type(function))
 
 

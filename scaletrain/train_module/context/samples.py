@@ -16,7 +16,7 @@ from scaletrain.train_module.losses import call_count, name_of
 
 _EDGE = 2  # positions from each end of a slice
 _MOST_ROWS = 8  # the test keeps every layer's output for each, logits too
-_IGNORED = -100  # torch's label for none
+IGNORED = -100  # torch's label for none
 
 
 def shortened(micro: MicroBatch) -> MicroBatch:
@@ -41,7 +41,7 @@ def shortened(micro: MicroBatch) -> MicroBatch:
         content[key] = content[key][:, positions]
         if content[key].dtype == torch.long:
             first_label = content[key][0, second]
-            first_label.masked_fill_(first_label == _IGNORED, 0)
+            first_label.masked_fill_(first_label == IGNORED, 0)
     for key in unnamed_sequences(micro):
         for dim in _dims_of_positions(key, content[key], slices.length):
             content[key] = content[key].index_select(dim, positions.to(content[key].device))
