@@ -93,15 +93,20 @@ def test_a_given_layout_is_kept_and_divides_what_it_should():
         ("--sequence-length 0", "--sequence-length should be 1 or more"),
         ("--sequence-length 1000000000", "2 to 4,194,304 tokens"),
         ("--ranks 12 --node-size 8", "don't fill nodes of 8"),
-        ("--set parallel.context=2", "use --context"),
-        ("--set precision=bf16", "--set changes a config"),
         ("--context 2", "unless --ranks gives"),
-        ("--memory 80", "with its unit, as in 80GB"),
     ],
 )
 def test_impossible_requests_are_refused(capsys, words, message):
     assert main(["plan", "--params", "8e9", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "note"), [("--set parallel.context=2", "use --context"), ("--memory 80", "with its unit, as in 80GB")]
+)
+def test_a_likely_slip_gets_a_note(capsys, words, note):
+    assert main(["plan", "--params", "8_0e8", "--json", *words.split()]) == 0
+    assert note in json.loads(capsys.readouterr().out)["note"]
 
 
 def test_sizes_may_be_written_as_people_say_them(capsys):

@@ -31,7 +31,6 @@ from scaletrain.tools.tracing import Survey, survey
 from scaletrain.trainer.tasks import build_task
 
 USABLE = 0.9  # of the memory; the rest is for the driver, NCCL and fragmentation
-_LEAST_MEMORY = 1000  # bytes; less is a size without its unit
 _LONGEST = 2**22  # tokens, of which the trace really holds a few rows
 
 
@@ -61,8 +60,6 @@ def plan(
     """
     if isinstance(memory, str):
         memory = parse_bytes(memory)
-    if memory is not None and memory < _LEAST_MEMORY:
-        raise UsageError(f"A device has more memory than {memory} bytes. Give the size with its unit, as in 80GB.")
     config_alone = config is not None and params is None
     size_alone = config is None and params is not None and 1 <= params < 1e18
     if ranks < 1 or not (config_alone or size_alone):

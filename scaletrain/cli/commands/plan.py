@@ -4,14 +4,15 @@ import argparse
 import json
 import re
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from scaletrain.cli.common import add_config, at_least, show
 from scaletrain.config.loading import load_config
-from scaletrain.config.units import NUMBER
-from scaletrain.errors import UsageError
+from scaletrain.config.units import NUMBER, parse_bytes
 
 _WIDTH = 120
+_LEAST_MEMORY = 1000  # bytes; less is most likely a size without its unit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +44,7 @@ def _tokens(text: str) -> int:
 
 
 def _amount(text: str, units: dict[str, float], examples: str) -> float:
-    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.lower())
+    plain = re.sub(r"(?<=\d)(_(?=\d)|,(?=\d{3}(?!\d)))", "", text.strip().lower())  # without its digits' grouping
     match = re.fullmatch(rf"(?P<number>{NUMBER})(?P<unit>[{''.join(units)}]?)", plain)
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number such as {examples}")
@@ -54,8 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = {name: getattr(arguments, name) for name in ("ranks", "sequence_length", "batch_size", "node_size")}
     axes = {axis: getattr(arguments, axis) for axis in ("context", "tensor")}
     at_least(1, **sizes, **axes)
-    if not arguments.configs and arguments.set:
-        raise UsageError("--set changes a config. With --params, use --context, --tensor, --batch-size or --precision.")
 
     from scaletrain.tools.planner import overrides, plan
 
@@ -70,8 +69,18 @@ def run(arguments: argparse.Namespace) -> int:
         replacing = {}
 
     report = plan(config, memory=arguments.memory, params=arguments.params, **replacing, **sizes)
+    for slip in _slips(arguments):
+        report["note"] = f"{report.get('note', '')} {slip}".strip()
     show(arguments, report, _describe(report))
     return 0
+
+
+def _slips(arguments: argparse.Namespace) -> Iterator[str]:
+    """Flags that are valid, but hardly do what was meant."""
+    if arguments.set and not arguments.configs:
+        yield "--set changes only a config. With --params, use --context, --tensor, --batch-size or --precision."
+    if arguments.memory and parse_bytes(arguments.memory) < _LEAST_MEMORY:
+        yield f"--memory {arguments.memory} is in bytes. Give the size with its unit, as in 80GB."
 
 
 def _describe(report: dict[str, Any]) -> str:
