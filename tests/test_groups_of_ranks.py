@@ -144,10 +144,13 @@ def test_a_count_that_ignores_the_cut_counts_once(ranks, tmp_path):
 
 
 class RarePrompts(Llama):
-    """Only examples 8 to 11 have slices without labels, which this count takes for one token each."""
+    """Only examples 8 to 11 have slices without labels, which this count takes for one token each.
+
+    Example 8 ends the validation set, so no further test of slices can come before the evaluation's own check.
+    """
 
     def _examples(self, number, seed):
-        texts = torch.randint(self.vocabulary, (23, 17), generator=torch.Generator().manual_seed(seed))
+        texts = torch.randint(self.vocabulary, (number, 17), generator=torch.Generator().manual_seed(seed))
         examples = [{"input_ids": text[:-1], "labels": text[1:].clone()} for text in texts]
         for example in examples[8:12]:
             example["labels"][:12] = IGNORED

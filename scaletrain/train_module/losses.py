@@ -17,6 +17,12 @@ from scaletrain.torch_internals import tree_map_only
 Terms = dict[str, torch.Tensor]
 
 
+HOW_TO_COUNT_SLICES = (
+    "It must count position by position, and give 0 for a slice without labels: no max(1, ...) or clamp. If labels are "
+    "shifted, as in labels[:, 1:], shift them in collate instead, and name the result in `sequence`."
+)
+
+
 class Cache(UserDict[str, Any]):
     """Holds values without their graph, which belongs to an update that is over by the time they are read."""
 
@@ -122,7 +128,7 @@ def miscounts(function: Any, micro: MicroBatch) -> bool:
 def miscounted(function: Any) -> UsageError:
     return UsageError(
         f"parallel.context: {name_of(function)} gives another number for a micro-batch than for its slices together. "
-        "It must count position by position, and give 0 for a slice without labels: no max(1, ...) or clamp."
+        f"{HOW_TO_COUNT_SLICES}"
     )
 
 

@@ -3,6 +3,7 @@
 from torch import nn
 
 from scaletrain.train_module.context.trace import Difference, Layer
+from scaletrain.train_module.losses import HOW_TO_COUNT_SLICES
 
 _POSITIONS = (
     "If it counts positions from 0, as torch.arange(length) does, make them in collate instead, name them in "
@@ -74,8 +75,7 @@ def of_loss(function: str, term: str, whole: float, combined: float, has_count: 
 def of_count(function: str, whole: float, added: float) -> str:
     return (
         f"parallel.context: {function} gives {whole:g} for a micro-batch, but {added:g} for its slices together. "
-        "It must count position by position. If labels are shifted, as in labels[:, 1:], shift them in collate "
-        "instead, and name the result in `sequence`."
+        f"{HOW_TO_COUNT_SLICES}"
     )
 
 
