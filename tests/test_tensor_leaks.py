@@ -1,5 +1,7 @@
 """What leaves a split block by another way than its output is either right or refused."""
 
+import gc
+
 import pytest
 import tensor_jobs as planned
 import torch
@@ -8,6 +10,8 @@ from parallel_jobs import Llama, train_llama
 from tensor_jobs import PlannedTask, Stack, train_planned
 from test_tensor import assert_masks_differ_on_slices, assert_plain
 from thinning import thinned
+
+from scaletrain.backends.tensor.probe import Probe
 
 
 class Keeps(planned.Block):
@@ -205,6 +209,27 @@ def test_a_linear_backward_of_the_tasks_own_is_exact(ranks, tmp_path, changes):
     job = Stack(block=LinearBackwards)
     ranks(2).run(train_planned, job, tmp_path, **changes)
     assert_plain(job, tmp_path)
+
+
+def probes_after_the_first_forward(folder):
+    found = []
+
+    class Counting(PlannedTask):
+        def apply(self, loss, batch, ctx):
+            gc.disable()
+            try:
+                return super().apply(loss, batch, ctx)
+            finally:
+                found.append(sum(type(thing) is Probe for thing in gc.get_objects()))
+                gc.enable()
+
+    gc.collect()
+    train_planned(Stack(), folder, task=Counting, steps=1, micro_batch_size=7)
+    return found
+
+
+def test_a_blocks_test_frees_its_tensors_at_once(ranks, tmp_path):
+    assert ranks(2).run(probes_after_the_first_forward, tmp_path) == [[0], [0]]
 
 
 class Adapted(Stack):

@@ -116,8 +116,9 @@ class Probe:
                 found |= not torch.equal(states[-1], self._random_state())
                 states.clear()
 
-        self._at_layer = look
-        self._run(self._axis.rank, "train")
+        # If `look` stayed, it would keep this object and its tensors alive until a garbage collection.
+        with patch.object(self, "_at_layer", look):
+            self._run(self._axis.rank, "train")
         return found
 
     def in_place_of(self, layer: SplitLayer, input: torch.Tensor) -> torch.Tensor:
