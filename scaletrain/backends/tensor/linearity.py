@@ -36,6 +36,7 @@ def runs_tasks_code(node: Any) -> bool:
 
 def require_linear(node: Any, region: str) -> None:
     """Make the next backward through `node` raise if what it passes on is not linear in what it gets."""
+    culprit = _describe(function_of(node))  # now, since a hook that held its node would keep the graph alive
     watch = _Watch()
     watching = ExitStack()
 
@@ -45,24 +46,21 @@ def require_linear(node: Any, region: str) -> None:
 
     def after(results: Sequence[torch.Tensor | None], _: Any) -> None:
         watching.close()
-        operator = watch.cause_in(results)
+        operator = watch.cause_in(_memories(results))
         if operator:
             raise UsageError(
-                f"parallel.tensor: inside {region}, {_describe(node_name)} applies `{operator}` to a gradient of which "
-                "a rank has only a part. Apply it to that module's input or output, or leave its layers out of the "
-                "tensor_plan."
+                f"parallel.tensor: inside {region}, {culprit} applies `{operator}` to a gradient of which a rank has "
+                "only a part. Apply it to that module's input or output, or leave its layers out of the tensor_plan."
             )
 
-    node_name = node.name()  # a hook that held its node would keep the graph alive
     node.register_prehook(before)
     node.register_hook(after)  # a module's hooks were registered earlier, so they run before it
 
 
-def _describe(node_name: str) -> str:
-    function = node_name.removesuffix("Backward")
-    if function == _MODULE_HOOK:
+def _describe(function: Any) -> str:
+    if function.__name__ == _MODULE_HOOK:
         return "a module's backward hook"
-    return f"the backward of {function}"
+    return f"the backward of {function.__name__}"
 
 
 class _Watch(TorchDispatchMode):
@@ -80,8 +78,8 @@ class _Watch(TorchDispatchMode):
         """Or else torch would run compiled code uncompiled meanwhile, and a recomputation would differ."""
         return True
 
-    def cause_in(self, values: Any) -> str | None:
-        for memory in _memories(values):
+    def cause_in(self, memories: set[Any]) -> str | None:
+        for memory in memories:
             if memory in self._causes:
                 return self._causes[memory]
         return None
@@ -91,8 +89,9 @@ class _Watch(TorchDispatchMode):
         name = operator.__name__.partition(".")[0].removesuffix("_")  # from "clamp_.Tensor", "clamp"
         if name.endswith("_like") or name.startswith("new_"):  # they read only a shape
             return result
-        cause = self.cause_in((args, kwargs))
-        has_gradient = bool(self.linear & _memories((args, kwargs)))
+        inputs = _memories((args, kwargs))
+        cause = self.cause_in(inputs)
+        has_gradient = bool(self.linear & inputs)
         if not cause and has_gradient and name in _NOT_LINEAR:
             cause = name
         if cause:
