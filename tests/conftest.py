@@ -51,6 +51,11 @@ def ranks():
         started.stop()
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of test ids. Those of an archive hold the time, and all workers must collect the same ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in ("test_hosts.py", "test_slurm.py"))  # they mostly wait
     for item in items:
