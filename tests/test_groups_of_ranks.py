@@ -174,6 +174,41 @@ def test_a_count_that_stops_adding_up_is_refused_before_it_is_used(ranks, tmp_pa
     assert_weights(job, tmp_path, steps=1)
 
 
+class LongPrompts(Padded):
+    """No first slice has a label."""
+
+    def collate(self, examples):
+        batch = super().collate(examples)
+        batch["labels"][:, :12] = IGNORED
+        batch["labels"][:, -1] = 1
+        return batch
+
+    def loss(self, models, batch, cache):
+        return Llama.loss(self, models, batch, cache)
+
+
+class CountsWhatItHas(LlamaTask):
+    def loss(self, batch, ctx):
+        return {"answers": super().loss(batch, ctx)}
+
+    def count(self, batch):
+        labels = self.job.count(batch)
+        return {"answers": labels} if labels else {}
+
+
+class CountsWhatItHasWithContext(CountsWhatItHas):
+    def count(self, batch, ctx):
+        return super().count(batch)
+
+
+@pytest.mark.parametrize("task", [CountsWhatItHas, CountsWhatItHasWithContext])
+def test_a_slice_s_count_may_leave_out_a_term_that_it_has_nothing_of(ranks, tmp_path, task):
+    job = LongPrompts()
+    ranks(4).run(train_llama, job, tmp_path, *CONTEXT, task=task)
+    assert_weights(job, tmp_path)
+    assert rows(tmp_path)[-1]["val/loss"] == pytest.approx(plain_validation(job), 1e-5)
+
+
 class WarmsUp(Llama):
     """At first every slice has the model's own loss of the whole sequences. Then a mean over the slice joins it."""
 

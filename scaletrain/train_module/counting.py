@@ -9,7 +9,7 @@ from scaletrain.data.batches import LocalBatch
 from scaletrain.distributed.messages import Message
 from scaletrain.distributed.world import World
 from scaletrain.task import Context, CountFunction
-from scaletrain.train_module.losses import call_count, miscounted, miscounts, takes_context
+from scaletrain.train_module.losses import call_count, miscount, miscounted, takes_context
 from scaletrain.train_module.terms import TermCounts, mixed_counts
 
 
@@ -94,7 +94,7 @@ class Counting:
         own = [call_count(function, micro) for micro in batch.micro_batches]
         count = self._summed(own, batch, _count_ahead(function, batch), self._forecast(function))
         if self._world.mesh.context_size > 1:  # the test of slices sees only a few batches
-            wrong = sum(miscounts(function, micro) for micro in batch.micro_batches)
+            wrong = sum(miscount(function, micro) is not None for micro in batch.micro_batches)
             count.confirm = partial(_require_none, self._world.per_loss.start_sum([wrong]), function)
         self._counted.append((function, count))
         return count

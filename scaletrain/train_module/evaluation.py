@@ -34,8 +34,9 @@ from scaletrain.train_module.batch_loss.outputs import (
     refuse_count,
     require_one_layout,
 )
-from scaletrain.train_module.context.probe import Probe, Subject
-from scaletrain.train_module.losses import Cache, call_count, call_loss, miscounted, miscounts, takes_context
+from scaletrain.train_module.context.probe import Probe
+from scaletrain.train_module.context.subject import Subject
+from scaletrain.train_module.losses import Cache, call_count, call_loss, miscount, miscounted, takes_context
 from scaletrain.train_module.module import TrainModule
 from scaletrain.train_module.rows import join_rows, split_rows
 from scaletrain.train_module.state import TrainState
@@ -139,7 +140,7 @@ class SetEvaluation(Evaluation):
                 counts.append(call_count(counter, micro, ctx))
             else:
                 counts.append(call_count(counter, micro))
-                wrong.append(miscounts(counter, micro))
+                wrong.append(miscount(counter, micro) is not None)
 
         self._visit(data, add, subject)
         numbers = [one for one in counts if not isinstance(one, dict)]

@@ -3,9 +3,10 @@
 import inspect
 import math
 from collections import UserDict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,6 +46,13 @@ class UncutCount(partial[Any]):
     """A `count(batch, ctx)` whose `terms` are the same on a slice as on the whole. The slices divide those."""
 
     terms: frozenset[str]
+
+
+class Miscount(NamedTuple):
+    """A count of a micro-batch, and the other number that its slices' counts add up to."""
+
+    whole: float
+    added: float
 
 
 def call_loss(function: LossFunction, batch: Any, ctx: Context) -> torch.Tensor | Terms:
@@ -91,7 +99,7 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     if micro.filler:
         return 0.0
     if isinstance(function, CountOfWhole):
-        if miscounts(function.func, micro):
+        if miscount(function.func, micro):
             whole_count = _counted(function.func, micro.unsliced(), None)
             return _divided(whole_count, by_term(whole_count), micro.share)
         function = function.func
@@ -112,17 +120,23 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     return _divided(own, uncut, micro.share)
 
 
-def miscounts(function: Any, micro: MicroBatch) -> bool:
-    """Whether the counts of `micro`'s slices don't add up to the whole's. Every rank of its group finds the same."""
+def miscount(function: Any, micro: MicroBatch) -> Miscount | None:
+    """None if the counts of `micro`'s slices add up to the whole's. Every rank of its group finds the same."""
     if micro.filler or micro.slices is None or isinstance(function, CountOfWhole | UncutCount):
-        return False
+        return None
     whole = by_term(_counted(function, micro.unsliced(), None))
     parts = [by_term(call_count(function, micro.other_slice(rank))) for rank in range(micro.slices.ranks)]
-    for term in set(whole).union(*parts):
+    return miscount_among(whole, parts)
+
+
+def miscount_among(whole: Mapping[str, float], parts: Sequence[Mapping[str, float]]) -> Miscount | None:
+    """That of the first term whose `parts` don't add up. A term that a count leaves out is 0 there."""
+    for term in dict.fromkeys(chain(whole, *parts)):
+        expected = whole.get(term, 0.0)
         added = sum(part.get(term, 0.0) for part in parts)
-        if not math.isclose(added, whole.get(term, 0.0), rel_tol=1e-4):
-            return True
-    return False
+        if not math.isclose(added, expected, rel_tol=1e-4):
+            return Miscount(expected, added)
+    return None
 
 
 def miscounted(function: Any) -> UsageError:

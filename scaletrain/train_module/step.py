@@ -23,7 +23,8 @@ from scaletrain.spikes.guard import Measured, SpikeGuard
 from scaletrain.task import Context, CountFunction, LossFunction, Step, Update, numbers, overrides
 from scaletrain.train_module.batch_loss.outputs import refuse_count
 from scaletrain.train_module.batch_loss.replay import Replay
-from scaletrain.train_module.context.probe import Probe, Subject
+from scaletrain.train_module.context.probe import Probe
+from scaletrain.train_module.context.subject import Subject
 from scaletrain.train_module.counting import Count, Counting
 from scaletrain.train_module.global_loss import GlobalLoss
 from scaletrain.train_module.losses import call_loss

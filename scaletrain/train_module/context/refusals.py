@@ -3,7 +3,7 @@
 from torch import nn
 
 from scaletrain.train_module.context.trace import Difference, Layer
-from scaletrain.train_module.losses import HOW_TO_COUNT_SLICES
+from scaletrain.train_module.losses import HOW_TO_COUNT_SLICES, Miscount
 
 _POSITIONS = (
     "If it counts positions from 0, as torch.arange(length) does, make them in collate instead, name them in "
@@ -72,10 +72,10 @@ def of_loss(function: str, term: str, whole: float, combined: float, has_count: 
     )
 
 
-def of_count(function: str, whole: float, added: float) -> str:
+def of_count(function: str, found: Miscount) -> str:
     return (
-        f"parallel.context: {function} gives {whole:g} for a micro-batch, but {added:g} for its slices together. "
-        f"{HOW_TO_COUNT_SLICES}"
+        f"parallel.context: {function} gives {found.whole:g} for a micro-batch, but {found.added:g} for its slices "
+        f"together. {HOW_TO_COUNT_SLICES}"
     )
 
 

@@ -1,18 +1,12 @@
-"""A short micro-batch to test with, and the test of a count, which needs no model."""
+"""Makes a short micro-batch to test with."""
 
-import math
-from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from scaletrain.context.slices import Slices
 from scaletrain.data.dealing import MicroBatch
-from scaletrain.task import CountFunction
-from scaletrain.train_module.context.refusals import of_count
-from scaletrain.train_module.losses import call_count, name_of
 
 _EDGE = 2  # positions from each end of a slice
 _MOST_ROWS = 8  # the test keeps every layer's output for each, logits too
@@ -76,30 +70,3 @@ def _first_rows(micro: MicroBatch) -> MicroBatch:
     for key in content:
         content[key] = content[key][:_MOST_ROWS]
     return replace(micro.only(micro.keys[:_MOST_ROWS]), uncut=content)
-
-
-def count_of(count: CountFunction | None, micro: MicroBatch, term: str, ctx: Any = None) -> float:
-    """What the loss, or its `term`, is a mean over."""
-    counted = call_count(count, micro, ctx)
-    if isinstance(counted, Mapping):
-        return counted.get(term, micro.weight)
-    return counted
-
-
-def miscount(count: CountFunction, micro: MicroBatch) -> str | None:
-    """The refusal, unless the slices' counts add up to the whole's."""
-    assert micro.slices is not None
-    real = replace(micro, filler=False)
-    whole = real.unsliced()
-    parts = [real.other_slice(rank) for rank in range(micro.slices.ranks)]
-
-    counted = call_count(count, whole)
-    terms = [""]
-    if isinstance(counted, Mapping):
-        terms = list(counted)
-    for term in terms:
-        expected = count_of(count, whole, term)
-        found = [count_of(count, part, term) for part in parts]
-        if not math.isclose(sum(found), expected, rel_tol=1e-4):
-            return of_count(name_of(count), expected, sum(found))
-    return None
