@@ -66,6 +66,7 @@ def load_config(sources: Source | Sequence[Source], overrides: Sequence[str] = (
     except ValidationError as error:
         raise UsageError(explain(error, origins=origins)) from None
     config._adopted = draft.notes
+    config._adopted_keys = draft.adopted_keys
     config._as_typed = as_typed
     config._origins = origins
     return config

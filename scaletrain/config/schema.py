@@ -419,6 +419,7 @@ class Config(Section):
     watchdog: WatchdogConfig = WatchdogConfig()
 
     _adopted: list[str] | None = PrivateAttr(default=None)  # what other tools' settings added; None until it is loaded
+    _adopted_keys: frozenset[str] = PrivateAttr(default=frozenset())  # those whose values other tools' settings gave
     _as_typed: dict[str, str] = PrivateAttr(default={})  # the text of task_args that `--set` took for numbers
     _origins: Origins = PrivateAttr(default_factory=Origins)  # the file and line of each key
 

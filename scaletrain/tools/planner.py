@@ -226,16 +226,12 @@ def plan_here(
         barred=barred,
         configured_axes=config.parallel.model_fields_set,
     )
-    if not (binding or parallel) and "parallel" in (report.get("recommended") or ()) and _derives_batch_size(config):
+    adds_axes = not (binding or parallel) and "parallel" in (report.get("recommended") or ())
+    if adds_axes and "batch_size" in config._adopted_keys:  # another tool's follows from the data-parallel ranks
         report["recommended"]["batch_size"] = config.batch_size  # or else the axes would make it smaller
     if limited_by_tokens and report.get("recommended"):
         report["recommended"].pop("micro_batch_size", None)  # it would hold back the shorter examples
     return report
-
-
-def _derives_batch_size(config: Config) -> bool:
-    """Whether it follows from the number of data-parallel ranks, as in another tool's config."""
-    return any(note.startswith("batch_size = ") for note in config._adopted or ())
 
 
 def lay_out(

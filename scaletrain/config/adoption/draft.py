@@ -27,6 +27,10 @@ class Draft:
         self._origins: dict[str, str] = {}
         self._accumulation: tuple[int, str] | None = None  # the steps, and their origin
 
+    @property
+    def adopted_keys(self) -> frozenset[str]:
+        return frozenset(self._origins)
+
     def get(self, key: str) -> Any:
         """The value of `key`, or UNSET."""
         section, name = self._section(key, create=False)
