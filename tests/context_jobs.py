@@ -98,6 +98,19 @@ class MaskedMean(Family):
         return (losses * labelled).sum() / labelled.sum()
 
 
+class CountsItsMask(Family):
+    """Padding is all that has no label."""
+
+    inputs = ("input_ids", "attention_mask")
+    sequence = (*inputs, "labels")
+
+    def _examples(self, number, seed):
+        return [example | {"labels": example["input_ids"].roll(-1)} for example in super()._examples(number, seed)]
+
+    def count(self, batch):
+        return int(batch["attention_mask"].sum())
+
+
 class OwnLoss(Family):
     """The model computes the loss, from labels that collate has shifted."""
 

@@ -63,6 +63,7 @@ GEMMA = {"num_key_value_heads": 1, "head_dim": 4, "sliding_window": 5}
 JOBS = {
     "no positions, and fewer key heads than ranks": Family(),
     "right padding": Family(**MASKED),
+    "a count of the mask": jobs.CountsItsMask(),
     "left padding": Family(inputs=ALL, sequence=(*ALL, "labels"), padding="left"),
     "left padding, whole mask": Family(inputs=ALL, sequence=("input_ids", "position_ids", "labels"), padding="left"),
     "packed": jobs.Packed(changes={"use_cache": False}),
@@ -105,7 +106,7 @@ CASES.remove(("reentrant checkpointing", "ddp"))  # which DDP refuses in any lay
 CASES += [("experts", "zero3"), ("NaN gradient without labels", "zero2"), ("chunked loss", "zero3")]
 USUAL = ["left padding", "packed", "too short to cut", "NaN gradient without labels", "own checkpointing", "longrope"]
 USUAL += ["a mask on some slices", "a memory as long as a slice", "torch's decoder with padding", "the model shifts"]
-USUAL += ["keys wider than values"]
+USUAL += ["keys wider than values", "a count of the mask"]
 
 
 @pytest.mark.parametrize(("name", "backend"), thinned(CASES, [(name, "ddp") for name in USUAL]))

@@ -25,7 +25,7 @@ REFUSED = {
     "cumulative sum": (Own(kind="cumsum"), r"net\.layers\.0 \(Layer\): its results on a slice"),
     "a key of its own": (Own(kind="multihead"), r"add_bias_kv.* net\.layers\.0\.extra"),
     "causal on some slices": (Own(kind="some causal"), "is causal on some slices only"),
-    "a prefix": (Own(kind="prefix"), r"an attention got \[5, 4, 4, 4\] queries and \[6, 5, 5, 5\] keys"),
+    "a prefix": (Own(kind="prefix"), r"an attention got \[4, 4, 3, 3\] queries and \[5, 5, 4, 4\] keys"),
     "positions that start at zero": (Own(kind="zero table"), r"net \(Net\).* counts positions from 0.* steps since"),
     "own positions": (Own(kind="arange"), r"net \(Net\): it computes other positions"),
     "own square mask": (Own(kind="triangle"), "mask from its slice alone"),
@@ -106,10 +106,32 @@ class MeanOfExamples(Family):
         return (losses.sum(1) / counted.sum(1).clamp(min=1)).mean()
 
 
+class KeepsItsLoss(MeanOfExamples):
+    def loss(self, models, batch, cache):
+        cache["loss"] = super().loss(models, batch, cache)
+        return super().loss(models, batch, cache) + 0 * cache["loss"]
+
+
+class ReadsAnothersCache(MeanOfExamples):
+    """The first update is right on slices. The second, which is not, can't run without it."""
+
+    def updates(self, step):
+        return [(["net"], self.keep_mask), (["net"], self.loss_with_kept_mask)]
+
+    def keep_mask(self, models, batch, cache):
+        cache["mask"] = batch["mask"]
+        return self.logits(models, batch).square().mean()
+
+    def loss_with_kept_mask(self, models, batch, cache):
+        return self.loss(models, batch | {"mask": cache["mask"]}, cache)
+
+
 GAPS = {
     "in a later micro-batch of another group": (MeanOfExamples(late=6), 0),
     "between two tests": (MeanOfExamples(late=22), 4),
     "in a mask": (MeanOfExamples(late=8, key="mask", gap=0), 2),
+    "with a cache of its own": (KeepsItsLoss(late=22), 4),
+    "with another function's cache": (ReadsAnothersCache(late=22), 4),
 }
 
 
@@ -147,6 +169,45 @@ class OneOptimizer(TwoModels):
 def test_a_function_is_tested_for_each_model_that_it_serves(ranks, tmp_path, job):
     for message in ranks(4).run(refusal, job, tmp_path):
         assert "can't split b.layers.0" in message and "steps since" not in message
+
+
+class BindsItsStep(jobs.SequenceTask):
+    def train_step(self, step):
+        step.update("net", partial(self.noting, f"step {step.index}"))
+
+    def noting(self, note, batch, ctx):
+        if not torch.is_grad_enabled():
+            TESTED.add(note)
+        return self.loss(batch, ctx)
+
+
+TESTED = set()
+
+
+def steps_with_a_test(folder):
+    TESTED.clear()
+    train(jobs.OneLength(), folder, context=2, task=BindsItsStep, steps=24, micro_batch_size=7)
+    return TESTED
+
+
+def test_a_string_that_is_new_in_every_step_stops_bringing_tests(ranks, tmp_path):
+    for tested in ranks(2).run(steps_with_a_test, tmp_path):
+        assert tested == {f"step {index}" for index in [*range(16), 16, 18]}  # then a 1st and a 3rd use
+
+
+@pytest.mark.parametrize("context", [2, 3, 4])
+def test_the_sample_has_real_positions_and_a_label_where_its_second_slice_starts(context):
+    generator = torch.Generator().manual_seed(context)
+    mesh = Mesh(1, context, context_size=context)
+    for _ in range(30):
+        positions = torch.arange(40).repeat(2, 1)
+        labels = positions.masked_fill(torch.rand(2, 40, generator=generator) < 0.8, IGNORED)
+        content = {"positions": positions, "labels": labels, "mask": (labels != IGNORED).long()}
+        micro = MicroBatch(0, [0, 1], Position(0, 0, 0), filler=False, content=content)
+        sample = shortened(sliced(micro, list(content), mesh, "train"))
+        for key, values in content.items():
+            assert sample.content[key].equal(values[:, sample.content["positions"][0]])
+        assert sliced(sample, list(content), mesh, "train").content["mask"][:, 0].any()
 
 
 @pytest.mark.parametrize(("rows", "other", "kept"), [(20, torch.arange(20), 8), (40, 0, 40), (20, ["text"] * 20, 20)])

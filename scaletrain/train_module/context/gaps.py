@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from scaletrain.data.dealing import MicroBatch
 from scaletrain.distributed.messages import Message
 from scaletrain.distributed.world import World
-from scaletrain.train_module.context.samples import IGNORED, shortened
+from scaletrain.train_module.context.samples import IGNORED, Sample, shortened
 
 Gap = tuple[str, int]  # a key of the micro-batch, and a value in it that leaves a position out
 
@@ -42,6 +42,11 @@ class Gaps:
         """Every rank must call it alike, with micro-batches that are slices."""
         self.kept = [micro for micro in micro_batches if self.untested_in_sample_of(micro)]
         self._news = self._world.start_sum([len(self.kept)])
+
+
+def has_gaps_of(sample: Sample, other: Sample) -> bool:
+    """Whether `sample` has every kind of gap that `other` has."""
+    return _gaps(sample.micro, sample.keys) >= _gaps(other.micro, other.keys)
 
 
 def _gaps(sample: MicroBatch, keys: Sequence[str]) -> set[Gap]:

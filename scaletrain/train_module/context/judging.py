@@ -10,7 +10,7 @@ import torch
 from scaletrain.errors import UsageError
 from scaletrain.task import CountFunction
 from scaletrain.train_module.context import refusals
-from scaletrain.train_module.context.subject import Subject, identity_of
+from scaletrain.train_module.context.subject import Subject
 from scaletrain.train_module.context.trace import is_close
 from scaletrain.train_module.losses import CountOfWhole, Miscount, UncutCount, miscount_among, name_of, takes_context
 
@@ -74,7 +74,7 @@ class Judge:
                 return CountOfWhole(count)
             return count
         uncut = UncutCount(count)
-        uncut.terms = self._uncut_terms.get(identity_of(count), frozenset())
+        uncut.terms = self._uncut_terms.get(subject.count_identity, frozenset())
         return uncut
 
     def _compare_counts(
@@ -91,14 +91,14 @@ class Judge:
 
         # Such a count can't be asked about other slices later. If it doesn't add up, that shows in the loss,
         # unless the loss is the whole's on every slice.
-        self._divide_uncut(subject.count, whole, parts)
+        self._divide_uncut(subject, whole, parts)
         miscount = miscount_among(whole.counts, [part.counts for part in parts])
         if miscount and is_whole and not whole.failure:
             raise UsageError(refusals.of_count(name_of(subject.count), miscount))
 
-    def _divide_uncut(self, count: CountFunction, whole: Outcome, parts: list[Outcome]) -> None:
+    def _divide_uncut(self, subject: Subject, whole: Outcome, parts: list[Outcome]) -> None:
         """Where every slice counts as much as the whole, each gets a share by its length, here and in later steps."""
-        identity = identity_of(count)
+        identity = subject.count_identity
         uncut = set(self._uncut_terms.get(identity, ()))
         for term, number in whole.counts.items():
             if number and all(part.counts.get(term) == number for part in parts):

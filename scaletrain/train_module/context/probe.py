@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,9 +26,10 @@ from scaletrain.train_module.batch_loss.outputs import call_outputs
 from scaletrain.train_module.context import refusals
 from scaletrain.train_module.context.gaps import Gaps
 from scaletrain.train_module.context.judging import Judge, Outcome, Rounding
-from scaletrain.train_module.context.samples import shortened, unnamed_sequences
-from scaletrain.train_module.context.subject import Subject
+from scaletrain.train_module.context.samples import Sample, shortened, unnamed_sequences
+from scaletrain.train_module.context.subject import Subject, Subjects
 from scaletrain.train_module.context.trace import Trace
+from scaletrain.train_module.context.trials import Trial, Trials
 from scaletrain.train_module.losses import Cache, Miscount, by_term, call_count, call_loss, miscount, takes_context
 from scaletrain.train_module.module import TrainModule
 
@@ -39,13 +40,6 @@ _ROUNDING = Rounding(layer=1e-4, loss=2e-5)  # in fp32
 _LOW_PRECISION_ROUNDING = Rounding(layer=2e-2, loss=4e-3)
 
 
-class _Sample(NamedTuple):
-    micro: MicroBatch
-    keys: tuple[str, ...]  # those that are cut
-    unnamed: list[str]  # others of the same length
-    miscount: Miscount | None = None
-
-
 class Probe:
     """Tests the functions that run on one set. Every rank must call it alike."""
 
@@ -54,13 +48,13 @@ class Probe:
         self._world = module.world
         self._uses: Counter[Any] = Counter()
         self._gaps: dict[Any, Gaps] = defaultdict(partial(Gaps, module.world))
-        self._sample: _Sample
-        self._miscount: Miscount | None = None
+        self._subjects = Subjects()
+        self._trials = Trials()
         self._judge = Judge()
-        self._caches = Cache(), Cache()  # of the whole sample and of its slice; a later function may read them
 
     def check(self, subject: Subject, micro_batches: Sequence[MicroBatch], ctx: Context, inferring: bool) -> None:
         """`inferring` says that the caller is in the backend's pass without gradients already."""
+        subject = self._subjects.known_as(subject)
         identity = subject.identity
         gaps = self._gaps[identity]
         long_enough = [micro for micro in micro_batches if micro.slices]
@@ -68,10 +62,12 @@ class Probe:
             runner = self._module.backend.runner
             if inferring:
                 runner.start_batch()
-            if not self._agree_on_sample(subject, [*gaps.kept, *long_enough], gaps):
+            sample = self._agree_on_sample(subject, [*gaps.kept, *long_enough], gaps)
+            if sample is None:
                 return
             try:
-                self._test(subject, ctx, inferring)
+                for trial in self._trials.of(identity, sample):
+                    self._test(subject, trial, sample.miscount, ctx, inferring)
             except UsageError as error:
                 if self._uses[identity]:
                     raise UsageError(f"{error} {refusals.FOUND_LATE}") from error
@@ -82,11 +78,11 @@ class Probe:
 
     def count_for(self, subject: Subject) -> CountFunction | None:
         """The subject's count, as the test has found that slices must use it."""
-        return self._judge.count_for(subject)
+        return self._judge.count_for(self._subjects.known_as(subject))
 
-    def _agree_on_sample(self, subject: Subject, long_enough: Sequence[MicroBatch], gaps: Gaps) -> bool:
-        """All ranks test the same one, and so take the same path. False if no rank's micro-batch is long enough."""
-        offer: _Sample | str | None = None
+    def _agree_on_sample(self, subject: Subject, long_enough: Sequence[MicroBatch], gaps: Gaps) -> Sample | None:
+        """All ranks test the same one, and so take the same path. None if no rank's micro-batch is long enough."""
+        offer: Sample | str | None = None
         if long_enough:
             try:
                 offer = self._sample_of(max(long_enough, key=gaps.untested_in_sample_of), subject.count)
@@ -98,27 +94,25 @@ class Probe:
                 raise UsageError(offered)
             if offered:
                 samples.append(offered)
-        self._miscount = next((sample.miscount for sample in samples if sample.miscount), None)
         if not samples:
-            return False
+            return None
         chosen = max(samples, key=lambda sample: gaps.untested_in(sample.micro, sample.keys))
         gaps.note_tested(chosen.micro, chosen.keys)
-        if not any(self._caches):  # or else the caches belong to the last sample
-            self._sample = chosen
-        return True
+        miscount_anywhere = next((sample.miscount for sample in samples if sample.miscount), None)
+        return chosen._replace(miscount=miscount_anywhere)
 
-    def _sample_of(self, micro: MicroBatch, count: CountFunction | None) -> _Sample:
+    def _sample_of(self, micro: MicroBatch, count: CountFunction | None) -> Sample:
         assert micro.slices is not None
-        sample = _Sample(shortened(micro), micro.slices.keys, unnamed_sequences(micro))
+        sample = Sample(shortened(micro), micro.slices.keys, unnamed_sequences(micro))
         if count and not takes_context(count):
             short = sliced(sample.micro, sample.keys, self._world.mesh, "test")
             real = replace(micro, filler=False)
             return sample._replace(miscount=miscount(count, real) or miscount(count, short))
         return sample
 
-    def _test(self, subject: Subject, ctx: Context, inferring: bool) -> None:
+    def _test(self, subject: Subject, trial: Trial, miscounted: Miscount | None, ctx: Context, inferring: bool) -> None:
         module = self._module
-        whole, keys, *_ = self._sample
+        whole, keys, unnamed, _ = trial.sample
         own = sliced(whole, keys, self._world.mesh, "test")
         blocks = [block for blocks in module.models.blocks.values() for block in blocks]
         rows = len(whole.content[keys[0]])
@@ -128,12 +122,12 @@ class Probe:
 
         def forwards() -> None:
             if self._world.mesh.tensor_size > 1:  # its own test comes in a first forward, and must not be traced
-                self._forward_untraced(subject, whole, ctx)
-            for micro, cache in zip((whole, own), self._caches, strict=True):
+                self._forward_untraced(subject, whole, replace(ctx, cache=Cache(trial.whole_cache.data)))
+            for micro, cache in ((whole, trial.whole_cache), (own, trial.slice_cache)):
                 module.backend.runner.start_pass()
                 with self._leaving_no_trace():
                     own_ctx = replace(ctx, cache=cache, _logged={}, filler=False)
-                    outcomes.append(self._forward(subject, micro, own_ctx, trace, outcomes))
+                    outcomes.append(self._forward(subject, micro, own_ctx, trace, outcomes, unnamed))
                 module.backend.runner.end_pass()
 
         if inferring:
@@ -142,18 +136,18 @@ class Probe:
             with module.keeping_gradients():
                 module.backend.runner.infer(forwards, False, "Every rank must run the models alike on one example.")
         if outcomes[1].drew_noise:  # a later function must not differ by what this one has drawn
-            whole_cache, own_cache = self._caches
-            own_cache.update({key: trace.as_in_whole(whole_cache.get(key), kept) for key, kept in own_cache.items()})
+            for key, kept in list(trial.slice_cache.items()):
+                trial.slice_cache[key] = trace.as_in_whole(trial.whole_cache.data.get(key), kept)
         by_rank = self._world.all_gather(outcomes[1])
         parts = [by_rank[rank] for rank in self._world.mesh.context_groups()[0]]
         of_whole = self._world.on_main(lambda: outcomes[0])
-        self._judge.compare(subject, of_whole, parts, self._miscount, rounding)
+        self._judge.compare(subject, of_whole, parts, miscounted, rounding)
 
     def _forward_untraced(self, subject: Subject, micro: MicroBatch, ctx: Context) -> None:
         runner = self._module.backend.runner
         runner.start_pass()
         with self._leaving_no_trace(), autocast(self._world.device, self._module.dtype):
-            ctx = replace(ctx, cache=Cache(self._caches[0]), _logged={}, filler=False)
+            ctx = replace(ctx, _logged={}, filler=False)
             try:
                 subject.function(self._module.on_device(micro), ctx)
             except UsageError:
@@ -163,7 +157,13 @@ class Probe:
         runner.end_pass()
 
     def _forward(
-        self, subject: Subject, micro: MicroBatch, ctx: Context, trace: Trace, earlier: list[Outcome]
+        self,
+        subject: Subject,
+        micro: MicroBatch,
+        ctx: Context,
+        trace: Trace,
+        earlier: list[Outcome],
+        unnamed: list[str],
     ) -> Outcome:
         module = self._module
         name = subject.name
@@ -183,7 +183,6 @@ class Probe:
                 raise UsageError(f"{error} It is in {trace.running[-1]}.") from error
             if isinstance(error, UsageError):
                 raise
-            unnamed = self._sample.unnamed
             if trace.running or not trace.finished_calls or only_here or unnamed:
                 raise UsageError(refusals.of_failure(name, error, trace.running, only_here, unnamed)) from error
 

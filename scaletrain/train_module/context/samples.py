@@ -2,22 +2,34 @@
 
 from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from scaletrain.context.slices import Slices
 from scaletrain.data.dealing import MicroBatch
+from scaletrain.train_module.losses import Miscount
 
 _EDGE = 2  # positions from each end of a slice
 _MOST_ROWS = 8  # the test keeps every layer's output for each, logits too
 IGNORED = -100  # torch's label for none
 
 
+class Sample(NamedTuple):
+    """A shortened micro-batch, which all ranks test alike."""
+
+    micro: MicroBatch
+    keys: tuple[str, ...]  # those that are cut
+    unnamed: list[str]  # others of the same length
+    miscount: Miscount | None = None
+
+
 def shortened(micro: MicroBatch) -> MicroBatch:
     """Its whole sequences, with only the positions at the ends of each slice.
 
     Those show what crosses between slices, and they have a prompt or padding where the slices do. One more position
-    makes the sample's slices uneven. The second slice starts with a label, which a loss that shifts would lose.
+    makes the sample's slices uneven. The second slice starts at the nearest position with a label, which a loss that
+    shifts would lose. No value is made up, so the keys agree with each other as they do in the data.
     """
     micro = _first_rows(micro)
     assert micro.slices is not None
@@ -28,18 +40,30 @@ def shortened(micro: MicroBatch) -> MicroBatch:
         kept.update(range(start, start + _EDGE), range(start + size - _EDGE, start + size))
         start += size
     positions = torch.tensor(sorted(kept))
+    second = Slices(len(positions), 1, slices.ranks).start
+    labelled = _labelled_positions(micro)
+    if len(labelled):
+        positions[second] = labelled[(labelled - positions[second]).abs().argmin()]
 
     content = copy(micro.uncut)
-    second = Slices(len(positions), 1, slices.ranks).start
     for key in slices.keys:
         content[key] = content[key][:, positions]
-        if content[key].dtype == torch.long:
-            first_label = content[key][0, second]
-            first_label.masked_fill_(first_label == IGNORED, 0)
     for key in unnamed_sequences(micro):
         for dim in _dims_of_positions(key, content[key], slices.length):
             content[key] = content[key].index_select(dim, positions.to(content[key].device))
     return replace(micro.unsliced(), content=content, filler=False)
+
+
+def _labelled_positions(micro: MicroBatch) -> torch.Tensor:
+    """Those at which each key of whole numbers has something that isn't ignored, in some row."""
+    assert micro.slices is not None
+    labelled = torch.ones(micro.slices.length, dtype=torch.bool)
+    for key in micro.slices.keys:
+        values = micro.uncut[key]
+        if values.dtype == torch.long:
+            by_position = (values != IGNORED).transpose(0, 1).flatten(1)
+            labelled &= by_position.any(1).cpu()
+    return labelled.nonzero().flatten()
 
 
 def _dims_of_positions(key: str, tensor: torch.Tensor, length: int) -> list[int]:
