@@ -5,7 +5,7 @@ To use another, give it a plain name here and list it in `_NAMES` or `_INSTANCE_
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
@@ -117,6 +117,22 @@ def node_number(node: Any) -> int:
 def function_of(node: Any) -> type | None:
     """The `autograd.Function` whose backward an autograd node runs, if it is one's."""
     return getattr(node, "_forward_cls", None)
+
+
+def before_each_backward(look: Callable[[Sequence[Any]], None]) -> AbstractContextManager[Any]:
+    """Meanwhile `look` gets the tensors or gradient edges at which each `backward` and `autograd.grad` starts."""
+    run = torch.autograd._engine_run_backward
+
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        look(roots)
+        return run(roots, *args, **kwargs)
+
+    return patch.object(torch.autograd, "_engine_run_backward", run_backward)
+
+
+def has_old_backward_hook(module: nn.Module) -> bool:
+    """One from the deprecated `register_backward_hook`, which torch puts on the module's last operation."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
 
 
 def saved_tensor_hooks_active() -> bool:
@@ -348,6 +364,7 @@ _NAMES = {
         "_C._autograd._get_sequence_nr",
         "_C._autograd._top_saved_tensors_default_hooks",
         "_C._storage_Use_Count",
+        "autograd._engine_run_backward",
         "autograd.graph.Node._sequence_nr",
         "autograd.graph._engine_run_backward",
         "cpu._is_amx_tile_supported",
@@ -389,7 +406,14 @@ _NAMES = {
 _INSTANCE_ATTRIBUTES = {
     ("torch._dynamo", "eval_frame.OptimizedModule"): ("_orig_mod",),
     (_FSDP_STATE, "FSDPState"): ("_fsdp_param_group", "_post_forward_hook_handle", "_pre_forward_hook_handle"),
-    ("torch.nn", "Module"): ("_buffers", "_modules", "_non_persistent_buffers_set", "_parameters", *MODULE_HOOK_TABLES),
+    ("torch.nn", "Module"): (
+        "_buffers",
+        "_is_full_backward_hook",
+        "_modules",
+        "_non_persistent_buffers_set",
+        "_parameters",
+        *MODULE_HOOK_TABLES,
+    ),
     ("torch.optim", "Optimizer"): ("_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
     ("torch.optim", "lr_scheduler.LRScheduler"): (OPTIMIZER_STEPPED_MARK, "_wrapped_by_lr_sched"),
     ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter"): (

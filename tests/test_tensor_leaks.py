@@ -1,6 +1,7 @@
 """What leaves a split block by another way than its output is either right or refused."""
 
 import gc
+import random
 
 import pytest
 import tensor_jobs as planned
@@ -10,7 +11,9 @@ from parallel_jobs import Llama, train_llama
 from tensor_jobs import PlannedTask, Stack, train_planned
 from test_tensor import assert_masks_differ_on_slices, assert_plain
 from thinning import thinned
+from torch.utils.checkpoint import checkpoint
 
+from scaletrain.backends.tensor.marks import Marks
 from scaletrain.backends.tensor.probe import Probe
 
 
@@ -102,6 +105,50 @@ class ClipsInAPreHook(planned.Block):
         self.gate.register_full_backward_pre_hook(lambda _, outputs: (outputs[0].sign(),))
 
 
+def clipped_by_a_number(gradient):
+    return gradient * min(1.0, 0.01 / gradient.norm().item())
+
+
+class ClipsByANumber(planned.Block):
+    def between(self, hidden):
+        return ThroughFunction.apply(hidden, clipped_by_a_number)
+
+
+class Quantizes(planned.Block):
+    def between(self, hidden):
+        return ThroughFunction.apply(hidden, lambda gradient: (500 * gradient).to(torch.int8) / 500)
+
+
+class HasAnOldHook(planned.Block):
+    def __init__(self):
+        super().__init__()
+        self.norm.register_backward_hook(lambda *_: None)
+
+
+class Recomputes:
+    """Beside a block's class."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+class RecomputesAFunction(Recomputes, StraightThrough):
+    pass
+
+
+class RecomputesAHook(Recomputes, ClipsInside):
+    pass
+
+
+class RecomputesBlocks(Stack):
+    def loss(self, models, batch, cache):
+        first, *blocks, last = models["net"]
+        hidden = first(batch["z"])
+        for block in blocks:
+            hidden = checkpoint(block, hidden, use_reentrant=True)
+        return F.mse_loss(last(hidden), batch["x"])
+
+
 SLICE = "the loss uses a value from between net/1.up and its rowwise partner"
 REFUSED = {
     "attribute": (Auxiliary(), {}, SLICE),
@@ -114,8 +161,15 @@ REFUSED = {
     "function-in-place": (Stack(block=ClipsWholeValues), {"activation_checkpointing": True}, "applies `clamp`"),
     "module-hook": (Stack(block=NormalisesInAHook), {}, "a module's backward hook applies `linalg_vector_norm`"),
     "module-pre-hook": (Stack(block=ClipsInAPreHook), {}, "inside net/2, a module's backward hook applies `sign`"),
+    "number": (Stack(block=ClipsByANumber), {}, "after it has read one from it"),
+    "cast": (Stack(block=Quantizes), {}, "rounds a gradient to torch.int8"),
+    "old-hook": (Stack(block=HasAnOldHook), {}, "net/1.norm has a hook from the deprecated register_backward_hook"),
+    "reentrant-inside": (Stack(block=RecomputesAFunction), {}, "inside net/2, the backward of ThroughFunction"),
+    "reentrant-hook": (Stack(block=RecomputesAHook), {}, "changes the gradient of an activation inside net/2"),
+    "reentrant-around": (RecomputesBlocks(block=StraightThrough), {}, "inside net/2, the backward of ThroughFunction"),
 }
 REFUSED_BY_DEFAULT = ["attribute", "from-a-later-step", "detached", "gradient-hook", "function-in-place", "module-hook"]
+REFUSED_BY_DEFAULT += ["number", "cast", "old-hook", "reentrant-inside", "reentrant-around"]
 
 
 @pytest.mark.parametrize("name", thinned(REFUSED, REFUSED_BY_DEFAULT))
@@ -209,6 +263,73 @@ def test_a_linear_backward_of_the_tasks_own_is_exact(ranks, tmp_path, changes):
     job = Stack(block=LinearBackwards)
     ranks(2).run(train_planned, job, tmp_path, **changes)
     assert_plain(job, tmp_path)
+
+
+class FusedGate(torch.autograd.Function):
+    """Its backward writes into one half of what it has saved, and then reads the other. It logs a norm last."""
+
+    @staticmethod
+    def forward(ctx, values):
+        ctx.save_for_backward(torch.cat([values, values], -1))
+        return values * values.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gate, up = ctx.saved_tensors[0].chunk(2, -1)
+        up.mul_(gradient)
+        scratch = gradient.clone()
+        opened = torch.sigmoid(gate, out=scratch)
+        result = gradient * opened + up * opened * (1.0 - opened)
+        ctx.norm = gradient.norm().item()
+        return result
+
+
+class ReusesBuffers(planned.Block):
+    def between(self, hidden):
+        return FusedGate.apply(hidden)
+
+
+class RecomputesBuffers(Recomputes, ReusesBuffers):
+    pass
+
+
+REUSING = {
+    "plain": Stack(block=ReusesBuffers),
+    "reentrant-inside": Stack(block=RecomputesBuffers),
+    "reentrant-around": RecomputesBlocks(block=LinearBackwards),
+}
+
+
+@pytest.mark.parametrize("name", REUSING)
+def test_a_linear_backward_may_reuse_memory_and_be_recomputed(ranks, tmp_path, name):
+    ranks(2).run(train_planned, REUSING[name], tmp_path)
+    assert_plain(REUSING[name], tmp_path)
+
+
+@pytest.mark.full
+def test_a_block_that_is_first_compiled_in_the_backward_is_exact(ranks, tmp_path):
+    job = RecomputesBlocks()
+    ranks(2).run(train_planned, job, tmp_path, compile=True)
+    assert_plain(job, tmp_path)
+
+
+def test_a_mark_holds_for_just_the_views_that_share_an_element():
+    generator = random.Random(0)
+
+    def view_of(whole):
+        index = tuple(slice(*sorted(generator.sample(range(7), 2)), generator.choice([1, 2])) for _ in range(3))
+        return whole[index].permute(generator.sample(range(3), 3))
+
+    outcomes = set()
+    for _ in range(300):
+        whole = torch.arange(6.0**3).view(6, 6, 6)
+        marked, other = view_of(whole), view_of(whole)
+        marks = Marks()
+        marks.put(marked, "mark")
+        shared = bool(set(marked.flatten().tolist()) & set(other.flatten().tolist()))
+        assert list(marks.on(other)) == ["mark"] * shared
+        outcomes.add(shared)
+    assert outcomes == {True, False}
 
 
 def probes_after_the_first_forward(folder):

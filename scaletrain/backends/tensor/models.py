@@ -1,9 +1,7 @@
 """Applies the plans to a run's models. Their classes, names and attributes stay."""
 
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
@@ -12,28 +10,20 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from scaletrain.backends.graph import ancestors, is_in_backward
 from scaletrain.backends.tensor.axis import TensorAxis
+from scaletrain.backends.tensor.calls import Call, Calls
 from scaletrain.backends.tensor.hooks import guarding_hooks
 from scaletrain.backends.tensor.layers import SplitLayer
 from scaletrain.backends.tensor.leaks import check_losses_agree, checked_nodes, mark_compiled_call
-from scaletrain.backends.tensor.linearity import require_linear, runs_tasks_code
+from scaletrain.backends.tensor.linearity import may_recompute, require_linear, runs_tasks_code
 from scaletrain.backends.tensor.plan import Plan
 from scaletrain.backends.tensor.regions import Forward, Region, find_regions
 from scaletrain.cross_entropy import Sharing, shared_by
 from scaletrain.distributed.world import World
-from scaletrain.torch_internals import gradient_hook_tables, next_node_number, node_number, parameter_table, tree_leaves
+from scaletrain.torch_internals import before_each_backward, gradient_hook_tables, parameter_table, tree_leaves
 
 PASSES_CALLS_ON = True  # so `called_by_task` looks at whoever called this module
-
-
-@dataclass
-class _Call:
-    """The autograd nodes that one call of a region has made, by their numbers."""
-
-    title: str
-    start: int
-    end: float = math.inf
-    outputs: Collection[tuple[int, int]] = ()  # each one's node, and its place among that node's outputs
 
 
 class SplitModels:
@@ -60,7 +50,7 @@ class SplitModels:
             self.layers |= {layer.module: layer for layer in layers.values()}
             self._regions[models[name]] = find_regions(name, models[name], blocks[name], layers, self.axis)
         self._in_backward = False  # of a micro-batch, and not one that the task asks for
-        self._calls: list[_Call] = []  # of regions, in this micro-batch
+        self._calls = Calls()
         self._compared: set[tuple[str, ...]] = set()  # the optimizers whose first update is over
         self._hooks = WeakIdKeyDictionary()  # by tensor, the handle
         cleanup.callback(self._remove_hooks)
@@ -88,7 +78,7 @@ class SplitModels:
         if self.axis.size > 1:
             stack.enter_context(patch.object(self.axis, "in_step", True))
             stack.enter_context(shared_by(Sharing(self.axis.rank, self.axis.size, self.axis.sum, self._hook)))
-            stack.enter_context(patch.object(self, "_calls", []))
+            stack.enter_context(patch.object(self, "_calls", Calls()))
             stack.enter_context(guarding_hooks(self._region_around))
         return stack
 
@@ -96,10 +86,7 @@ class SplitModels:
         """Before a micro-batch's backward: raises if the loss uses a slice, and watches the task's own backwards."""
         if self.axis.size == 1:
             return
-        for node in filter(runs_tasks_code, checked_nodes(loss, self.axis)):
-            title = self._region_of(node, output_number=0)
-            if title:
-                require_linear(node, title)
+        self._watch(checked_nodes(loss, self.axis))
 
     def compare_losses(self, loss: torch.Tensor, names: Sequence[str], last: bool) -> None:
         """After a micro-batch of the optimizers' first update. Later, the metrics log compares them without a wait."""
@@ -126,9 +113,37 @@ class SplitModels:
 
     def backward(self) -> AbstractContextManager[Any]:
         """Surrounds a micro-batch's own backward."""
-        if self.axis.size == 1:
-            return nullcontext()
-        return patch.object(self, "_in_backward", True)
+        stack = ExitStack()
+        if self.axis.size > 1:
+            stack.enter_context(patch.object(self, "_in_backward", True))
+            stack.enter_context(patch.object(self, "_calls", Calls()))
+            stack.enter_context(before_each_backward(self._watch_recomputed))
+        return stack
+
+    def _watch(self, nodes: Iterable[Any]) -> None:
+        for node in filter(may_recompute, nodes):
+            maker = self._calls.maker_of(node)
+            if maker:
+                self._take_for_a_call(node, maker)
+            around = self._calls.region_around(node)
+            if around and runs_tasks_code(node):
+                require_linear(node, around)
+
+    def _take_for_a_call(self, node: Any, title: str) -> None:
+        """What the backward of a region's node recomputes is inside that region too."""
+        calls: list[Call] = []
+
+        def start(_: Any) -> None:
+            calls.append(Call.starting(title))
+            self._calls.append(calls[-1])
+
+        node.register_prehook(start)
+        node.register_hook(lambda *_: calls[-1].finish())
+
+    def _watch_recomputed(self, roots: Sequence[Any]) -> None:
+        """Reentrant checkpointing builds a graph only during the backward, and runs a backward of its own on that."""
+        if is_in_backward():
+            self._watch(ancestors(root.grad_fn if torch.is_tensor(root) else root.node for root in roots))
 
     def _averaging(self, region: Region, forward: Forward, hides_slices: bool) -> Forward:
         tables = [parameter_table(module) for module in region.module.modules() if parameter_table(module)]
@@ -145,7 +160,7 @@ class SplitModels:
         return averaging
 
     @torch.compiler.disable
-    def _start_call(self, region: Region, tables: Sequence[Mapping[str, Any]], inputs: Any) -> _Call:
+    def _start_call(self, region: Region, tables: Sequence[Mapping[str, Any]], inputs: Any) -> Call:
         """A micro-batch's backward needs no mean for parameters, which engines average."""
         for tensor in _differentiable(inputs):
             self._hook(tensor, always=True)
@@ -154,16 +169,15 @@ class SplitModels:
             for parameter in table.values():
                 if type(parameter) is nn.Parameter and id(parameter) not in slices and parameter.requires_grad:
                     self._hook(parameter, always=False)
-        call = _Call(region.title, next_node_number())
+        call = Call.starting(region.title)
         if self.axis.in_step:
             self._calls.append(call)
         return call
 
     @torch.compiler.disable
-    def _end_call(self, call: _Call, output: Any, hides_slices: bool) -> None:
+    def _end_call(self, call: Call, output: Any, hides_slices: bool) -> None:
         outputs = [tensor for tensor in _differentiable(output) if tensor.grad_fn]
-        call.end = next_node_number()
-        call.outputs = {(node_number(tensor.grad_fn), tensor.output_nr) for tensor in outputs}
+        call.finish(outputs)
         if hides_slices:
             mark_compiled_call(outputs, call.start, call.title)
 
@@ -171,14 +185,7 @@ class SplitModels:
         """The title of the region that has made `tensor`, unless it has returned it."""
         if tensor.grad_fn is None:
             return None
-        return self._region_of(tensor.grad_fn, tensor.output_nr)
-
-    def _region_of(self, node: Any, output_number: int) -> str | None:
-        number = node_number(node)
-        for call in self._calls:
-            if call.start <= number < call.end and (number, output_number) not in call.outputs:
-                return call.title
-        return None
+        return self._calls.region_around(tensor.grad_fn, tensor.output_nr)
 
     def _hook(self, tensor: torch.Tensor, always: bool) -> None:
         """Average the tensor's gradient: `always`, or only in a backward that the task asks for."""

@@ -11,6 +11,7 @@ from torch import nn
 from scaletrain.backends.graph import is_in_backward
 from scaletrain.backends.tensor.axis import TensorAxis
 from scaletrain.backends.tensor.layers import SplitLayer
+from scaletrain.backends.tensor.linearity import refuse_old_hooks
 from scaletrain.backends.tensor.noise import SliceNoise
 from scaletrain.backends.tensor.probe import Probe
 from scaletrain.errors import UsageError
@@ -127,6 +128,7 @@ class Region:
 
     @torch.compiler.disable
     def _test(self, forward: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        refuse_old_hooks(self.module, self.title)
         probe = Probe(self.title, self.module, forward, args, kwargs, self._axis, self._noise.state)
         self._probe = probe
         try:
