@@ -33,6 +33,8 @@ class Gaps:
 
     def untested_in_sample_of(self, micro: MicroBatch) -> int:
         assert micro.slices is not None
+        if not self.untested_in(micro.unsliced(), micro.slices.keys):  # the usual case, and quicker
+            return 0
         return self.untested_in(shortened(micro), micro.slices.keys)
 
     def note_tested(self, sample: MicroBatch, keys: Sequence[str]) -> None:
