@@ -111,6 +111,21 @@ class CountsItsMask(Family):
         return int(batch["attention_mask"].sum())
 
 
+class KeepsLogits(OneLength):
+    """It fills the cache, and the first ignored labels come late: in the second step, and last in validation."""
+
+    count = Llama.count
+
+    def _examples(self, number, seed):
+        examples = super()._examples(number, seed)
+        examples[8]["labels"] = examples[8]["labels"].masked_fill(torch.arange(self.length) < 12, IGNORED)
+        return examples
+
+    def loss(self, models, batch, cache):
+        cache["logits"] = logits = self.logits(models, batch)
+        return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+
 class OwnLoss(Family):
     """The model computes the loss, from labels that collate has shifted."""
 

@@ -53,6 +53,14 @@ def test_together_with_tensor_parallelism(ranks, tmp_path, checkpointing):
     assert_same_validation(Llama(), tmp_path)
 
 
+@pytest.mark.parametrize("backend", thinned(["ddp", "fsdp", "zero3"], ["fsdp"]))
+def test_a_late_gap_beside_a_filled_cache(ranks, tmp_path, backend):
+    job = jobs.KeepsLogits()
+    ranks(4).run(train, job, tmp_path, backend, 2, eval={"batch_size": 1})
+    assert_same_training(job, tmp_path)
+    assert_same_validation(job, tmp_path)
+
+
 ALL = ("input_ids", "attention_mask", "position_ids")
 MASKED = {"inputs": ALL[:2], "sequence": (*ALL[:2], "labels")}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
