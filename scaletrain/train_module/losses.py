@@ -110,8 +110,14 @@ def call_count(function: Any, micro: MicroBatch, ctx: Context | None = None) -> 
     own = _counted(function, micro, ctx)
     if micro.slices is None or ctx is not None or not own:
         return own
-    # A count that ignores the cut, such as the number of examples, would count once for each slice.
-    whole = by_term(_counted(function, micro.unsliced(), None))
+    return _counted_once(function, micro, own, by_term(_counted(function, micro.unsliced(), None)))
+
+
+def _counted_once(
+    function: Any, micro: MicroBatch, own: float | dict[str, float], whole: Mapping[str, float]
+) -> float | dict[str, float]:
+    """A slice's `own` count. One that ignores the cut, such as the number of examples, is divided among the slices."""
+    assert micro.slices is not None
     parts = by_term(own)
     uncut = [term for term, count in parts.items() if count and count == whole.get(term)]
     if uncut:  # or else this slice has all that there is to count
@@ -125,7 +131,10 @@ def miscount(function: Any, micro: MicroBatch) -> Miscount | None:
     if micro.filler or micro.slices is None or isinstance(function, CountOfWhole | UncutCount):
         return None
     whole = by_term(_counted(function, micro.unsliced(), None))
-    parts = [by_term(call_count(function, micro.other_slice(rank))) for rank in range(micro.slices.ranks)]
+    parts = []
+    for rank in range(micro.slices.ranks):
+        part = micro.other_slice(rank)
+        parts.append(by_term(_counted_once(function, part, _counted(function, part, None), whole)))
     return miscount_among(whole, parts)
 
 
