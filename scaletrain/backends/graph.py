@@ -19,6 +19,11 @@ def is_in_backward() -> bool:
     return _TRACKER.is_bw
 
 
+def dense_tensors(values: Any) -> list[torch.Tensor]:
+    """Those in a nest of containers. Only they have one storage, by which an operator's watcher can follow them."""
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
 def leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
     """The tensors in which `loss.backward()` will accumulate a gradient."""
     leaves = []

@@ -1,7 +1,7 @@
 """Tells which region has made an autograd node. A thread numbers its nodes in the order in which it makes them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,13 +31,13 @@ class Calls(list[Call]):
 
     def maker_of(self, node: Any) -> str | None:
         """The title of the region that has made `node`."""
-        number = node_number(node)
-        return next((call.title for call in self if call.start <= number < call.end), None)
+        return next((call.title for call in self._making(node)), None)
 
     def region_around(self, node: Any, output_number: int = 0) -> str | None:
         """The same, unless the region has returned that output of the node."""
+        output = (node_number(node), output_number)
+        return next((call.title for call in self._making(node) if output not in call.outputs), None)
+
+    def _making(self, node: Any) -> Iterator[Call]:
         number = node_number(node)
-        for call in self:
-            if call.start <= number < call.end and (number, output_number) not in call.outputs:
-                return call.title
-        return None
+        return (call for call in self if call.start <= number < call.end)

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from scaletrain.backends.graph import dense_tensors
 from scaletrain.backends.tensor.marks import Marks
 from scaletrain.errors import UsageError
-from scaletrain.torch_internals import TorchDispatchMode, function_of, has_old_backward_hook, tree_leaves
+from scaletrain.torch_internals import TorchDispatchMode, function_of, has_old_backward_hook
 
 _LINEAR = "linear"  # the mark of what depends on the gradient linearly. Any other says what has been done to it.
 _OVERWRITING = {"copy", "fill", "zero"}  # operators that don't read their first argument
@@ -99,7 +100,7 @@ class _Watch(TorchDispatchMode):
         return True
 
     def follow(self, gradients: Any) -> None:
-        for gradient in _tensors(gradients):
+        for gradient in dense_tensors(gradients):
             self._marks.put(gradient, _LINEAR)
 
     def deed_in(self, values: Any) -> str | None:
@@ -120,7 +121,7 @@ class _Watch(TorchDispatchMode):
         mark = self._mark_of(read)
         if mark and isinstance(result, float):
             self._has_read_a_number = True
-        for tensor in _tensors(result):
+        for tensor in dense_tensors(result):
             if mark == _LINEAR:
                 self._marks.put(tensor, self._deed(name, read, tensor) or _LINEAR)
             else:
@@ -129,7 +130,7 @@ class _Watch(TorchDispatchMode):
 
     def _mark_of(self, values: Any) -> str | None:
         """A deed's comes before that of a linear dependence."""
-        marks = [mark for tensor in _tensors(values) for mark in self._marks.on(tensor)]
+        marks = [mark for tensor in dense_tensors(values) for mark in self._marks.on(tensor)]
         return min(marks, key=lambda mark: mark == _LINEAR, default=None)
 
     def _deed(self, name: str, arguments: Sequence[Any], result: torch.Tensor) -> str | None:
@@ -142,7 +143,3 @@ class _Watch(TorchDispatchMode):
         if self._has_read_a_number and any(isinstance(argument, float) for argument in arguments):
             return "scales a gradient by a number after it has read one from it, as with item()"
         return None
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]

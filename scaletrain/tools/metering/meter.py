@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from scaletrain.backends.graph import is_in_backward
+from scaletrain.backends.graph import dense_tensors, is_in_backward
 from scaletrain.models.activation_offload import ActivationOffload
 from scaletrain.tools.metering.usage import Moment
-from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet, tree_leaves
+from scaletrain.torch_internals import TorchDispatchMode, mutates_arguments, overload_packet
 
 
 class Meter(TorchDispatchMode):
@@ -53,10 +53,10 @@ class Meter(TorchDispatchMode):
             self.flops += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
         if func.is_view:
             return out
-        inputs = [tensor.untyped_storage() for tensor in _dense(args)]
+        inputs = [tensor.untyped_storage() for tensor in dense_tensors(args)]
         sliced = any(id(storage) in self._sliced for storage in inputs)
         uses_planned = any(storage in self._planned for storage in inputs)
-        outputs = _dense(out)
+        outputs = dense_tensors(out)
         if uses_planned and is_product:
             sliced = not sliced
             if not (sliced or is_in_backward()):
@@ -108,10 +108,6 @@ class Meter(TorchDispatchMode):
         self._sliced.discard(key)
         self._attended.discard(key)
         self._growing = False
-
-
-def _dense(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and not leaf.is_sparse]
 
 
 def _is_attention(operator: Any) -> bool:
